@@ -1,0 +1,281 @@
+// Paged attention, with one arithmetic for prompts, decoding and draft verification.
+//
+// The context is cut into segments at fixed absolute positions. A query gets a softmax of its own
+// over each segment, and these partial results are merged in order. Masked positions add exact
+// zeros, so neither the queries beside it nor the thread that ran a segment can change its bits.
+#pragma once
+
+#include "cache.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+constexpr int kSegment = 128;
+// Queries that share a pass over a segment: their scores (24 KiB) stay in L1.
+constexpr int kQueryBand = 48;
+// With fewer bands than this for each thread, threads take segments instead,
+constexpr int kBandsPerThread = 4;
+// unless the partial results would outgrow this.
+constexpr size_t kMostPartialBytes = 32 << 20;
+
+// A softmax over part of the context. `width` weighted sums of values follow it in memory.
+struct alignas(kCacheLine) Partial {
+  float peak, mass;
+
+  static size_t bytes(int width) { return sizeof(Partial) + width * sizeof(float); }
+  float* sums() { return reinterpret_cast<float*>(this + 1); }
+
+  void clear(int width) {
+    peak = -kInfinity, mass = 0;
+    std::fill_n(sums(), width, 0.0f);
+  }
+
+  void merge(Partial& next, int width) {
+    const float new_peak = std::max(peak, next.peak);
+    const Floats ours = exp(peak - new_peak), theirs = exp(next.peak - new_peak);
+    for (int i = 0; i < width; i += kTile) {
+      store(sums() + i, fma(load(next.sums() + i), theirs, load(sums() + i) * ours));
+    }
+    peak = new_peak, mass = next.mass * first(theirs) + mass * first(ours);
+  }
+};
+
+// Partial results at a fixed distance from each other.
+struct Partials {
+  char* start;
+  size_t stride;
+
+  Partial& operator[](size_t index) const {
+    return *reinterpret_cast<Partial*>(start + index * stride);
+  }
+};
+
+template <class Element>
+class Attention {
+ public:
+  Attention(const Attend& op, Worker& worker)
+      : op_(op),
+        worker_(worker),
+        cache_(op.cache),
+        size_(op.cache.head_size),
+        width_(op.cache.padded_head_size()),
+        group_(op.query_heads / op.cache.heads),
+        partial_bytes_(Partial::bytes(width_)) {
+    const size_t band_bytes = kQueryBand * partial_bytes_;
+    const size_t floats = kQueryBand * (width_ + kSegment) + kTile * width_;
+    auto* scratch = static_cast<char*>(worker.own_scratch(2 * band_bytes + floats * sizeof(float)));
+    totals_ = {scratch, partial_bytes_};
+    latest_ = {scratch + band_bytes, partial_bytes_};
+    queries_ = reinterpret_cast<float*>(scratch + 2 * band_bytes);
+    scores_ = queries_ + kQueryBand * width_;
+    gathered_ = reinterpret_cast<Element*>(scores_ + kQueryBand * kSegment);
+  }
+
+  void run() {
+    const std::vector<Band> bands = list_bands();
+    int most_segments = 0;
+    for (const Band& band : bands) most_segments = std::max(most_segments, band.segments());
+    const size_t partial_bytes = bands.size() * kQueryBand * most_segments * partial_bytes_;
+    const int threads = worker_.team_size();
+    if (threads > 1 && most_segments > 1 && int(bands.size()) < kBandsPerThread * threads &&
+        partial_bytes <= kMostPartialBytes) {
+      return share_segments(bands, most_segments);
+    }
+    // Later bands of a prompt see more context, so they go first.
+    worker_.deal(bands.size(), [&](int item) { attend(bands[bands.size() - 1 - item]); });
+  }
+
+ private:
+  // Consecutive queries of one span that share a key head. Query q of that head is member
+  // q % group of row q / group.
+  struct Band {
+    const int32_t* blocks;
+    int head, first_query, queries;
+    int begin, end;  // the positions that any of them sees
+
+    int first_segment() const { return begin / kSegment; }
+    int segments() const { return ceil_div(end, kSegment) - first_segment(); }
+  };
+
+  std::vector<Band> list_bands() const {
+    std::vector<Band> bands;
+    for (int span = 0; span < *op_.spans; ++span) {
+      const int32_t* blocks = op_.block_tables + size_t(op_.seats[span]) * op_.table_width;
+      const int last = op_.span_starts[span + 1] * group_;
+      for (int head = 0; head < op_.cache.heads; ++head) {
+        for (int query = op_.span_starts[span] * group_; query < last; query += kQueryBand) {
+          const int count = std::min(kQueryBand, last - query);
+          bands.push_back({blocks, head, query, count, begin(query), end(query + count - 1)});
+        }
+      }
+    }
+    return bands;
+  }
+
+  int end(int query) const { return op_.positions[query / group_] + 1; }
+  int begin(int query) const { return std::max(0, end(query) - op_.window); }
+
+  size_t offset(const Band& band, int index) const {
+    const size_t query = band.first_query + index;
+    return (query / group_ * op_.query_heads + band.head * group_ + query % group_) * size_;
+  }
+
+  void attend(const Band& band) {
+    load_queries(band);
+    for (int index = 0; index < band.queries; ++index) totals_[index].clear(width_);
+    for (int segment = 0; segment < band.segments(); ++segment) {
+      attend_segment(band, segment, latest_);
+      for (int index = 0; index < band.queries; ++index) merge(totals_[index], latest_[index]);
+    }
+    for (int index = 0; index < band.queries; ++index) write(band, index, totals_[index]);
+  }
+
+  void share_segments(const std::vector<Band>& bands, int most_segments) {
+    int tallest = 0;
+    for (const Band& band : bands) tallest = std::max(tallest, band.queries);
+    const int items = bands.size() * most_segments;
+    const size_t item_bytes = tallest * partial_bytes_;
+    auto* shared = static_cast<char*>(worker_.shared_scratch(items * item_bytes));
+    const auto partials = [&](int item) {
+      return Partials{shared + item * item_bytes, partial_bytes_};
+    };
+    worker_.split(items, [&](int item) {
+      const Band& band = bands[item / most_segments];
+      if (item % most_segments >= band.segments()) return;
+      load_queries(band);
+      attend_segment(band, item % most_segments, partials(item));
+    });
+    worker_.split(bands.size() * tallest, [&](int item) {
+      const int which = item / tallest, index = item % tallest;
+      if (index >= bands[which].queries) return;
+      totals_[0].clear(width_);
+      for (int segment = 0; segment < bands[which].segments(); ++segment) {
+        merge(totals_[0], partials(which * most_segments + segment)[index]);
+      }
+      write(bands[which], index, totals_[0]);
+    });
+  }
+
+  void merge(Partial& total, Partial& next) const {
+    if (next.mass > 0) total.merge(next, width_);
+  }
+
+  void load_queries(const Band& band) {
+    for (int index = 0; index < band.queries; ++index) {
+      const float* query = op_.queries + offset(band, index);
+      for (int i = 0; i < size_; ++i) queries_[index * width_ + i] = query[i] * op_.scale;
+    }
+  }
+
+  void write(const Band& band, int index, Partial& total) const {
+    float* out = op_.out + offset(band, index);
+    for (int i = 0; i < size_; i += kTile)
+      store(out + i, load(total.sums() + i) / total.mass, size_ - i);
+  }
+
+  // While keys are scored their values are fetched, and while those are summed, the next keys.
+  __attribute__((flatten)) void attend_segment(const Band& band, int segment, Partials partials) {
+    const int origin = (band.first_segment() + segment) * kSegment;
+    const int from = std::max(origin, band.begin / kTile * kTile);
+    const int to = std::min(origin + kSegment, band.end);
+    const size_t tile_bytes = kTile * width_ * sizeof(Element);
+    for (int position = from; position < to; position += kTile) {
+      if (segment == 0 && position + kTile < to) {
+        prefetch(cache_.key(slot(band, position + kTile), band.head), tile_bytes);
+      }
+      prefetch(cache_.value(slot(band, position), band.head), tile_bytes);
+      score(band.queries, keys(band, position), scores_ + position - origin);
+    }
+    for (int index = 0; index < band.queries; ++index) {
+      const int query = band.first_query + index;
+      partials[index].clear(width_);
+      soften(scores_ + index * kSegment + from - origin, to - from, begin(query) - from,
+             end(query) - from, partials[index]);
+    }
+    for (int position = from; position < to; position += kTile) {
+      if (position + kSegment < band.end) {
+        prefetch(cache_.key(slot(band, position + kSegment), band.head), tile_bytes);
+      }
+      weigh(band.queries, scores_ + position - origin, values(band, position),
+            std::min(kTile, to - position), partials);
+    }
+  }
+
+  void score(int queries, const Element* keys, float* scores) const {
+    for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
+      Floats dots[Rows] = {};
+      multiply_add(dots, queries_ + index * width_, width_, keys, kTile, size_);
+      OUTRIDER_UNROLL
+      for (int row = 0; row < Rows; ++row) store(scores + (index + row) * kSegment, dots[row]);
+    });
+  }
+
+  // Turns `count` scores into unnormalised weights, of which only [from, to) are not zero.
+  static void soften(float* scores, int count, int from, int to, Partial& partial) {
+    const int padded = round_up(count, kTile);
+    from = std::clamp(from, 0, count), to = std::clamp(to, from, count);
+    if (from == to) return void(std::fill_n(scores, padded, 0.0f));
+    std::fill(scores, scores + from, -kInfinity);
+    std::fill(scores + to, scores + padded, -kInfinity);
+    Floats peaks = -kInfinity, masses = 0;
+    for (int i = 0; i < padded; i += kTile) peaks = max(peaks, load(scores + i));
+    const float peak = largest(peaks);
+    for (int i = 0; i < padded; i += kTile) {
+      const Floats weights = exp(load(scores + i) - peak);
+      store(scores + i, weights);
+      masses = masses + weights;
+    }
+    partial.peak = peak, partial.mass = sum(masses);
+  }
+
+  void weigh(int queries, const float* weights, const Element* values, int count,
+             Partials partials) const {
+    for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
+      for (int i = 0; i < width_; i += kTile) {
+        Floats sums[Rows];
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row) sums[row] = load(partials[index + row].sums() + i);
+        multiply_add(sums, weights + index * kSegment, kSegment, values + i, width_, count);
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row) store(partials[index + row].sums() + i, sums[row]);
+      }
+    });
+  }
+
+  int slot(const Band& band, int position) const {
+    return band.blocks[position / op_.block_size] * op_.block_size + position % op_.block_size;
+  }
+
+  // The 16 keys from `position` on. Blocks that are not whole tiles scatter them, and need a copy.
+  const Element* keys(const Band& band, int position) {
+    if (op_.block_size % kTile == 0) return cache_.key(slot(band, position), band.head);
+    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
+      const Element* key = cache_.key(slot(band, position + lane), band.head);
+      for (int i = 0; i < size_; ++i) gathered_[i * kTile + lane] = key[i * kTile];
+    }
+    return gathered_;
+  }
+
+  const Element* values(const Band& band, int position) {
+    if (op_.block_size % kTile == 0) return cache_.value(slot(band, position), band.head);
+    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
+      const Element* value = cache_.value(slot(band, position + lane), band.head);
+      std::copy_n(value, width_, gathered_ + lane * width_);
+    }
+    return gathered_;
+  }
+
+  const Attend& op_;
+  Worker& worker_;
+  const CacheView<Element> cache_;
+  const int size_, width_, group_;
+  const size_t partial_bytes_;
+  Partials totals_, latest_;
+  float *queries_, *scores_;
+  Element* gathered_;
+};
+
+inline void execute(const Attend& op, Worker& worker) {
+  with_element(op.cache.format, [&]<class Element>() { Attention<Element>(op, worker).run(); });
+}
+
+}  // namespace outrider::OUTRIDER_ISA

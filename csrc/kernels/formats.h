@@ -1,0 +1,161 @@
+// The weight formats. A block holds one group of inputs for the two 16-output halves of a panel.
+// Each format says how activations are prepared for it (`Input`), how to multiply half a block by
+// a few rows of them (`accumulate`), and how to read one weight back (`weight`).
+#pragma once
+
+#include "tiles.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+// Memory latency times one core's bandwidth is about 2 KiB; twice that rides out the jitter.
+constexpr int kPrefetchDistance = 4096;
+
+template <class Element>
+struct FloatFormat {
+  static constexpr int kGroup = 32, kRows = kFloatRows;
+  static constexpr int kHalfBytes = kGroup * kTile * sizeof(Element), kBlockBytes = 2 * kHalfBytes;
+
+  struct Input {
+    float values[kGroup];
+
+    void assign(const float* x) { std::copy_n(x, kGroup, values); }
+  };
+
+  template <int Rows>
+  static OUTRIDER_INLINE void accumulate(const uint8_t* block, int half, const Input* inputs,
+                                         Floats* totals) {
+    const auto* weights = reinterpret_cast<const Element*>(block + half * kHalfBytes);
+    constexpr int kStride = 8;  // inputs between prefetches
+    Floats sums[Rows] = {};
+    for (int k = 0; k < kGroup; k += kStride) {
+      const Element* columns = weights + k * kTile;
+      prefetch(columns + kPrefetchDistance / sizeof(Element), kStride * kTile * sizeof(Element));
+      multiply_add(sums, inputs->values + k, kGroup, columns, kTile, kStride);
+    }
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) totals[row] = totals[row] + sums[row];
+  }
+
+  static float weight(const uint8_t* block, int half, int lane, int input) {
+    return float(reinterpret_cast<const Element*>(block + half * kHalfBytes)[input * kTile + lane]);
+  }
+};
+
+// A group of activations as int8, for weights whose stored codes are too large by `Offset`.
+//
+// AVX2 multiplies unsigned by signed bytes and adds adjacent products in saturating int16. The
+// usual defence moves the weight's sign onto the activation, an extra instruction per multiply.
+// Here the scale is chosen so that adjacent codes also *sum* to 128 at most, and 255 * 128 fits.
+// Groups with an outlier, where the error matters, barely notice.
+template <int Group, int Offset>
+struct QuantizedInput {
+  int8_t codes[Group];
+  float scale;
+  int32_t correction;  // cancels the weights' offset
+
+  // Reads one float past the group.
+  void assign(const float* x) {
+    static constexpr float kEvenLanes[kTile] = {1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0};
+    Floats bounds = 0;
+    for (int i = 0; i < Group; i += kTile) {
+      const Floats values = load(x + i), pairs = fma(load(x + i + 1), load(kEvenLanes), values);
+      bounds = max(bounds, max(abs(values), abs(pairs)));
+    }
+    const float bound = std::max(largest(bounds), 1e-30f), inverse = 127 / bound;
+    Floats total = 0;
+    for (int i = 0; i < Group; i += kTile) {
+      const Floats rounded = round(load(x + i) * inverse);
+      store(codes + i, rounded);
+      total = total + rounded;
+    }
+    scale = bound / 127;
+    correction = -Offset * int32_t(sum(total));
+  }
+
+  // Four codes, in every lane.
+  OUTRIDER_INLINE IntVector quad(int index) const {
+    return read<int32_t>(codes + 4 * index) + IntVector{};
+  }
+};
+
+// weight = (code - 2^(Bits - 1)) * scale. Each 32-bit lane holds one output's codes for four
+// inputs, or eight at 4 bits, so a dot product needs no horizontal sum.
+template <int Bits, int Group>
+struct IntegerFormat {
+  static constexpr int kGroup = Group, kRows = kIntegerRows, kOffset = 1 << (Bits - 1);
+  static constexpr int kHalfBytes = Group * kTile * Bits / 8, kLines = kHalfBytes / kCacheLine;
+  static constexpr int kBlockBytes = 2 * kHalfBytes + kPanel * sizeof(Float16);
+  static constexpr bool kFlipsSign = Bits == 8 && kSignedCodes;
+
+  using Input = QuantizedInput<Group, kFlipsSign ? 0 : kOffset>;
+
+  static const Float16* scales(const uint8_t* block, int half) {
+    return reinterpret_cast<const Float16*>(block + 2 * kHalfBytes) + half * kTile;
+  }
+
+  template <int Rows>
+  static OUTRIDER_INLINE void accumulate(const uint8_t* block, int half, const Input* inputs,
+                                         Floats* totals) {
+    IntVector sums[Rows][kParts] = {};
+    OUTRIDER_UNROLL
+    for (int line = 0; line < kLines; ++line) {
+      const uint8_t* stored = block + half * kHalfBytes + line * kCacheLine;
+      __builtin_prefetch(stored + kPrefetchDistance);
+      OUTRIDER_UNROLL
+      for (int nibble = 0; nibble < 8 / Bits; ++nibble) {
+        IntVector codes[kParts];
+        OUTRIDER_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          codes[part] = unpack(read<IntVector>(stored + part * sizeof(IntVector)), nibble);
+        }
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const IntVector quad = inputs[row].quad(line * 8 / Bits + nibble);
+          OUTRIDER_UNROLL
+          for (int part = 0; part < kParts; ++part) {
+            sums[row][part] =
+                (Bits == 8 ? dot_bytes : dot_nibbles)(sums[row][part], codes[part], quad);
+          }
+        }
+      }
+    }
+    __builtin_prefetch(block + 2 * kHalfBytes + kPrefetchDistance);
+    const Floats weight_scales = load(scales(block, half));
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      Floats dots;
+      OUTRIDER_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        const IntVector dot = Bits == 8 ? sums[row][part] : finish_nibbles(sums[row][part]);
+        dots.parts[part] = __builtin_convertvector(dot + inputs[row].correction, Vector);
+      }
+      totals[row] = fma(dots, weight_scales * inputs[row].scale, totals[row]);
+    }
+  }
+
+  static OUTRIDER_INLINE IntVector unpack(IntVector stored, int nibble) {
+    if constexpr (Bits == 4) return stored >> (4 * nibble) & 0x0f0f0f0f;
+    return kFlipsSign ? stored ^ int32_t(0x80808080) : stored;
+  }
+
+  static float weight(const uint8_t* block, int half, int lane, int input) {
+    const int quad = input / 4, line = quad * Bits / 8;
+    const int byte = block[half * kHalfBytes + line * kCacheLine + lane * 4 + input % 4];
+    const int code = Bits == 8 ? byte : byte >> (quad % 2 * 4) & 15;
+    return (code - kOffset) * float(scales(block, half)[lane]);
+  }
+};
+
+// Calls body<Format>() with the matrix's format.
+template <class Body>
+void with_format(const Matrix& matrix, Body&& body) {
+  if (matrix.format == Format::int4) return body.template operator()<IntegerFormat<4, 32>>();
+  if (matrix.format == Format::int8) {
+    if (matrix.group == 32) return body.template operator()<IntegerFormat<8, 32>>();
+    return body.template operator()<IntegerFormat<8, 64>>();
+  }
+  with_element(matrix.format,
+               [&]<class Element>() { body.template operator()<FloatFormat<Element>>(); });
+}
+
+}  // namespace outrider::OUTRIDER_ISA

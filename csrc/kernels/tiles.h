@@ -1,0 +1,58 @@
+// The pieces that the matrix and attention kernels share.
+#pragma once
+
+#include "../simd/floats.h"
+
+namespace outrider::OUTRIDER_ISA {
+
+// Covers `rows` rows with calls of body<Rows>(first row), in tiles of at most `Most`.
+template <int Most, class Body>
+OUTRIDER_INLINE void for_row_tiles(int rows, Body&& body, int row = 0) {
+  for (; rows - row >= Most; row += Most) body.template operator()<Most>(row);
+  if constexpr (Most > 1) {
+    if (row < rows) for_row_tiles<Most - 1>(rows, body, row);
+  }
+}
+
+// sums[row] += a[row][k] * b[k] for k in order, where b[k] is 16 elements wide.
+template <int Rows, class Element>
+OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_stride,
+                                  const Element* b, int b_stride, int depth) {
+#pragma GCC unroll 2
+  for (int k = 0; k < depth; ++k) {
+    const Floats column = load(b + k * b_stride);
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) sums[row] = fma(a[row * a_stride + k], column, sums[row]);
+  }
+}
+
+OUTRIDER_INLINE void prefetch(const void* start, size_t bytes) {
+  for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(start) + offset);
+  }
+}
+
+// Calls body<Element>() with the C++ type of a float format.
+template <class Body>
+void with_element(Format format, Body&& body) {
+  if (format == Format::float32) return body.template operator()<float>();
+  if (format == Format::float16) return body.template operator()<Float16>();
+  body.template operator()<BFloat16>();
+}
+
+// Writes the normalised row, or a plain copy if there is no norm, with zeros up to `padded_width`.
+inline void normalize(const float* x, int width, const Norm& norm, float* out, int padded_width) {
+  std::fill(out + width, out + padded_width, 0.0f);
+  if (norm.weight == nullptr) return void(std::copy_n(x, width, out));
+  Floats squares = 0;
+  for (int i = 0; i < width; i += kTile) {
+    const Floats values = load(x + i, width - i);
+    squares = fma(values, values, squares);
+  }
+  const float inverse = 1 / std::sqrt(sum(squares) / width + norm.epsilon);
+  for (int i = 0; i < width; i += kTile) {
+    store(out + i, load(x + i, width - i) * inverse * load(norm.weight + i, width - i), width - i);
+  }
+}
+
+}  // namespace outrider::OUTRIDER_ISA

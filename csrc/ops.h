@@ -1,0 +1,151 @@
+// The ops, as plain descriptions of work. backends/base.py says what each one computes.
+//
+// Whatever changes from step to step, row counts included, is read through a pointer when the op
+// runs. A list of ops can therefore be recorded once and replayed for any batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "team.h"
+
+namespace outrider {
+
+constexpr int kTile = 16;          // lanes of the logical vector that all kernels are written for
+constexpr int kPanel = 2 * kTile;  // outputs of a matrix that are stored together
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+enum class Format { float32, bfloat16, float16, int8, int4 };
+
+// A weight matrix as [panel][group of inputs] blocks, in the order that the kernel reads them.
+// backends/cpu/packing.py lays out the inside of a block.
+struct Matrix {
+  const uint8_t* blocks;
+  Format format;
+  int outputs, inputs;
+  int group;   // inputs per block
+  bool gated;  // a panel holds 16 gate rows and their 16 up rows
+
+  int groups() const { return ceil_div(inputs, group); }
+  int panels() const { return ceil_div(outputs, gated ? kTile : kPanel); }
+};
+
+// Optional RMS normalisation: absent when `weight` is null.
+struct Norm {
+  const float* weight;
+  float epsilon;
+};
+
+// Keys and values as [tile of 16 slots][head][key or value][16 * padded head size]. Keys are
+// transposed, [dimension][slot], so that scoring runs its lanes along positions.
+struct Cache {
+  void* tiles;
+  Format format;
+  int heads, head_size;
+
+  int padded_head_size() const { return round_up(head_size, kTile); }
+};
+
+struct Embed {
+  const int32_t* rows;
+  const int32_t* tokens;
+  Matrix table;
+  float* out;
+};
+
+struct TakeRows {
+  const int32_t* rows;
+  const int32_t* indices;
+  const float* x;
+  int width;
+  float* out;
+};
+
+struct Linear {
+  const int32_t* rows;
+  const float* x;
+  Norm norm;
+  Matrix weight;
+  const float* bias;      // optional; in panel order
+  const float* residual;  // optional
+  float* out;
+};
+
+struct RotateAndStore {
+  const int32_t* rows;
+  const float* qkv;
+  int query_heads;
+  Norm query_norm, key_norm;
+  const float* rotations;  // [position][cosines, sines]
+  int rotary_size;
+  const int32_t* positions;
+  const int32_t* slots;
+  Cache cache;
+  float* queries;
+};
+
+struct Attend {
+  const int32_t* spans;
+  const float* queries;
+  int query_heads;
+  Cache cache;
+  const int32_t* span_starts;  // first row of each span, and the end of the last
+  const int32_t* seats;        // each span's row of `block_tables`
+  const int32_t* positions;
+  const int32_t* block_tables;
+  int table_width, block_size;
+  float scale;
+  int window;  // positions that a query sees, itself included
+  float* out;
+};
+
+// One row of backends/base.py's DRAW.
+struct Draw {
+  uint64_t key;
+  float temperature, top_p, min_p;
+  int32_t top_k;
+};
+
+struct Sample {
+  int rows, vocabulary;
+  const float* logits;
+  const Draw* draws;
+  int32_t* tokens;
+};
+
+struct LogSumExp {
+  int rows, width;
+  const float* x;
+  float* out;
+};
+
+struct Quantize {
+  int rows, inputs, group;  // `group` divides `inputs`
+  Format format;
+  const float* weights;
+  uint8_t* codes;
+  float* scales;  // each exactly a float16
+};
+
+// Reads memory and does nothing else: the ceiling for decoding.
+struct Stream {
+  const uint8_t* data;
+  size_t bytes;
+};
+
+using Op = std::variant<Embed, TakeRows, Linear, RotateAndStore, Attend, Sample, LogSumExp,
+                        Quantize, Stream>;
+
+// Runs one op on a whole team: every worker calls it, and it returns after a barrier.
+using Kernels = void (*)(const Op&, Worker&);
+
+// The instruction sets that this build has and this processor runs, fastest first.
+std::vector<std::string> instruction_sets();
+Kernels kernels_for(const std::string& instruction_set);
+
+}  // namespace outrider

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "scalars.h"
+
+namespace outrider::avx2 {
+
+constexpr int kLanes = 8;
+// Of 16 registers, each row of a tile takes two. The weights take two more, and a broadcast one;
+// the integer kernels also need constants and temporaries.
+constexpr int kFloatRows = 6;
+constexpr int kIntegerRows = 4;
+
+using Vector = float __attribute__((vector_size(32)));
+using IntVector = int32_t __attribute__((vector_size(32)));
+
+inline Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Vector widen(const Float16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((__m128i*)p)); }
+
+inline Vector widen(const BFloat16* p) {
+  return Vector(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((__m128i*)p)), 16));
+}
+
+inline void store_bytes(int8_t* p, IntVector x) {
+  const __m128i words =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(words, words));
+}
+
+constexpr bool kSignedCodes = false;
+
+// Adds adjacent products in saturating int16. `QuantizedInput` keeps them in range.
+inline __m256i pair_sums(IntVector codes, IntVector inputs) {
+  return _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
+}
+
+inline IntVector finish_nibbles(IntVector sums) {
+  return IntVector(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
+// Stops the compiler from regrouping a chain of additions into a tree, which spills registers.
+inline IntVector in_order(IntVector sums) {
+  asm("" : "+x"(sums));
+  return sums;
+}
+
+inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
+  return in_order(sums + finish_nibbles(IntVector(pair_sums(codes, inputs))));
+}
+
+// A whole group of 4-bit products fits in int16: 8 * 15 * 128 is under 2^15.
+inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
+  return in_order(IntVector(_mm256_add_epi16(__m256i(sums), pair_sums(codes, inputs))));
+}
+
+}  // namespace outrider::avx2

@@ -1,0 +1,48 @@
+// The fallback for any processor, and the definition of what an instruction set provides.
+#pragma once
+
+#include "scalars.h"
+
+namespace outrider::portable {
+
+constexpr int kLanes = 4;
+// The most activation rows that a tile multiplies at once.
+constexpr int kFloatRows = 2;
+constexpr int kIntegerRows = 2;
+
+using Vector = float __attribute__((vector_size(16)));
+using IntVector = int32_t __attribute__((vector_size(16)));
+
+// Rounds twice, as a fused one in software is far too slow. It is the only reason why these
+// kernels' bits differ from the others'.
+inline Vector fma(Vector a, Vector b, Vector c) { return a * b + c; }
+
+template <class Narrow>
+Vector widen(const Narrow* p) {
+  return Vector{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
+}
+
+inline void store_bytes(int8_t* p, IntVector x) {
+  for (int lane = 0; lane < kLanes; ++lane) p[lane] = int8_t(x[lane]);
+}
+
+// Whether `dot_bytes` reads its codes as signed.
+constexpr bool kSignedCodes = false;
+
+// Adds to each lane the dot product of its four codes with its four signed inputs.
+inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
+  using Words = int16_t __attribute__((vector_size(16)));
+  const Words w = Words(codes), x = Words(inputs);
+  const IntVector pairs = IntVector((w & 255) * (x << 8 >> 8) + (w >> 8 & 255) * (x >> 8));
+  return sums + (pairs << 16 >> 16) + (pairs >> 16);
+}
+
+// The same for codes under 16, up to eight times. Until `finish_nibbles`, the sums may be in any
+// form that starts from zero.
+inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
+  return dot_bytes(sums, codes, inputs);
+}
+
+inline IntVector finish_nibbles(IntVector sums) { return sums; }
+
+}  // namespace outrider::portable

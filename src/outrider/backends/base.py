@@ -1,0 +1,136 @@
+"""The op interface.
+
+Activations are float32 matrices with a row for each token. Model code may pass them from op to
+op, but never looks inside them, so a backend is free to record the ops instead of running them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider import resources
+from outrider.batch import Batch, Bundle
+from outrider.options import CPU_CACHE_SHARE
+
+# A backend's own forms of a weight matrix and of one layer's cache.
+Matrix = Any
+Cache = Any
+
+Forward = Callable[[Batch], Bundle]
+
+# How to sample one row. `key` selects its noise; a `top_k` of 0 keeps every token.
+DRAW = np.dtype(
+    [("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
+)
+
+# Inputs that share a scale, by the bits of a weight.
+GROUP_SIZES = {8: 64, 4: 32}
+
+
+class Norm(NamedTuple):
+    """x / sqrt(mean(x^2) + epsilon) * weight"""
+
+    weight: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight = (code - 2^(bits - 1)) * scale, with the inputs padded to whole groups."""
+
+    codes: Tensor  # uint8 [outputs, groups * group size]
+    scales: Tensor  # float16 [outputs, groups]
+    bits: int
+    inputs: int
+
+    @property
+    def group_size(self) -> int:
+        return self.codes.shape[1] // self.scales.shape[1]
+
+    def dequantize(self) -> Tensor:
+        levels = self.codes.unflatten(1, (-1, self.group_size)).float() - 2 ** (self.bits - 1)
+        return (levels * self.scales[..., None]).flatten(1)[:, : self.inputs]
+
+
+class Backend(ABC):
+    device: torch.device
+
+    # Loading
+
+    @abstractmethod
+    def quantize(self, weight: Tensor, bits: int) -> Quantized: ...
+
+    @abstractmethod
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+    ) -> Matrix:
+        """Takes [outputs, inputs]. A gated matrix has its gate rows first, then its up rows."""
+
+    @abstractmethod
+    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
+        """Room for a key and a value for each slot and head."""
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """What `kv_cache_dtype="auto"` means. Keys need precision more than they need range."""
+        return torch.float32 if weights == torch.float32 else torch.float16
+
+    def cache_budget(self, gpu_memory_utilization: float) -> int:
+        """Bytes that caches on this device may take, now that the weights are there."""
+        if self.device.type == "cpu":
+            return int(resources.free_memory() * CPU_CACHE_SHARE)
+        free, total = torch.get_device_module(self.device).mem_get_info(self.device)
+        return max(0, free - int(total * (1 - gpu_memory_utilization)))
+
+    def capture(self, forward: Forward, full: Batch) -> Forward:
+        """A faster `forward` for any cut of `full`. Its result lasts until its next call."""
+        return forward
+
+    # The forward pass
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """residual + f(norm(x) @ weight.T + bias), where f is SwiGLU if the weight is gated."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        cache: Cache,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        """Norms and rotates each query and key head, caches keys and values, returns the queries.
+
+        `rotations` holds each position's cosines and then its sines.
+        """
+
+    @abstractmethod
+    def attend(
+        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        """Causal attention over the cache; with a window, over only that many positions."""
+
+    # Sampling, which is never captured
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
+        """A token for each row, with one DRAW each."""
+
+    @abstractmethod
+    def log_sum_exp(self, logits: Tensor) -> Tensor: ...

@@ -1,0 +1,1 @@
+"""The ops in plain PyTorch: their readable definition, and the oracle for other backends."""

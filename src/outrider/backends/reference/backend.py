@@ -1,0 +1,120 @@
+"""Every op in float32, whatever the weights are stored in."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from outrider.backends.base import Backend, Norm, Quantized
+from outrider.backends.pages import untouched_zeros
+from outrider.backends.reference.quantize import quantize
+from outrider.backends.reference.sampling import sample
+from outrider.batch import Batch
+
+
+class Matrix(NamedTuple):
+    stored: Tensor | Quantized
+    bias: Tensor | None
+    gated: bool
+
+    def rows(self, index: Tensor | slice) -> Tensor:
+        if isinstance(stored := self.stored, Quantized):
+            codes, scales = stored.codes[index], stored.scales[index]
+            return Quantized(codes, scales, stored.bits, stored.inputs).dequantize()
+        return stored[index].float()
+
+
+class ReferenceBackend(Backend):
+    """A cache is [slots, key or value, heads, head size]."""
+
+    def __init__(self, device: torch.device, threads: int) -> None:
+        self.device = device
+        torch.set_num_threads(threads)
+
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        return quantize(weight.to(self.device), bits)
+
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+    ) -> Matrix:
+        if isinstance(weight, Tensor):
+            weight = weight.to(self.device, copy=True)  # lets go of the checkpoint's file
+        return Matrix(weight, None if bias is None else bias.to(self.device), gated)
+
+    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        if self.device.type == "cpu":
+            return untouched_zeros(slots, 2, heads, head_size, dtype=dtype)
+        return torch.zeros(slots, 2, heads, head_size, dtype=dtype, device=self.device)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.rows(tokens)
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x[indices]
+
+    def linear(
+        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        y = functional.linear(_normalize(x, norm), weight.rows(slice(None)), weight.bias)
+        if weight.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = functional.silu(gate) * up
+        return y if residual is None else y + residual
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        _, _, heads, size = cache.shape
+        queries, keys, values = qkv.unflatten(1, (-1, size)).tensor_split([-2 * heads, -heads], 1)
+        rotation = rotations[batch.positions, None]
+        rows = torch.stack([_rotate(_normalize(keys, key_norm), rotation), values], dim=1)
+        limit = torch.finfo(cache.dtype).max
+        cache[batch.slots] = rows.clamp(-limit, limit).to(cache.dtype)
+        return _rotate(_normalize(queries, query_norm), rotation).flatten(1)
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        _, _, heads, size = cache.shape
+        outputs = []
+        for seat, (begin, end) in zip(batch.seats.tolist(), pairwise(batch.span_starts.tolist())):
+            positions = batch.positions[begin:end]
+            context = torch.arange(int(positions[-1]) + 1, device=self.device)
+            blocks = batch.block_tables[seat, context // batch.block_size]
+            slots = blocks * batch.block_size + context % batch.block_size
+            keys, values = cache[slots].float().unbind(1)
+            grouped = queries[begin:end].unflatten(1, (heads, -1, size))
+            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
+            age = positions[:, None] - context
+            hidden = (age < 0) | (age >= (window or len(context)))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
+        return torch.cat(outputs)
+
+    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
+        return [sample(row, draw) for row, draw in zip(logits, draws)]
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(-1)
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation.chunk(2, dim=-1)
+    x, y, unrotated = heads.tensor_split([cos.shape[-1], rotation.shape[-1]], dim=-1)
+    return torch.cat([x * cos - y * sin, y * cos + x * sin, unrotated], dim=-1)

@@ -1,0 +1,113 @@
+"""One step's spans as tensors, in buffers whose addresses never change."""
+
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.spans import Span
+
+# What crosses a cut between stages, by name. Each tensor has one row for each token.
+Bundle = dict[str, Tensor]
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """The sizes that every stage allocates for."""
+
+    tokens: int
+    seats: int
+    outputs: int
+    blocks: int
+    block_size: int
+    context: int
+
+
+@dataclass(slots=True)
+class Batch:
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens], where each token's row goes in the cache
+    span_starts: Tensor  # [spans + 1]
+    seats: Tensor  # [spans], each span's row of `block_tables`
+    output_rows: Tensor  # [outputs], the tokens that need logits
+    block_tables: Tensor  # [seats, blocks]
+    block_size: int
+    received: Bundle  # from the stage before
+
+    def cut(self, tokens: int, spans: int, outputs: int) -> "Batch":
+        """Views of the leading part of every buffer."""
+        return Batch(
+            self.tokens[:tokens],
+            self.positions[:tokens],
+            self.slots[:tokens],
+            self.span_starts[: spans + 1],
+            self.seats[:spans],
+            self.output_rows[:outputs],
+            self.block_tables,
+            self.block_size,
+            {name: rows[:tokens] for name, rows in self.received.items()},
+        )
+
+
+class BatchBuilder:
+    """Fills the buffers from spans, at a cost that does not depend on the requests' lengths."""
+
+    def __init__(self, capacity: Capacity, received: dict[str, int], device: torch.device) -> None:
+        sizes = [capacity.tokens] * 3 + [capacity.seats + 1, capacity.seats, capacity.outputs]
+        # One allocation, so that one copy takes a step to an accelerator.
+        self._staged = torch.zeros(sum(sizes), dtype=torch.int32)
+        self._on_device = self._staged.to(device)
+        self._columns = [column.numpy() for column in self._staged.split(sizes)]
+        tokens, positions, slots, span_starts, seats, output_rows = self._on_device.split(sizes)
+        table_width = -(-capacity.context // capacity.block_size)
+        self._tables: list[list[int]] = [[] for _ in range(capacity.seats)]
+        self.full = Batch(
+            tokens,
+            positions,
+            slots,
+            span_starts,
+            seats,
+            output_rows,
+            torch.from_numpy(np.zeros((capacity.seats, table_width), np.int32)).to(device),
+            capacity.block_size,
+            {
+                name: torch.empty(capacity.tokens, width, dtype=torch.float32, device=device)
+                for name, width in received.items()
+            },
+        )
+
+    def build(self, spans: list[Span], received: Bundle) -> Batch:
+        size = self.full.block_size
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        output_rows: list[int] = []
+        starts = [0]
+        for span in spans:
+            table = self._update_table(span)
+            own = range(span.start, span.end)
+            tokens += span.tokens
+            positions += own
+            slots += [table[position // size] * size + position % size for position in own]
+            output_rows += range(len(tokens) - span.num_outputs, len(tokens))
+            starts.append(len(tokens))
+        seats = [span.seat for span in spans]
+        columns = (tokens, positions, slots, starts, seats, output_rows)
+        for buffer, column in zip(self._columns, columns):
+            buffer[: len(column)] = column
+        if self._on_device is not self._staged:
+            self._on_device.copy_(self._staged)
+        batch = self.full.cut(len(tokens), len(spans), len(output_rows))
+        for name, rows in received.items():
+            batch.received[name].copy_(rows)
+        return batch
+
+    def _update_table(self, span: Span) -> list[int]:
+        table = self._tables[span.seat]
+        if span.new_blocks:
+            table[span.first_new_block :] = span.new_blocks
+            grown = self.full.block_tables[span.seat, span.first_new_block : len(table)]
+            grown.copy_(torch.tensor(span.new_blocks))
+        return table

@@ -1,0 +1,1 @@
+"""What layers keep for each token, and which request holds which block of it."""

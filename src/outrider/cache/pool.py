@@ -1,0 +1,71 @@
+"""Which blocks are in use, and which hold a prefix that others may reuse."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+def block_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Names a block by its tokens and all before them. A collision would serve the wrong text."""
+    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders: dict[int, int] = {}
+        self._blank: list[int] = []  # released, with nothing worth keeping
+        self._untouched = 0  # blocks from here on have never been used, and cost no memory
+        self._idle: OrderedDict[int, None] = OrderedDict()  # published but unheld, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return self.size - len(self._holders)
+
+    def allocate(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        elif self._untouched < self.size:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def release(self, blocks: list[int]) -> None:
+        # A prefix is no use without its start, so its end is the first to be evicted.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The published blocks for as many leading keys as have one."""
+        found = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            found.append(self._block_of[key])
+        return found
+
+    def count_unheld(self, blocks: list[int]) -> int:
+        return sum(block not in self._holders for block in blocks)
+
+    def hold(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] = self._holders.get(block, 0) + 1

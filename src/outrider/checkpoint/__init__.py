@@ -1,0 +1,1 @@
+"""Models as people store them: configs and tensor files."""

@@ -1,0 +1,100 @@
+"""config.json and generation_config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from outrider.checkpoint.repository import Repository
+from outrider.sampling_params import SamplingParams
+from outrider.validation import parse
+
+
+def read_config(
+    repository: Repository, overrides: dict[str, Any], model_types: Mapping[str, str]
+) -> dict[str, Any]:
+    """The config in today's spelling, with its family's defaults filled in.
+
+    `model_types` gives the model type of each architecture that can run.
+    """
+    from transformers import AutoConfig  # takes a second, and stage processes never need it
+
+    stored = repository.read_json("config.json")
+    if stored is None:
+        raise ValueError(f"{repository.name} has no config.json")
+    config = stored | overrides
+    config["rope_parameters"] = _rope_settings(stored) | _rope_settings(overrides) or None
+    config.pop("rope_scaling", None)
+    model_type = _model_type(config, model_types)
+    if scheme := config.get("quantization_config"):
+        raise ValueError(
+            f"{repository.name} is already quantised ({scheme.get('quant_method', 'unnamed')}), "
+            "which is not supported; give its 16-bit weights and set quantization"
+        )
+    config.pop("model_type", None)
+    try:
+        return AutoConfig.for_model(model_type, **config).to_dict()
+    except Exception as error:  # its checks raise half a dozen types
+        raise ValueError(f"config.json of {repository.name}: {error}") from error
+
+
+def _model_type(config: dict[str, Any], model_types: Mapping[str, str]) -> str:
+    architectures = config.get("architectures") or []
+    for architecture in architectures:
+        if architecture in model_types:
+            return model_types[architecture]
+    if not architectures and config.get("model_type") in model_types.values():
+        return config["model_type"]
+    raise ValueError(
+        f"unsupported architecture {', '.join(architectures) or '(unnamed)'} with model_type "
+        f"{config.get('model_type')!r}; these are supported: {', '.join(model_types)}"
+    )
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Merges every spelling. transformers would drop the new one on meeting the old."""
+    loose = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    settings = {key: config[key] for key in loose if config.get(key) is not None}
+    for section in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+        settings |= section
+        if "type" in settings:
+            settings["rope_type"] = section.get("rope_type", settings.pop("type"))
+    return settings
+
+
+class GenerationConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids = self.eos_token_id
+        return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def sampling_params(self) -> SamplingParams:
+        values = {
+            "temperature": 0.0 if self.do_sample is False else self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "max_tokens": self.max_new_tokens,
+        }
+        given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        return SamplingParams(**given)
+
+
+def read_generation_config(repository: Repository, overrides: dict[str, Any]) -> GenerationConfig:
+    """The model's sampling defaults. An end-of-sequence id counts in whichever file it stands."""
+    name = "generation_config.json"
+    generation = parse(repository.read_json(name) or {}, GenerationConfig, name)
+    config = (repository.read_json("config.json") or {}) | overrides
+    in_config = parse({"eos_token_id": config.get("eos_token_id")}, GenerationConfig, "config.json")
+    generation.eos_token_id = sorted(generation.eos_ids | in_config.eos_ids)
+    return generation

@@ -1,0 +1,67 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+
+
+class _NoProgress(tqdm):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords | {"disable": True})
+
+
+class Repository:
+    """Fetches the small files at once, and others only by name: a repository may hold several
+    copies of the weights."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name = name
+        self.folder = Path(name).expanduser()
+        self._on_hub = not self.folder.is_dir()
+        if self.folder.is_file():
+            raise ValueError(f"{name} is a file; give the folder that holds config.json")
+        if self._on_hub:
+            self.folder = self._download_settings(revision)
+
+    def _download_settings(self, revision: str | None) -> Path:
+        try:
+            return Path(
+                snapshot_download(
+                    self.name,
+                    revision=revision,
+                    allow_patterns=SETTINGS_FILES,
+                    ignore_patterns=["*/*"],
+                    tqdm_class=_NoProgress,
+                )
+            )
+        except errors.HFValidationError:
+            raise ValueError(f"there is no folder {self.name!r}") from None
+        except OSError as error:
+            raise ValueError(
+                f"{self.name!r} is not a folder, and the hub did not provide it: {error}"
+            ) from error
+
+    def file(self, name: str) -> Path | None:
+        if self._on_hub and not (self.folder / name).exists():
+            try:
+                hf_hub_download(self.name, name, revision=self.folder.name)
+            except errors.EntryNotFoundError:
+                return None
+        return self.folder / name if (self.folder / name).is_file() else None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        path = self.folder / name
+        if not path.is_file():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{path} must hold a JSON object")
+        return content

@@ -1,0 +1,27 @@
+"""The `outrider` command."""
+
+import logging
+import sys
+
+import typer
+
+from outrider.cli.chat import chat
+from outrider.cli.generate import generate
+from outrider.errors import StageError
+
+app = typer.Typer(
+    help="LLM inference with speculative decoding across pipeline stages.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate)
+app.command()(chat)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(prog_name="outrider")
+    except (ValueError, OSError, StageError) as error:
+        sys.exit("error: " + " ".join(line.strip() for line in str(error).splitlines()))

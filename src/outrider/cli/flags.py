@@ -1,0 +1,104 @@
+"""Turns the fields of the engine's options and of SamplingParams into flags."""
+
+import functools
+import inspect
+import json
+import types
+from collections.abc import Callable
+from typing import Annotated, Any, Union, get_args, get_origin
+
+import msgspec
+import typer
+
+from outrider.options import EngineOptions
+from outrider.sampling_params import SamplingParams
+from outrider.validation import choices_of
+
+SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "speculative_config": ["-sc"]}
+
+Command = Callable[..., None]
+
+
+def with_flags(command: Command) -> Command:
+    """Replaces the parameter `options` by a model argument and the engine's flags, and the
+    parameter `sampling`, if there is one, by the sampling flags. That gets only the flags given."""
+    own = dict(inspect.signature(command).parameters)
+    del own["options"]
+    model, *engine_fields = msgspec.structs.fields(EngineOptions)
+    sampling_fields = msgspec.structs.fields(SamplingParams) if own.pop("sampling", None) else ()
+
+    @functools.wraps(command)
+    def run(model: str, **values: Any) -> None:
+        keywords = {name: values[name] for name in own}
+        if sampling_fields:
+            keywords["sampling"] = _given(values, sampling_fields)
+            SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
+        command(options=EngineOptions(model=model, **_given(values, engine_fields)), **keywords)
+
+    first = Annotated[str, typer.Argument(help=_description(model.type), metavar="MODEL")]
+    parameters = [
+        inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=first),
+        *own.values(),
+        *(
+            _flag(field, "Sampling (unset: as the model suggests)", False)
+            for field in sampling_fields
+        ),
+        *(_flag(field, "Engine", True) for field in engine_fields),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _flag(field: msgspec.structs.FieldInfo, panel: str, show_default: bool) -> inspect.Parameter:
+    name, kind, choices = field.name.replace("_", "-"), _kind(field.type), choices_of(field.type)
+    option = typer.Option(
+        f"--{name}/--no-{name}" if kind is bool else f"--{name}",
+        *SHORT_FLAGS.get(field.name, ()),
+        help=_description(field.type) + (f" One of: {', '.join(choices)}." if choices else ""),
+        metavar={dict: "JSON", list[int]: "N,N,..."}.get(kind),
+        show_default=show_default and field.default is not None and str(field.default),
+        rich_help_panel=panel,
+    )
+    parsed_as: Any = kind if kind in (bool, int, float, list[str]) else str
+    annotation = Annotated[parsed_as | None, option]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def _given(values: dict[str, Any], fields: Any) -> dict[str, Any]:
+    return {
+        field.name: _parse(field, values[field.name])
+        for field in fields
+        if values[field.name] is not None
+    }
+
+
+def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:
+    kind, flag = _kind(field.type), "--" + field.name.replace("_", "-")
+    try:
+        if kind is dict:
+            return json.loads(value)
+        if kind == list[int]:
+            return [int(item) for item in value.strip("[]").split(",")]
+    except ValueError as error:
+        expected = "a JSON object" if kind is dict else "whole numbers with commas between"
+        raise ValueError(f"{flag}: expected {expected} (given {value!r}): {error}") from None
+    return value
+
+
+def _kind(annotation: Any) -> Any:
+    """The widest type that a field takes, without None and without constraints."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _kind(arguments[0])
+    if origin in (Union, types.UnionType):
+        return _kind([each for each in arguments if each is not types.NoneType][-1])
+    if origin is list:
+        return types.GenericAlias(list, _kind(arguments[0]))
+    return origin or annotation
+
+
+def _description(annotation: Any) -> str:
+    return annotation.__metadata__[-1].description

@@ -1,0 +1,140 @@
+"""The step loop. Start reading at `Engine.step`."""
+
+import time
+import weakref
+from collections.abc import Generator
+
+from outrider.checkpoint.config import read_generation_config
+from outrider.checkpoint.repository import Repository
+from outrider.engine import startup
+from outrider.engine.request import Request
+from outrider.engine.scheduler import Scheduler
+from outrider.engine.text import Transcript
+from outrider.engine.tokenizer import Tokenizer
+from outrider.models.source import open_model
+from outrider.options import EngineOptions
+from outrider.outputs import RequestOutput
+from outrider.pipeline.pipeline import Pipeline
+from outrider.sampling.keys import draw_seed, sequence_key
+from outrider.sampling_params import SamplingParams
+
+
+class Engine:
+    def __init__(self, options: EngineOptions) -> None:
+        repository = Repository(options.model, options.revision)
+        self.options = options
+        self.source = open_model(repository, options)
+        self.generation = read_generation_config(repository, options.hf_overrides or {})
+        self.tokenizer = startup.open_tokenizer(repository, options)
+        draft = startup.open_draft_model(options, self.tokenizer)
+        self.stages = startup.plan_stages(self.source, draft, options)
+        self._pipeline = Pipeline(self.stages)
+        self.close = weakref.finalize(self, self._pipeline.close)
+        try:
+            self.capacity, speculation = startup.start(self._pipeline, self.stages, draft, options)
+        except BaseException:
+            self.close()
+            raise
+        self.scheduler = Scheduler(
+            self.capacity, options.num_stages, options.enable_prefix_caching, speculation
+        )
+        self._vocab_size = self._pipeline.first.runner.model.vocab_size
+        self._eos_ids = self.generation.eos_ids | (
+            self.tokenizer.eos_ids if self.tokenizer else set()
+        )
+        self._sent_at = 0.0  # when a step last entered an empty pipeline
+        self._sent_number = -1
+        self._link_seconds = 0.0
+
+    def step(self) -> list[Request]:
+        """Fills the pipeline, then takes in its oldest result. Returns the requests that grew."""
+        while not self._pipeline.has_result() and (step := self.scheduler.plan()):
+            if self.scheduler.steps_in_flight == 1:
+                self._sent_number, self._sent_at = step.number, time.perf_counter()
+            self._pipeline.submit(step)
+        result = self._pipeline.result()
+        if result.number == self._sent_number and self.scheduler.steps_in_flight == 1:
+            # It queued nowhere, so the time that no stage accounts for went to the links.
+            self._link_seconds = time.perf_counter() - self._sent_at - sum(result.busy_seconds)
+        return self.scheduler.apply(result, self._link_seconds)
+
+    def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
+        """Steps until the requests have finished. Leaving early aborts those that have not."""
+        for request in requests:
+            self.scheduler.add(request)
+        try:
+            while self.scheduler.has_requests:
+                yield self.step()
+        except BaseException:
+            for request in requests:
+                self.scheduler.abort(request)
+            self.scheduler.abandon_steps()
+            raise
+
+    def make_requests(self, prompt: list[int], params: SamplingParams) -> list[Request]:
+        """One checked request for each of the `n` choices."""
+        params = params.replace()  # the caller may have changed fields, or may do so later
+        self._check(prompt, params)
+        seed = draw_seed() if params.seed in (None, -1) else params.seed
+        assert seed is not None
+        return [
+            Request(
+                prompt,
+                params.replace(prompt_logprobs=None) if choice else params,
+                sequence_key(seed, choice),
+                self._eos_ids,
+                self.capacity.context,
+                self._transcript(prompt, params),
+            )
+            for choice in range(params.n)
+        ]
+
+    def output(self, prompt: str | None, choices: list[Request]) -> RequestOutput:
+        for request in choices:
+            self._name_tokens(request)
+        first = choices[0]
+        scored = first.params.prompt_logprobs is not None
+        return RequestOutput(
+            prompt=prompt,
+            prompt_token_ids=first.tokens[: first.prompt_length],
+            prompt_logprobs=[None, *first.prompt_logprobs] if scored else None,
+            num_cached_tokens=first.num_cached_tokens or 0,
+            outputs=[request.output(index) for index, request in enumerate(choices)],
+        )
+
+    def require_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
+        return self.tokenizer
+
+    def _name_tokens(self, request: Request) -> None:
+        if self.tokenizer:
+            decode = self.tokenizer.decoder(skip_special_tokens=False)
+            for entries in (*request.prompt_logprobs, *request.logprobs):
+                for token, entry in entries.items():
+                    entry.decoded_token = decode([token])
+
+    def _transcript(self, prompt: list[int], params: SamplingParams) -> Transcript | None:
+        if not (self.tokenizer or params.stop):
+            return None
+        decode = self.require_tokenizer("stop").decoder(params.skip_special_tokens)
+        return Transcript(decode, prompt, list(params.stop or ()))
+
+    def _check(self, prompt: list[int], params: SamplingParams) -> None:
+        if not prompt:
+            raise ValueError("prompt: it is empty; give at least one token")
+        if len(prompt) >= self.capacity.context:
+            raise ValueError(
+                f"prompt: its {len(prompt)} tokens leave no room for a reply within max_model_len "
+                f"({self.capacity.context}); shorten it, or raise max_model_len"
+            )
+        named_ids = {
+            "prompt": prompt,
+            "stop_token_ids": params.stop_token_ids,
+            "logit_bias": params.logit_bias,
+        }
+        for name, ids in named_ids.items():
+            if ids and max(ids) >= self._vocab_size:
+                raise ValueError(
+                    f"{name}: token id {max(ids)} is outside the vocabulary of {self._vocab_size}"
+                )

@@ -1,0 +1,136 @@
+"""The Python interface."""
+
+import copy
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from outrider.engine.engine import Engine
+from outrider.engine.tokenizer import Encoded, Message
+from outrider.options import EngineOptions
+from outrider.outputs import RequestOutput, Stats
+from outrider.progress import progress_bar
+from outrider.sampling_params import SamplingParams
+from outrider.validation import Count, checked
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A loaded model. docs/reference.md lists the options.
+
+    Calls from several threads take turns.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        keywords = {"model": model, **options}
+        self._open_engine: Engine | None = Engine(EngineOptions.from_keywords(keywords, "option"))
+        self._turn = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues each prompt: text, or `{"prompt_token_ids": [...]}`.
+
+        `sampling_params` is one for all, one for each, or None for the model's defaults.
+        `use_tqdm` shows a progress bar if stderr is a terminal.
+        """
+        batch = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._complete([self._encode(each) for each in batch], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation, or to each of a list of them."""
+        tokenizer = self._engine.require_tokenizer("chat")
+        is_batch = isinstance(messages, list | tuple) and messages and _is_list(messages[0])
+        conversations: Any = messages if is_batch else [messages]
+        variables = {"chat_template": chat_template, **(chat_template_kwargs or {})}
+        encoded = [tokenizer.encode_chat(each, **variables) for each in conversations]
+        return self._complete(encoded, sampling_params, use_tqdm)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return self._engine.generation.sampling_params()
+
+    def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._engine.require_tokenizer("get_tokenizer").library
+
+    def stats(self) -> Stats:
+        if self._open_engine is None:
+            return self._final_stats
+        return copy.deepcopy(self._open_engine.scheduler.stats)
+
+    def close(self) -> None:
+        """Stops the stages and frees the memory. Garbage collection and exit do so too."""
+        with self._turn:
+            if self._open_engine is not None:
+                self._final_stats = self.stats()
+                self._open_engine.close()
+                self._open_engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise RuntimeError("this LLM has been closed")
+        return self._open_engine
+
+    def _encode(self, prompt: Any) -> Encoded:
+        match prompt:
+            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
+                return Encoded(text, self._engine.require_tokenizer("a text prompt").encode(text))
+            case {"prompt_token_ids": ids} if prompt.keys() <= {"prompt_token_ids", "prompt"}:
+                return Encoded(prompt.get("prompt"), checked("prompt_token_ids", ids, list[Count]))
+        raise ValueError(
+            f'prompt: expected text or {{"prompt_token_ids": [...]}} (given {prompt!r:.80})'
+        )
+
+    def _complete(self, prompts: list[Encoded], params: Params, show: bool) -> list[RequestOutput]:
+        each_params = self._one_each(params, len(prompts))
+        # All are checked before any runs.
+        groups = [
+            self._engine.make_requests(prompt.token_ids, own)
+            for prompt, own in zip(prompts, each_params)
+        ]
+        requests = [request for group in groups for request in group]
+        with (
+            self._turn,
+            progress_bar("Generating", len(requests), show and len(requests) > 1) as advance,
+            closing(self._engine.run(requests)) as steps,
+        ):
+            for grown in steps:
+                advance(sum(request.finish_reason is not None for request in grown))
+        return [self._engine.output(prompt.text, group) for prompt, group in zip(prompts, groups)]
+
+    def _one_each(self, params: Params, count: int) -> Sequence[SamplingParams]:
+        if params is None or isinstance(params, SamplingParams):
+            return [params or self.get_default_sampling_params()] * count
+        if not (_is_list(params) and all(isinstance(each, SamplingParams) for each in params)):
+            raise ValueError("sampling_params: expected a SamplingParams, or a list of them")
+        if len(params) != count:
+            raise ValueError(f"sampling_params: there are {len(params)} for {count} prompts")
+        return params
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple)

@@ -1,0 +1,230 @@
+"""Plans steps, and decides from their results what is true. Plain Python, with no tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from outrider.batch import Capacity
+from outrider.engine.request import Request
+from outrider.engine.residency import Residency
+from outrider.outputs import Stats
+from outrider.sequence import Sequence
+from outrider.spans import MAX_SCORED_ROWS, Span, SpanResult, Step, StepResult
+from outrider.speculation.speculator import Speculator
+
+# A prompt is not cut finer than this to fill the pipeline: every step reads all the weights.
+MIN_CHUNK = 48
+
+
+class Speculation(NamedTuple):
+    speculator: Speculator
+    max_guesses: int
+    run_ahead: bool
+
+
+class Flight(NamedTuple):
+    """A span in the pipeline. Its result counts only if the request's epoch is still the same."""
+
+    request: Request
+    epoch: int
+    span: Span
+    num_guesses: int
+
+
+@dataclass
+class Plan:
+    """A step in the making."""
+
+    budget: int
+    decodes: list[Request] = field(default_factory=list)
+    chunks: dict[Request, int] = field(default_factory=dict)
+
+
+class Scheduler:
+    def __init__(
+        self,
+        capacity: Capacity,
+        stages: int,
+        share_prefixes: bool,
+        speculation: Speculation | None = None,
+    ) -> None:
+        positions = speculation.max_guesses if speculation else 0
+        self.stats = Stats(
+            draft_tokens_by_position=[0] * positions,
+            accepted_tokens_by_position=[0] * positions,
+            stage_busy_seconds=[0.0] * stages,
+        )
+        self.residency = Residency(capacity, share_prefixes, self.stats, self._forget)
+        self._max_tokens = capacity.tokens
+        self._stages = stages
+        self._speculation = speculation
+        self._numbers = count()
+        self._in_flight: deque[tuple[int, list[Flight]]] = deque()
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self.residency.running or self.residency.waiting)
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def add(self, request: Request) -> None:
+        self.residency.waiting.append(request)
+
+    def abort(self, request: Request) -> None:
+        if request.finish_reason is None:
+            request.finish("abort")
+            self.residency.remove(request)
+
+    def plan(self) -> Step | None:
+        """The next step, if there is room and work for one. Decodes come first."""
+        if len(self._in_flight) == self._stages:
+            return None
+        plan = Plan(self._max_tokens)
+        self._add_decodes(plan)
+        self._add_prompt_chunks(plan)
+        flights = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
+        if not flights:
+            return None
+        step = Step(next(self._numbers), [flight.span for flight in flights])
+        self._in_flight.append((step.number, flights))
+        return step
+
+    def abandon_steps(self) -> None:
+        """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
+        self._in_flight.clear()
+        for request in reversed(list(self.residency.running)):
+            self.residency.remove(request)
+            self.residency.waiting.appendleft(request)
+
+    def apply(self, result: StepResult, link_seconds: float = 0.0) -> list[Request]:
+        """Takes in the oldest step's result. Returns the requests that gained tokens."""
+        if not self._in_flight or self._in_flight[0][0] != result.number:
+            return []  # abandoned
+        _, flights = self._in_flight.popleft()
+        self.stats.steps += 1
+        for stage, seconds in enumerate(result.busy_seconds):
+            self.stats.stage_busy_seconds[stage] += seconds
+        if self._speculation:
+            rows = sum(len(flight.span.tokens) for flight in flights)
+            self._speculation.speculator.observe(rows, sum(result.busy_seconds) + link_seconds)
+        grown = []
+        for flight, outcome in zip(flights, result.spans, strict=True):
+            if flight.epoch == flight.request.epoch:
+                self._apply_span(flight, outcome)
+                if outcome.tokens:
+                    grown.append(flight.request)
+        return grown
+
+    def _add_decodes(self, plan: Plan) -> None:
+        decoding = [each for each in self.residency.running if not each.is_prefilling]
+        # An even share: one big step would leave the other stages idle.
+        share = min(plan.budget, -(-len(decoding) // self._stages))
+        for request in decoding:
+            if len(plan.decodes) < share and request.sent < request.length:
+                self.residency.make_room(request, request.length)
+                if request in self.residency.running:
+                    plan.decodes.append(request)
+        plan.budget -= len(plan.decodes)
+
+    def _add_prompt_chunks(self, plan: Plan) -> None:
+        prefilling = [each for each in self.residency.running if each.is_prefilling]
+        pending = sum(each.prefill_end - each.sent for each in prefilling)
+        while pending < self._stages * self._max_tokens and (new := self.residency.admit_next()):
+            prefilling.append(new)
+            pending += new.prefill_end - new.sent
+        # Chunks shrink towards the end of the work, so that the pipeline drains quickly.
+        share = min(plan.budget, max(MIN_CHUNK, -(-pending // (2 * self._stages - 1))))
+        scores = MAX_SCORED_ROWS
+        for request in prefilling:
+            size = min(share, request.prefill_end - request.sent)
+            if request.needs_prompt_scores:
+                size = min(size, scores)
+                scores -= size
+            if size:
+                plan.chunks[request] = size
+                share -= size
+                plan.budget -= size
+
+    def _speculate(self, plan: Plan) -> list[Flight]:
+        """The step's decodes with their guesses. An empty step may run ahead on guesses alone."""
+        if self._speculation is None:
+            return [self._decode(request, []) for request in plan.decodes]
+        rows = self._max_tokens - plan.budget
+        candidates = plan.decodes
+        if rows == 0 and self._speculation.run_ahead:
+            candidates = [each for each in self.residency.running if each.num_generated]
+        limits: dict[Sequence, int] = {}
+        for index, request in enumerate(candidates):
+            fair_share = -(-plan.budget // (len(candidates) - index))
+            most, start = min(self._speculation.max_guesses, fair_share), len(request.tokens)
+            # The last token of a completion needs no row, and guesses never preempt anyone.
+            end = self.residency.reserve(request, min(start + most, request.max_length - 1))
+            if end > start:
+                limits[request] = end - start
+                plan.budget -= end - start
+        guesses = self._speculation.speculator.guess(limits, rows) if limits else {}
+        return [
+            self._decode(request, guesses.get(request, []))
+            for request in candidates
+            if rows or guesses.get(request)
+        ]
+
+    def _decode(self, request: Request, guesses: list[int]) -> Flight:
+        request.tokens += guesses
+        size = len(request.tokens) - request.sent
+        return self._send(request, size, num_outputs=size, num_guesses=len(guesses))
+
+    def _chunk(self, chunk: tuple[Request, int]) -> Flight:
+        request, size = chunk
+        is_last = request.sent + size == request.prefill_end
+        return self._send(request, size, size if request.needs_prompt_scores else int(is_last))
+
+    def _send(self, request: Request, size: int, num_outputs: int, num_guesses: int = 0) -> Flight:
+        start, known_blocks = request.sent, request.blocks_sent
+        span = Span(
+            request.seat,
+            start,
+            request.tokens[start : start + size],
+            num_outputs,
+            known_blocks,
+            request.blocks[known_blocks:],
+            None if known_blocks else request.admission(),
+        )
+        request.sent, request.blocks_sent = span.end, len(request.blocks)
+        return Flight(request, request.epoch, span, num_guesses)
+
+    def _apply_span(self, flight: Flight, outcome: SpanResult) -> None:
+        request, span = flight.request, flight.span
+        # After a preemption, some of the prompt is scored for the second time.
+        request.prompt_logprobs += outcome.prompt_logprobs[
+            len(request.prompt_logprobs) - span.start :
+        ]
+        for index, token in enumerate(outcome.tokens):
+            request.accept(token, outcome.logprobs[index] if outcome.logprobs else None)
+            self.stats.generated_tokens += 1
+            if request.finish_reason:
+                break
+        if flight.num_guesses:
+            self._count_guesses(flight)
+        self.residency.advance(request, min(span.end, request.length - 1))
+        if request.finish_reason:
+            self.residency.remove(request)
+
+    def _count_guesses(self, flight: Flight) -> None:
+        stats, request, span = self.stats, flight.request, flight.span
+        first = span.end - flight.num_guesses
+        written = request.tokens[first : min(span.end, request.length)]
+        accepted = sum(a == b for a, b in zip(written, span.tokens[first - span.start :]))
+        stats.draft_rounds += 1
+        stats.draft_tokens += flight.num_guesses
+        stats.accepted_tokens += accepted
+        for position in range(flight.num_guesses):
+            stats.draft_tokens_by_position[position] += 1
+            stats.accepted_tokens_by_position[position] += position < accepted
+
+    def _forget(self, request: Request) -> None:
+        if self._speculation:
+            self._speculation.speculator.forget(request)

@@ -1,0 +1,83 @@
+"""From options to a running pipeline and a scheduler for it."""
+
+from outrider import resources
+from outrider.backends import stage_devices
+from outrider.batch import Capacity
+from outrider.checkpoint.repository import Repository
+from outrider.engine.capacity import plan_capacity, wanted_context
+from outrider.engine.scheduler import Speculation
+from outrider.engine.tokenizer import Tokenizer, has_tokenizer
+from outrider.models.runner import Runner
+from outrider.models.source import ModelSource, open_model
+from outrider.options import EngineOptions, SpeculativeConfig
+from outrider.pipeline.messages import StageSpec
+from outrider.pipeline.partition import partition_layers, share_threads
+from outrider.pipeline.pipeline import Pipeline
+from outrider.progress import progress_bar
+from outrider.speculation.adaptive import AdaptiveSpeculator
+from outrider.speculation.draft_model import ModelDrafter
+from outrider.speculation.drafter import Drafter
+from outrider.speculation.ngram import NgramDrafter
+from outrider.speculation.speculator import FixedSpeculator
+
+
+def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer | None:
+    if options.skip_tokenizer_init:
+        return None
+    return Tokenizer(Repository(options.tokenizer) if options.tokenizer else repository)
+
+
+def open_draft_model(options: EngineOptions, tokenizer: Tokenizer | None) -> ModelSource | None:
+    config = options.speculation()
+    if config is None or config.model is None:
+        return None
+    repository = Repository(config.model, config.revision)
+    if tokenizer and has_tokenizer(repository):
+        tokenizer.check_same_ids(Tokenizer(repository))
+    quantization = config.quantization or options.quantization
+    return open_model(repository, options.replace(hf_overrides=None, quantization=quantization))
+
+
+def plan_stages(
+    source: ModelSource, draft: ModelSource | None, options: EngineOptions
+) -> list[StageSpec]:
+    wanted_context(source.declare().rope, options)  # refused now, and not after the load
+    layers = partition_layers(source, draft, options)
+    threads = share_threads(options.num_threads or resources.usable_cores(), options.num_stages)
+    return [
+        StageSpec(
+            rank, layers[rank].start, len(layers[rank]), device, threads[rank], source, options
+        )
+        for rank, device in enumerate(stage_devices(options))
+    ]
+
+
+def start(
+    pipeline: Pipeline, specs: list[StageSpec], draft: ModelSource | None, options: EngineOptions
+) -> tuple[Capacity, Speculation | None]:
+    """Loads all weights, and gives the caches the memory that is left."""
+    model = pipeline.first.runner.model
+    drafting = Runner(draft, None, pipeline.first.ops, options) if draft else None
+    total = sum(spec.source.weight_bytes(spec.layers) for spec in specs)
+    with progress_bar("Loading", total + (draft.weight_bytes() if draft else 0)) as advance:
+        pipeline.load(advance)
+        if drafting:
+            drafting.load(advance)
+        reports = pipeline.memory_reports()
+    if drafting:
+        reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
+    stages = [(spec.device, report) for spec, report in zip(specs, reports)]
+    capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
+    pipeline.start(capacity)
+    config = options.speculation()
+    if config is None:
+        return capacity, None
+    drafter = ModelDrafter(drafting, capacity, model.vocab_size) if drafting else None
+    return capacity, _speculation(config, drafter)
+
+
+def _speculation(config: SpeculativeConfig, model_drafter: Drafter | None) -> Speculation:
+    ngram = NgramDrafter(config.lookup_sizes)
+    drafters: list[Drafter] = [model_drafter, ngram] if model_drafter else [ngram]
+    speculator = AdaptiveSpeculator(drafters) if config.adaptive else FixedSpeculator(drafters[0])
+    return Speculation(speculator, config.num_speculative_tokens, config.run_ahead)

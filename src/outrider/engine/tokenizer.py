@@ -1,0 +1,97 @@
+"""The model's tokenizer and chat template."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+
+from outrider.checkpoint.repository import Repository
+from outrider.engine.text import Decode
+
+Message = Mapping[str, Any]
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+class Encoded(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+
+
+def has_tokenizer(repository: Repository) -> bool:
+    return any((repository.folder / name).is_file() for name in VOCABULARY_FILES)
+
+
+class Tokenizer:
+    def __init__(self, repository: Repository) -> None:
+        from transformers import AutoTokenizer  # slow, and not needed for token ids
+
+        self.name = repository.name
+        if not has_tokenizer(repository):
+            raise ValueError(
+                f"{self.name} has no tokenizer.json; name a tokenizer, or set skip_tokenizer_init"
+            )
+        try:
+            self.library: Any = AutoTokenizer.from_pretrained(
+                repository.folder, trust_remote_code=False
+            )
+        except Exception as error:  # the Rust parser raises the base class
+            raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
+
+    @property
+    def eos_ids(self) -> set[int]:
+        return {self.library.eos_token_id} - {None}
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError(f"prompt: character {error.start} is not valid Unicode") from None
+        return self.library.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decoder(self, skip_special_tokens: bool) -> Decode:
+        # The clean-up rewrites text already streamed, and is wrong for code.
+        return functools.partial(
+            self.library.decode,
+            skip_special_tokens=skip_special_tokens,
+            clean_up_tokenization_spaces=False,
+        )
+
+    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> Encoded:
+        if not (self.library.chat_template or variables.get("chat_template")):
+            raise ValueError(f"{self.name} has no chat template; give it raw prompts (--raw)")
+        if isinstance(messages, str | Mapping) or not messages:
+            raise ValueError("messages: expected a list of at least one message")
+        variables.setdefault("add_generation_prompt", True)
+        plain = [_with_plain_content(message) for message in messages]
+        try:
+            text = self.library.apply_chat_template(plain, tokenize=False, **variables)
+        except jinja2.TemplateError as error:
+            raise ValueError(f"messages: the chat template refuses them: {error}") from None
+        return Encoded(text, self.encode(text, add_special_tokens=False))  # the template has them
+
+    def check_same_ids(self, draft: "Tokenizer") -> None:
+        """Either may have extra ids at the end, but a shared id has to mean the same to both."""
+        ours = {index: token for token, index in self.library.get_vocab().items()}
+        for token, index in sorted(draft.library.get_vocab().items(), key=lambda item: item[1]):
+            if ours.get(index, token) != token:
+                raise ValueError(
+                    f"speculative_config: the draft model {draft.name} has another tokenizer than "
+                    f"{self.name}: its token {index} is {token!r}, not {ours[index]!r}"
+                )
+
+
+def _with_plain_content(message: Message) -> dict[str, Any]:
+    match message:
+        case {"role": str(), "content": str()}:
+            return dict(message)
+        case {"role": str(), "content": [*parts]} if all(map(_is_text_part, parts)):
+            return {**message, "content": "\n".join(part["text"] for part in parts)}
+        case {"role": "assistant"} if message.get("content") is None:
+            return {**message, "content": ""}
+    raise ValueError(f"messages: each needs a 'role' and a text 'content' (given {message!r:.80})")
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

@@ -1,0 +1,48 @@
+"""Grouped-query attention on a paged cache."""
+
+from torch import Tensor
+
+from outrider.backends.base import Backend
+from outrider.batch import Batch
+from outrider.layers.rope import Rope
+from outrider.layers.weights import RMSNorm, Scope
+
+
+class Attention:
+    def __init__(
+        self,
+        scope: Scope,
+        rope: Rope,
+        *,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        head_norm_epsilon: float | None = None,
+        window: int | None = None,
+    ) -> None:
+        if heads % kv_heads:
+            raise ValueError(f"{heads} attention heads cannot share {kv_heads} key heads evenly")
+        queries, keys = heads * head_size, kv_heads * head_size
+        self.qkv = scope.linear(width, q_proj=queries, k_proj=keys, v_proj=keys, bias=qkv_bias)
+        self.output = scope.linear(queries, o_proj=width, bias=output_bias)
+        self.head_norms = [
+            scope.norm(name, head_size, head_norm_epsilon)
+            for name in ("q_norm", "k_norm")
+            if head_norm_epsilon is not None
+        ]
+        self.cache = scope.paged_cache(kv_heads, head_size)
+        self.rope = rope
+        self.scale = head_size**-0.5
+        self.window = window
+
+    def __call__(self, ops: Backend, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
+        """x + attention(norm(x))"""
+        cache = self.cache.storage
+        qkv = ops.linear(x, self.qkv.matrix, norm.norm)
+        head_norms = [each.norm for each in self.head_norms]
+        queries = ops.rotate_and_store(qkv, self.rope.table, cache, batch, *head_norms)
+        mixed = ops.attend(queries, cache, batch, self.scale, self.window)
+        return ops.linear(mixed, self.output.matrix, residual=x)

@@ -1,0 +1,17 @@
+"""The SwiGLU feed-forward block."""
+
+from torch import Tensor
+
+from outrider.backends.base import Backend
+from outrider.layers.weights import RMSNorm, Scope
+
+
+class GatedMLP:
+    def __init__(self, scope: Scope, width: int, inner: int, bias: bool = False) -> None:
+        self.gate_up = scope.linear(width, gate_proj=inner, up_proj=inner, gated=True, bias=bias)
+        self.down = scope.linear(inner, down_proj=width, bias=bias)
+
+    def __call__(self, ops: Backend, x: Tensor, norm: RMSNorm) -> Tensor:
+        """x + mlp(norm(x))"""
+        inner = ops.linear(x, self.gate_up.matrix, norm.norm)
+        return ops.linear(inner, self.down.matrix, residual=x)

@@ -1,0 +1,120 @@
+"""The engine's options. Each is defined here once, as a Python keyword and as a flag."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from outrider.validation import Positive, Settings, doc
+
+Quantization = Literal["int8", "int4"]
+FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+
+# The share of free memory, after the weights are loaded, that the cache may grow into on a CPU.
+CPU_CACHE_SHARE = 0.5
+
+
+class SpeculativeConfig(Settings, kw_only=True):
+    method: Literal["ngram", "draft_model"]
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 7
+    adaptive: bool = True
+    run_ahead: bool = True
+    quantization: Quantization | None = None  # the target's, if unset
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.method == "draft_model" and self.model is None:
+            raise ValueError("speculative_config: the method 'draft_model' needs a 'model'")
+        if self.method == "ngram" and (self.model or self.revision or self.quantization):
+            raise ValueError(
+                "speculative_config: the method 'ngram' uses no model; "
+                "remove 'model', 'revision' and 'quantization'"
+            )
+        if not self.lookup_sizes:
+            raise ValueError("speculative_config: prompt_lookup_min is over prompt_lookup_max")
+
+    @property
+    def lookup_sizes(self) -> range:
+        shortest = self.prompt_lookup_min or 1
+        return range(shortest, (self.prompt_lookup_max or max(shortest, 4)) + 1)
+
+
+class EngineOptions(Settings, kw_only=True):
+    model: Annotated[str, doc("A Hugging Face model name, or a folder.")]
+    tokenizer: Annotated[str | None, doc("Take the tokenizer from this model instead.")] = None
+    revision: Annotated[str | None, doc("A branch, tag or commit on the hub.")] = None
+    skip_tokenizer_init: Annotated[bool, doc("Work on token ids alone.")] = False
+    hf_overrides: Annotated[dict[str, Any] | None, doc("Replaces values in config.json.")] = None
+    max_model_len: Annotated[
+        Positive | None, doc("Longest prompt plus completion. Unset: the model's, if it fits.")
+    ] = None
+    load_format: Annotated[Literal["auto", "dummy"], doc("dummy: random weights.")] = "auto"
+
+    dtype: Annotated[FloatType, doc("Of unquantised weights. auto keeps the checkpoint's.")] = (
+        "auto"
+    )
+    quantization: Annotated[Quantization | None, doc("Quantise the weights at load.")] = None
+    kv_cache_dtype: Annotated[FloatType, doc("auto: 16 bits, unless dtype is float32.")] = "auto"
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], doc("Where the model runs.")] = "auto"
+    backend: Annotated[
+        Literal["auto", "reference", "cpu"], doc("cpu: native kernels. reference: plain PyTorch.")
+    ] = "auto"
+    num_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        doc("For this machine, shared among its stages. Unset: one for each usable core."),
+    ] = None
+    enforce_eager: Annotated[bool, doc("Run ops one by one instead of replaying them.")] = False
+
+    max_num_seqs: Annotated[Positive, doc("The most requests that run at once.")] = 64
+    max_num_batched_tokens: Annotated[Positive, doc("The most tokens in one step.")] = 512
+    block_size: Annotated[Positive, doc("Tokens in a cache block; best a multiple of 16.")] = 16
+    kv_cache_memory_bytes: Annotated[
+        Positive | None, doc("Cache size on each device. Unset on a CPU: half the free memory.")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), doc("The share of a GPU's memory that may be filled.")
+    ] = 0.9
+    enable_prefix_caching: Annotated[bool, doc("Reuse the cache of shared prefixes.")] = True
+
+    pipeline_parallel_size: Annotated[Positive | None, doc("Pipeline stages. Unset: one.")] = None
+    pipeline_layer_partition: Annotated[
+        list[int] | None, doc("Layers in each stage. Unset: balanced by cost.")
+    ] = None
+
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        doc('The drafter, such as {"method": "ngram", "num_speculative_tokens": 4}.'),
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.dtype = _dtype_name(self.dtype)
+        self.kv_cache_dtype = _dtype_name(self.kv_cache_dtype)
+        super().__post_init__()
+        partition = self.pipeline_layer_partition
+        if partition is not None and len(partition) != self.num_stages:
+            raise ValueError(
+                f"pipeline_layer_partition has {len(partition)} entries, but "
+                f"pipeline_parallel_size is {self.num_stages}; give one entry for each stage"
+            )
+        self.speculation()  # a bad config is refused now, not after a download
+
+    @property
+    def num_stages(self) -> int:
+        return self.pipeline_parallel_size or len(self.pipeline_layer_partition or ()) or 1
+
+    def speculation(self) -> SpeculativeConfig | None:
+        if self.speculative_config is None:
+            return None
+        implied = {"method": "draft_model"} if "model" in self.speculative_config else {}
+        keys = implied | self.speculative_config
+        return SpeculativeConfig.from_keywords(keys, "speculative_config key")
+
+
+def _dtype_name(dtype: Any) -> Any:
+    """Takes `torch.float16` and vLLM's "half" and "float" too."""
+    name = str(dtype).removeprefix("torch.")
+    return {"half": "float16", "float": "float32"}.get(name, name)

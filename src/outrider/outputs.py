@@ -1,0 +1,56 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(slots=True)
+class Logprob:
+    """A token's log-probability under the raw logits, before penalties and temperature."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None = None
+
+
+# The token at one position first, then the likeliest alternatives.
+TokenLogprobs = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None  # the stop string, or the one of `stop_token_ids`, that ended it
+    logprobs: list[TokenLogprobs] | None
+    cumulative_logprob: float | None
+
+
+@dataclass
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprobs | None] | None  # nothing predicts the first token
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+
+
+@dataclass
+class Stats:
+    """Running totals since the engine started."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    draft_rounds: int = 0  # spans that carried drafts
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    draft_tokens_by_position: list[int] = field(default_factory=list)
+    accepted_tokens_by_position: list[int] = field(default_factory=list)
+    stage_busy_seconds: list[float] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""A model cut into stages, each in a process of its own."""

@@ -1,0 +1,49 @@
+"""One slice of the model's layers. The last stage also samples."""
+
+import time
+
+from outrider.backends import create_backend
+from outrider.batch import Bundle, Capacity
+from outrider.models.runner import Runner
+from outrider.pipeline import messages
+from outrider.pipeline.messages import Loaded, StageSpec
+from outrider.sampling.sampler import Sampler
+from outrider.spans import Step, StepResult
+
+
+class Stage:
+    def __init__(self, spec: StageSpec) -> None:
+        self.ops = create_backend(spec.options.backend, spec.device, spec.threads)
+        self.runner = Runner(spec.source, spec.layers, self.ops, spec.options)
+        self.is_last = self.runner.model.is_last(spec.layers)
+        self._options = spec.options
+        self._incoming = self.runner.model.bundle_widths(spec.layers.start)
+        self._outgoing = self.runner.model.bundle_widths(spec.layers.stop)
+
+    def memory_report(self) -> Loaded:
+        budget = self.ops.cache_budget(self._options.gpu_memory_utilization)
+        return Loaded(self.runner.cache_bytes_per_token, budget)
+
+    def allocate(self, capacity: Capacity) -> None:
+        self.runner.allocate(capacity)
+        self._sampler = Sampler(self.ops, capacity.context)
+
+    def forward(self, step: Step, received: Bundle) -> bytearray:
+        """Runs a step on any stage but the last. Returns the message for the next."""
+        started = time.perf_counter()
+        bundle = self.runner.run(step.spans, received)
+        bundle = {name: rows.cpu() for name, rows in bundle.items()}  # waits for an accelerator
+        step.busy_seconds.append(time.perf_counter() - started)
+        return messages.encode_handoff(step, bundle, self._outgoing)
+
+    def finish(self, step: Step, received: Bundle) -> StepResult:
+        """Runs a step on the last stage."""
+        started = time.perf_counter()
+        results = self._sampler(step.spans, self.runner.run(step.spans, received)["logits"])
+        return StepResult(step.number, results, [*step.busy_seconds, time.perf_counter() - started])
+
+    def relay(self, message: bytearray) -> bytearray:
+        step, received = messages.decode_handoff(message, self._incoming)
+        if self.is_last:
+            return messages.encode(self.finish(step, received))
+        return self.forward(step, received)

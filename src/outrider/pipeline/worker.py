@@ -1,0 +1,66 @@
+"""The process of every stage after the first: `python -m outrider.pipeline.worker FD`."""
+
+import os
+import queue
+import sys
+import threading
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    parent = Connection(int(sys.argv[1]))
+    orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_follow, args=(parent, orders), daemon=True).start()
+    # Only now: a parent that dies during these slow imports should be noticed too.
+    from outrider.pipeline.messages import Failed, encode
+
+    try:
+        _serve(parent, orders)
+    except Exception as error:
+        if not isinstance(error, ValueError):
+            traceback.print_exc()
+        parent.send_bytes(encode(Failed(str(error) or repr(error), isinstance(error, ValueError))))
+    os._exit(1)
+
+
+def _follow(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
+    """Ends the process with its parent, even if a fork of the parent keeps the socket open."""
+    parent_id = os.getppid()
+    try:
+        while os.getppid() == parent_id:
+            if parent.poll(1):
+                orders.put(parent.recv_bytes())
+    finally:
+        os._exit(0)
+
+
+def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
+    import torch
+    from msgspec.msgpack import decode
+
+    from outrider.distributed.link import Receiver, Sender, meeting_point
+    from outrider.pipeline.messages import Allocated, Progress, StageSpec, Start, encode
+    from outrider.pipeline.stage import Stage
+
+    torch.set_num_threads(1)
+    spec = decode(orders.get(), type=StageSpec)
+    stage = Stage(spec)
+    stage.runner.load(lambda size: parent.send_bytes(encode(Progress(size))))
+    parent.send_bytes(encode(stage.memory_report()))
+
+    start = decode(orders.get(), type=Start)
+    stage.allocate(start.capacity)
+    parent.send_bytes(encode(Allocated()))
+
+    store = meeting_point(start.meeting_point)
+    inbox: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
+    Receiver(store, f"from {spec.rank - 1}", inbox.put)
+    onward = Sender(store, f"from {spec.rank}")
+    while True:
+        onward.send(stage.relay(inbox.get()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""How many cores and how much memory this process may really use."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """Physical cores, within the affinity mask and any cgroup quota."""
+    if hasattr(os, "sched_getaffinity"):
+        # Two hardware threads of a core share its multipliers; a second worker there only waits.
+        topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        cpus = os.sched_getaffinity(0)
+        cores = len({tuple(_words(root / topology.format(cpu))) or cpu for cpu in cpus})
+    else:
+        cores = psutil.cpu_count(logical=False) or 1
+    for group in _cgroups(root, "cpu"):
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match _words(group / "cpu.max") or version_1:
+            case [quota, period] if quota.isdigit():
+                cores = min(cores, int(quota) // int(period))
+    return max(1, cores)
+
+
+def free_memory(root: Path = ROOT) -> int:
+    """Bytes that can be had without swapping, within any cgroup limit."""
+    free = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        match _words(group / "memory.max") or _words(group / "memory.limit_in_bytes"):
+            case [limit] if limit.isdigit():
+                # Only anonymous memory counts: the checkpoint's cached pages give way.
+                words = _words(group / "memory.stat")
+                usage = dict(zip(words[::2], words[1::2]))
+                free = min(free, int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(0, free)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in either version of the hierarchy."""
+    for line in _words(root / "proc/self/cgroup"):
+        match line.split(":", 2):
+            case [_, controllers, path] if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                for group in (own, *own.parents):
+                    yield root / "sys/fs/cgroup" / controllers / group
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.exists() else []

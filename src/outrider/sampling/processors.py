@@ -1,0 +1,44 @@
+"""What changes a row of logits before it is sampled."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.spans import Admission
+
+
+def edits_logits(request: Admission) -> bool:
+    params = request.params
+    return bool(params.logit_bias or params.min_tokens or _penalizes(request))
+
+
+def edit_logits(row: Tensor, request: Admission, history: NDArray[np.int64]) -> None:
+    """`history` is every token before the one to be sampled, guesses included."""
+    params, vocabulary = request.params, len(row)
+    generated = history[request.prompt_length :]
+    # A drafter's vocabulary may end before the target's, hence the bounds.
+    if biases := {t: bias for t, bias in (params.logit_bias or {}).items() if t < vocabulary}:
+        row[list(biases)] += row.new_tensor(list(biases.values()))
+    if params.repetition_penalty != 1:
+        seen, _ = _count(history, row)
+        logits, penalty = row[seen], params.repetition_penalty
+        row[seen] = torch.where(logits > 0, logits / penalty, logits * penalty)
+    if params.presence_penalty or params.frequency_penalty:
+        seen, counts = _count(generated, row)
+        row[seen] -= counts * params.frequency_penalty + params.presence_penalty
+    if len(generated) < params.min_tokens:
+        row[[token for token in request.stop_ids if token < vocabulary]] = -torch.inf
+
+
+def _penalizes(request: Admission) -> bool:
+    params = request.params
+    return bool(
+        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    )
+
+
+def _count(tokens: NDArray[np.int64], row: Tensor) -> tuple[Tensor, Tensor]:
+    counts = np.bincount(tokens)[: len(row)]
+    seen = np.flatnonzero(counts)
+    return torch.from_numpy(seen).to(row.device), torch.from_numpy(counts[seen]).to(row)

@@ -1,0 +1,55 @@
+"""How one request is sampled, and when it stops."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from outrider.validation import Count, Positive, Settings, checked, doc
+
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class SamplingParams(Settings, kw_only=True):
+    """The fields and their defaults follow vLLM; docs/reference.md describes each."""
+
+    n: Annotated[Positive, doc("Completions for each prompt.")] = 1
+    temperature: Annotated[float, Meta(ge=0, le=1e6), doc("0 is greedy.")] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1), doc("Keep this much of the probability.")] = 1.0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**62), doc("Keep this many tokens; 0 keeps all.")] = 0
+    min_p: Annotated[
+        float, Meta(ge=0, le=1), doc("Drop tokens under this share of the likeliest's probability.")
+    ] = 0.0
+    seed: Annotated[int | None, doc("The same seed gives the same text.")] = None
+    max_tokens: Annotated[Positive | None, doc("The most tokens to generate.")] = 16
+    min_tokens: Annotated[Count, doc("Do not stop before this many tokens.")] = 0
+    stop: Annotated[str | list[str] | None, doc("End the text before this string.")] = None
+    stop_token_ids: Annotated[list[Count] | None, doc("End after this token.")] = None
+    ignore_eos: Annotated[bool, doc("Carry on past end-of-sequence tokens.")] = False
+    presence_penalty: Annotated[Penalty, doc("Taken once off generated tokens' logits.")] = 0.0
+    frequency_penalty: Annotated[Penalty, doc("Taken off each time a token was generated.")] = 0.0
+    repetition_penalty: Annotated[
+        float, Meta(ge=1e-6, le=1e6), doc("Shrinks the logits of prompt and generated tokens.")
+    ] = 1.0
+    logit_bias: Annotated[dict[Any, float] | None, doc("Added to logits, by token id.")] = None
+    logprobs: Annotated[Count | None, doc("Report logprobs, with this many alternatives.")] = None
+    prompt_logprobs: Annotated[Count | None, doc("The same for the prompt's tokens.")] = None
+    skip_special_tokens: Annotated[bool, doc("Leave special tokens out of the text.")] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.stop = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if "" in self.stop:
+            raise ValueError("stop: an empty string would match everywhere; remove it")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(
+                f"min_tokens ({self.min_tokens}) is over max_tokens ({self.max_tokens}); "
+                "raise max_tokens"
+            )
+        if self.logit_bias:
+            # JSON has only strings for keys.
+            by_id = {
+                int(token) if str(token).isdecimal() else token: bias
+                for token, bias in self.logit_bias.items()
+            }
+            bounded = Annotated[float, Meta(ge=-100, le=100)]
+            self.logit_bias = checked("logit_bias", by_id, dict[Count, bounded])

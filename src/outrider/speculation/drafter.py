@@ -1,0 +1,44 @@
+"""What every drafter provides. A drafter can change the speed of decoding, never its text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from outrider.sequence import Sequence
+
+
+class Kind(NamedTuple):
+    """Guesses of one kind are right about equally often, at first believed to be `prior`."""
+
+    name: Hashable
+    prior: float
+
+
+@dataclass(slots=True)
+class Offer:
+    """What a drafter could guess next for one sequence."""
+
+    kinds: list[Kind]  # one for each guess
+    free_guesses: list[int] = field(default_factory=list)  # if they cost nothing to know
+    setup_seconds: float = 0.0  # to be spent before the first guess
+
+
+class Drafter(ABC):
+    """Guesses continue `sequence.tokens`, which may itself end in guesses still in flight."""
+
+    @abstractmethod
+    def offer(self, sequence: Sequence, limit: int) -> Offer:
+        """Asked at every step, so it must be next to free."""
+
+    @abstractmethod
+    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """As many guesses as each order says, which is no more than were offered."""
+
+    def round_seconds(self, sequences: int) -> float:
+        """The time it takes to guess one more token for this many sequences."""
+        return 0.0
+
+    @abstractmethod
+    def forget(self, sequence: Sequence) -> None:
+        """The sequence has lost its seat and its blocks."""

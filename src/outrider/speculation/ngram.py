@@ -1,0 +1,78 @@
+"""Guesses that the text will go on as it did when it last ended this way."""
+
+from collections.abc import Iterator
+
+from outrider.sequence import Sequence
+from outrider.speculation.drafter import Drafter, Kind, Offer
+
+# Longer matches hold more often, up to about this length.
+LONGEST_MATCH = 16
+
+# By match length, in classes of 1, 2, 3 to 4, 5 to 8, and more.
+_PRIORS = (0.2, 0.35, 0.5, 0.7, 0.85)
+KINDS = [Kind(("ngram", size), _PRIORS[size]) for size in map(int.bit_length, range(LONGEST_MATCH))]
+
+
+class Index:
+    """Where each n-gram of a sequence last ended. It grows with the text, and is never rebuilt."""
+
+    def __init__(self, sizes: range) -> None:
+        self._sizes = sizes
+        self._ends: dict[int, int] = {}  # by hash; a collision only fails the comparison later
+        self._indexed = 0
+        self._distance = 0
+
+    def match(self, sequence: Sequence) -> tuple[int, int]:
+        """How far back the best match of the sequence's ending is, and how long; or zeros."""
+        tokens, end = sequence.tokens, len(sequence.tokens)
+        for earlier in range(self._indexed, sequence.length):
+            self._ends.update(dict.fromkeys(self._hashes(tokens, earlier), earlier))
+        self._indexed = sequence.length
+        # The passage last copied from goes first and wins ties: an edit keeps to its source.
+        distances = [self._distance] if 0 < self._distance < end else []
+        distances += [end - self._ends[h] for h in self._hashes(tokens, end) if h in self._ends]
+        best = (0, self._sizes.start - 1)
+        for distance in dict.fromkeys(distances):
+            if (length := self._match_length(tokens, distance)) > best[1]:
+                best = (distance, length)
+        if best[0] == 0:
+            return 0, 0
+        self._distance = best[0]
+        return best
+
+    def _hashes(self, tokens: list[int], end: int) -> Iterator[int]:
+        rolling = 0
+        for size in range(1, min(self._sizes[-1], end) + 1):
+            rolling = hash((rolling, tokens[end - size]))
+            if size >= self._sizes.start:
+                yield rolling
+
+    def _match_length(self, tokens: list[int], distance: int) -> int:
+        most = min(max(LONGEST_MATCH, self._sizes[-1]), len(tokens) - distance)
+        length = 0
+        while length < most and tokens[-1 - length] == tokens[-1 - length - distance]:
+            length += 1
+        return length
+
+
+class NgramDrafter(Drafter):
+    def __init__(self, sizes: range) -> None:
+        self._sizes = sizes
+        self._indices: dict[Sequence, Index] = {}
+
+    def offer(self, sequence: Sequence, limit: int) -> Offer:
+        if sequence not in self._indices:
+            self._indices[sequence] = Index(self._sizes)
+        distance, length = self._indices[sequence].match(sequence)
+        if distance == 0:
+            return Offer([])
+        # A source that runs into the present goes on into the guesses: the text is repeating.
+        guesses = [sequence.tokens[step % distance - distance] for step in range(limit)]
+        kinds = [KINDS[min(length + step, LONGEST_MATCH) - 1] for step in range(limit)]
+        return Offer(kinds, guesses)
+
+    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {each: self.offer(each, count).free_guesses for each, count in orders.items()}
+
+    def forget(self, sequence: Sequence) -> None:
+        self._indices.pop(sequence, None)

@@ -1,0 +1,65 @@
+"""How often guesses have been right lately, by kind: for each sequence, and over all of them."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from outrider.sequence import Sequence
+from outrider.speculation.drafter import Kind
+
+# How many outcomes are remembered. A text changes its manner faster than a workload does.
+SEQUENCE_MEMORY, OVERALL_MEMORY = 16, 64
+# What a prior counts for, in outcomes: the kind's own overall, and the overall one in a sequence.
+PRIOR_WEIGHT = 4
+
+
+@dataclass(slots=True)
+class Tally:
+    hits: float = 0.0
+    trials: float = 0.0
+
+    def add(self, hit: bool, memory: int) -> None:
+        kept = 1 - 1 / memory
+        self.hits, self.trials = self.hits * kept + hit, self.trials * kept + 1
+
+    def rate(self, prior: float) -> float:
+        return (self.hits + PRIOR_WEIGHT * prior) / (self.trials + PRIOR_WEIGHT)
+
+
+class Odds:
+    """One drafter's record. Guesses are judged by the text, whether or not they were sent."""
+
+    def __init__(self) -> None:
+        self._overall: dict[Kind, Tally] = defaultdict(Tally)
+        self._own: dict[Sequence, dict[Kind, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self._open: dict[Sequence, deque[tuple[int, int, Kind]]] = defaultdict(deque)
+
+    def chances(self, sequence: Sequence, kinds: list[Kind]) -> list[float]:
+        """For each guess, the chance that it and all before it hold, those in flight included."""
+        own, chance, chances = self._own[sequence], 1.0, []
+        in_flight = [kind for at, _, kind in self._open[sequence] if at < len(sequence.tokens)]
+        for kind in in_flight + kinds:
+            chance *= own[kind].rate(self._overall[kind].rate(kind.prior))
+            chances.append(chance)
+        return chances[len(in_flight) :]
+
+    def note(self, sequence: Sequence, guesses: list[int], kinds: list[Kind]) -> None:
+        """Records guesses that continue the sequence's tokens, in place of earlier ones there."""
+        unjudged, start = self._open[sequence], len(sequence.tokens)
+        while unjudged and unjudged[-1][0] >= start:
+            unjudged.pop()
+        unjudged.extend(zip(range(start, start + len(guesses)), guesses, kinds))
+
+    def judge(self, sequence: Sequence) -> None:
+        unjudged = self._open[sequence]
+        while unjudged and unjudged[0][0] < sequence.length:
+            position, guess, kind = unjudged.popleft()
+            hit = guess == sequence.tokens[position]
+            self._overall[kind].add(hit, OVERALL_MEMORY)
+            self._own[sequence][kind].add(hit, SEQUENCE_MEMORY)
+            if not hit:
+                unjudged.clear()  # the rest continue a text that was not written
+
+    def forget(self, sequence: Sequence) -> None:
+        self.judge(sequence)
+        del self._open[sequence]
+        self._own.pop(sequence, None)
