@@ -17,7 +17,7 @@ function(add_instruction_set name)
   target_compile_definitions(${name} PRIVATE OUTRIDER_ISA=${name} OUTRIDER_ISA_HEADER="${name}.h")
   # Only the multiply-adds that the source fuses may be fused, or bits would vary with inlining.
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=off -fno-math-errno -fno-trapping-math
-                                         -fno-strict-aliasing -Wall -Wno-psabi ${ARGN})
+                                         -fno-strict-aliasing -Wno-psabi ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

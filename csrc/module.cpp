@@ -51,8 +51,8 @@ void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outp
   require(group == 32 || (group == 64 && format == Format::int8), "no kernel has this group size");
   const Matrix matrix{blocks.data(), format, outputs, inputs, group, gated};
   const size_t scale_bytes = bits(format) <= 8 ? 2 : 0;
-  require(int(blocks.shape(0)) == matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
-              blocks.shape(2) == kPanel * (group * bits(format) / 8 + scale_bytes),
+  require(int(blocks.shape(0)) == 2 * matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
+              blocks.shape(2) == kTile * (group * bits(format) / 8 + scale_bytes),
           "the blocks do not match the matrix");
   new (self) Matrix(matrix);
 }
@@ -82,7 +82,7 @@ struct Program {
               std::optional<Array<float, 1>> bias, std::optional<Rows> residual, Rows out) {
     require_shape(x, out.shape(0), weight.inputs);
     require_shape(out, x.shape(0), weight.outputs);
-    if (bias) require(int(bias->size()) == weight.panels() * kPanel, "the bias is not in panels");
+    if (bias) require(int(bias->size()) == 2 * weight.panels() * kTile, "the bias is not padded");
     if (residual) require_shape(*residual, x.shape(0), weight.outputs);
     ops.emplace_back(Linear{rows.data(), x.data(), to_norm(norm, weight.inputs), weight,
                             bias ? bias->data() : nullptr, residual ? residual->data() : nullptr,

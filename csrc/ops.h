@@ -14,25 +14,24 @@
 
 namespace outrider {
 
-constexpr int kTile = 16;          // lanes of the logical vector that all kernels are written for
-constexpr int kPanel = 2 * kTile;  // outputs of a matrix that are stored together
+constexpr int kTile = 16;  // lanes of the logical vector that all kernels are written for
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 enum class Format { float32, bfloat16, float16, int8, int4 };
 
-// A weight matrix as [panel][group of inputs] blocks, in the order that the kernel reads them.
-// backends/cpu/packing.py lays out the inside of a block.
+// A weight matrix as [half][panel of 16 outputs][group of inputs] blocks, in the order that the
+// kernel reads them. backends/cpu/packing.py lays out the inside of a block.
 struct Matrix {
   const uint8_t* blocks;
   Format format;
   int outputs, inputs;
   int group;   // inputs per block
-  bool gated;  // a panel holds 16 gate rows and their 16 up rows
+  bool gated;  // the first half holds the gate rows, and the second the up rows
 
   int groups() const { return ceil_div(inputs, group); }
-  int panels() const { return ceil_div(outputs, gated ? kTile : kPanel); }
+  int panels() const { return ceil_div(outputs, gated ? kTile : 2 * kTile); }  // in a half
 };
 
 // Optional RMS normalisation: absent when `weight` is null.
@@ -71,7 +70,7 @@ struct Linear {
   const float* x;
   Norm norm;
   Matrix weight;
-  const float* bias;      // optional; in panel order
+  const float* bias;      // optional; padded like the outputs
   const float* residual;  // optional
   float* out;
 };

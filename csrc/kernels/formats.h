@@ -1,5 +1,5 @@
-// The weight formats. A block holds one group of inputs for the two 16-output halves of a panel.
-// Each format says how activations are prepared for it (`Input`), how to multiply half a block by
+// The weight formats. A block holds one group of inputs for the 16 outputs of a panel.
+// Each format says how activations are prepared for it (`Input`), how to multiply a block by
 // a few rows of them (`accumulate`), and how to read one weight back (`weight`).
 #pragma once
 
@@ -7,13 +7,14 @@
 
 namespace outrider::OUTRIDER_ISA {
 
-// Memory latency times one core's bandwidth is about 2 KiB; twice that rides out the jitter.
-constexpr int kPrefetchDistance = 4096;
+// A core's bandwidth times the memory latency is about 2 KiB, and it reads two streams. Further
+// ahead is slower: it holds up the hardware's own prefetcher.
+constexpr int kPrefetchDistance = 1024;
 
 template <class Element>
 struct FloatFormat {
   static constexpr int kGroup = 32, kRows = kFloatRows;
-  static constexpr int kHalfBytes = kGroup * kTile * sizeof(Element), kBlockBytes = 2 * kHalfBytes;
+  static constexpr int kBlockBytes = kGroup * kTile * sizeof(Element);
 
   struct Input {
     float values[kGroup];
@@ -22,9 +23,9 @@ struct FloatFormat {
   };
 
   template <int Rows>
-  static OUTRIDER_INLINE void accumulate(const uint8_t* block, int half, const Input* inputs,
+  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
                                          Floats* totals) {
-    const auto* weights = reinterpret_cast<const Element*>(block + half * kHalfBytes);
+    const auto* weights = reinterpret_cast<const Element*>(block);
     constexpr int kStride = 8;  // inputs between prefetches
     Floats sums[Rows] = {};
     for (int k = 0; k < kGroup; k += kStride) {
@@ -36,8 +37,8 @@ struct FloatFormat {
     for (int row = 0; row < Rows; ++row) totals[row] = totals[row] + sums[row];
   }
 
-  static float weight(const uint8_t* block, int half, int lane, int input) {
-    return float(reinterpret_cast<const Element*>(block + half * kHalfBytes)[input * kTile + lane]);
+  static float weight(const uint8_t* block, int lane, int input) {
+    return float(reinterpret_cast<const Element*>(block)[input * kTile + lane]);
   }
 };
 
@@ -83,24 +84,24 @@ struct QuantizedInput {
 template <int Bits, int Group>
 struct IntegerFormat {
   static constexpr int kGroup = Group, kRows = kIntegerRows, kOffset = 1 << (Bits - 1);
-  static constexpr int kHalfBytes = Group * kTile * Bits / 8, kLines = kHalfBytes / kCacheLine;
-  static constexpr int kBlockBytes = 2 * kHalfBytes + kPanel * sizeof(Float16);
+  static constexpr int kCodeBytes = Group * kTile * Bits / 8, kLines = kCodeBytes / kCacheLine;
+  static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Float16);
   static constexpr bool kFlipsSign = Bits == 8 && kSignedCodes;
 
   using Input = QuantizedInput<Group, kFlipsSign ? 0 : kOffset>;
 
-  static const Float16* scales(const uint8_t* block, int half) {
-    return reinterpret_cast<const Float16*>(block + 2 * kHalfBytes) + half * kTile;
+  static const Float16* scales(const uint8_t* block) {
+    return reinterpret_cast<const Float16*>(block + kCodeBytes);
   }
 
   template <int Rows>
-  static OUTRIDER_INLINE void accumulate(const uint8_t* block, int half, const Input* inputs,
+  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
                                          Floats* totals) {
     IntVector sums[Rows][kParts] = {};
     OUTRIDER_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      const uint8_t* stored = block + half * kHalfBytes + line * kCacheLine;
-      __builtin_prefetch(stored + kPrefetchDistance);
+      const uint8_t* stored = block + line * kCacheLine;
+      prefetch_here(stored + kPrefetchDistance);
       OUTRIDER_UNROLL
       for (int nibble = 0; nibble < 8 / Bits; ++nibble) {
         IntVector codes[kParts];
@@ -119,8 +120,8 @@ struct IntegerFormat {
         }
       }
     }
-    __builtin_prefetch(block + 2 * kHalfBytes + kPrefetchDistance);
-    const Floats weight_scales = load(scales(block, half));
+    prefetch_here(block + kCodeBytes + kPrefetchDistance);
+    const Floats weight_scales = load(scales(block));
     OUTRIDER_UNROLL
     for (int row = 0; row < Rows; ++row) {
       Floats dots;
@@ -138,11 +139,11 @@ struct IntegerFormat {
     return kFlipsSign ? stored ^ int32_t(0x80808080) : stored;
   }
 
-  static float weight(const uint8_t* block, int half, int lane, int input) {
+  static float weight(const uint8_t* block, int lane, int input) {
     const int quad = input / 4, line = quad * Bits / 8;
-    const int byte = block[half * kHalfBytes + line * kCacheLine + lane * 4 + input % 4];
+    const int byte = block[line * kCacheLine + lane * 4 + input % 4];
     const int code = Bits == 8 ? byte : byte >> (quad % 2 * 4) & 15;
-    return (code - kOffset) * float(scales(block, half)[lane]);
+    return (code - kOffset) * float(scales(block)[lane]);
   }
 };
 

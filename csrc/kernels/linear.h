@@ -3,6 +3,9 @@
 // Weights are read once, in storage order. Each block stays in L1 while all the rows of a band
 // pass over it, so memory streams evenly behind the arithmetic and extra rows are close to free
 // until the multipliers fill up. That is what makes verifying a draft cheap.
+//
+// A thread works on a panel from each half of the matrix at once: one core reads two streams
+// about a fifth faster than one.
 #pragma once
 
 #include "formats.h"
@@ -15,6 +18,14 @@ constexpr int kBand = 48;
 
 // Up to here each thread prepares all the rows for itself, which is cheaper than a barrier.
 constexpr int kRowsPreparedPrivately = 2;
+
+// Hides where a pointer came from. Otherwise the compiler works out a tile's hundred addresses
+// before the loop, and keeps them on the stack.
+template <class T>
+OUTRIDER_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
 
 template <class Format>
 class MatrixProduct {
@@ -58,15 +69,16 @@ class MatrixProduct {
     const int height = band_height(first_row);
     Floats totals[2][kBand];
     for (auto& half : totals) std::fill_n(half, height, Floats(0));
-    const uint8_t* block = op_.weight.blocks + size_t(panel) * groups_ * Format::kBlockBytes;
+    const size_t panel_bytes = size_t(groups_) * Format::kBlockBytes;
+    const size_t half_bytes = op_.weight.panels() * panel_bytes;
+    const uint8_t* block = op_.weight.blocks + panel * panel_bytes;
     const Input* inputs = inputs_ + size_t(first_row) * groups_;
     for (int group = 0; group < groups_; ++group, block += Format::kBlockBytes, inputs += height) {
       for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
 #pragma GCC unroll 1
         for (int half = 0; half < 2; ++half) {
-          const Input* tile = inputs + row;
-          asm("" : "+r"(tile) : "r"(half));  // or the broadcasts are hoisted, onto the stack
-          Format::template accumulate<Rows>(block, half, tile, totals[half] + row);
+          Format::template accumulate<Rows>(opaque(block + half * half_bytes), opaque(inputs + row),
+                                            opaque(totals[half] + row));
         }
       });
     }
@@ -76,13 +88,14 @@ class MatrixProduct {
   }
 
   void finish(int row, int panel, Floats low, Floats high) const {
+    const int low_column = panel * kTile, high_column = (op_.weight.panels() + panel) * kTile;
     if (op_.bias != nullptr) {
-      low = low + load(op_.bias + panel * kPanel);
-      high = high + load(op_.bias + panel * kPanel + kTile);
+      low = low + load(op_.bias + low_column);
+      high = high + load(op_.bias + high_column);
     }
-    if (op_.weight.gated) return write(row, panel * kTile, low / (exp(0 - low) + 1) * high);
-    write(row, panel * kPanel, low);
-    write(row, panel * kPanel + kTile, high);
+    if (op_.weight.gated) return write(row, low_column, low / (exp(0 - low) + 1) * high);
+    write(row, low_column, low);
+    write(row, high_column, high);
   }
 
   void write(int row, int column, Floats values) const {

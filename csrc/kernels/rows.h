@@ -9,13 +9,13 @@ namespace outrider::OUTRIDER_ISA {
 inline void execute(const Embed& op, Worker& worker) {
   with_format(op.table, [&]<class Format>() {
     worker.split(*op.rows, [&](int row) {
-      const int token = op.tokens[row], half = token % kPanel / kTile, lane = token % kTile;
+      const int token = op.tokens[row], lane = token % kTile;
       const uint8_t* panel =
-          op.table.blocks + size_t(token / kPanel) * op.table.groups() * Format::kBlockBytes;
+          op.table.blocks + size_t(token / kTile) * op.table.groups() * Format::kBlockBytes;
       float* out = op.out + size_t(row) * op.table.inputs;
       for (int i = 0; i < op.table.inputs; ++i) {
         const uint8_t* block = panel + i / Format::kGroup * Format::kBlockBytes;
-        out[i] = Format::weight(block, half, lane, i % Format::kGroup);
+        out[i] = Format::weight(block, lane, i % Format::kGroup);
       }
     });
   });
@@ -28,13 +28,16 @@ inline void execute(const TakeRows& op, Worker& worker) {
   });
 }
 
+// In the matrix kernel's pattern: two streams for each thread.
 inline void execute(const Stream& op, Worker& worker) {
-  constexpr size_t kPiece = 1 << 18;
-  worker.split(op.bytes / kPiece, [&](int piece) {
-    const volatile uint8_t* data = op.data + piece * kPiece;
-    for (size_t at = 0; at < kPiece; at += kCacheLine) {
-      __builtin_prefetch(const_cast<const uint8_t*>(data) + at + kPrefetchDistance);
-      data[at];
+  constexpr size_t kPiece = 1 << 17;
+  const size_t pieces = op.bytes / kPiece / 2;
+  worker.split(pieces, [&](size_t piece) {
+    for (size_t at = piece * kPiece; at < (piece + 1) * kPiece; at += kCacheLine) {
+      for (const uint8_t* line : {op.data + at, op.data + pieces * kPiece + at}) {
+        __builtin_prefetch(line + kPrefetchDistance);
+        asm volatile("" : : "r"(*line));
+      }
     }
   });
 }

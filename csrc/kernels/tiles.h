@@ -26,6 +26,12 @@ OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_st
   }
 }
 
+// The compiler would gather a loop's prefetches into a burst, which stalls the arithmetic.
+OUTRIDER_INLINE void prefetch_here(const void* address) {
+  asm volatile("" ::: "memory");
+  __builtin_prefetch(address);
+}
+
 OUTRIDER_INLINE void prefetch(const void* start, size_t bytes) {
   for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(static_cast<const char*>(start) + offset);

@@ -1,10 +1,10 @@
 """Weights in the order that csrc/kernels/formats.h streams them.
 
-Outputs go 32 to a panel, in two halves of 16, and inputs in groups. A block is one panel's part
-of one group:
+Outputs go 16 to a panel, in two halves with equally many panels, and inputs go in groups. A block
+is one panel's part of one group:
 
-    floats   [half][input][16 outputs]
-    int8     [half][4 inputs at a time][16 outputs][4 codes], then 32 float16 scales
+    floats   [input][16 outputs]
+    int8     [4 inputs at a time][16 outputs][4 codes], then 16 float16 scales
     int4     the same, with the next four inputs' codes in the high nibbles
 """
 
@@ -22,7 +22,7 @@ from outrider.backends.pages import Arena
 
 TILE = _native.TILE
 FLOAT_GROUP = 32
-PANELS_AT_A_TIME = 8  # keeps the temporaries in the processor's cache
+PANELS_AT_A_TIME = 16  # keeps the temporaries in the processor's cache
 
 
 class Matrix(NamedTuple):
@@ -42,7 +42,7 @@ def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, arena: Ar
         (rows, inputs), group = weight.shape, FLOAT_GROUP
         stored, bytes_per_output = format_of(weight.dtype), group * weight.itemsize
     order = _panel_rows(rows, gated)
-    blocks = arena.take(len(order), -(-inputs // group), 2 * TILE * bytes_per_output)
+    blocks = arena.take(len(order), -(-inputs // group), TILE * bytes_per_output)
     for panels, indices in zip(blocks.split(PANELS_AT_A_TIME), order.split(PANELS_AT_A_TIME)):
         if isinstance(weight, Quantized):
             _fill_quantized(panels, weight, indices)
@@ -54,11 +54,11 @@ def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, arena: Ar
 
 
 def _panel_rows(rows: int, gated: bool) -> Tensor:
-    """The row in each lane, as [panel, half, lane]. Spare lanes repeat a row, and are not read."""
+    """The row in each lane, as [panel, lane]. Spare lanes repeat a row, and are not read."""
     if not gated:
-        return _padded_range(rows, 2 * TILE).view(-1, 2, TILE)
+        return _padded_range(rows, 2 * TILE).view(-1, TILE)
     gates = _padded_range(rows // 2, TILE).view(-1, TILE)
-    return torch.stack([gates, gates + rows // 2], dim=1)
+    return torch.cat([gates, gates + rows // 2])
 
 
 def _padded_range(count: int, multiple: int) -> Tensor:
@@ -73,12 +73,12 @@ def _fill_quantized(blocks: Tensor, weight: Quantized, indices: Tensor) -> None:
     quads = _take(weight.codes, indices).view(torch.int32)
     if weight.bits == 4:
         quads = quads[..., 0::2] | quads[..., 1::2] << 4
-    scale_bytes = 2 * TILE * weight.scales.itemsize
+    scale_bytes = TILE * weight.scales.itemsize
     _interleave(blocks[..., :-scale_bytes], quads)
     _interleave(blocks[..., -scale_bytes:], _take(weight.scales, indices))
 
 
 def _interleave(blocks: Tensor, items: Tensor) -> None:
-    """[panel, half, lane, group * item] -> [panel, group, half * item * lane]"""
-    target = blocks.view(items.dtype).unflatten(2, (2, -1, TILE))
-    target.copy_(items.unflatten(3, (blocks.shape[1], -1)).permute(0, 3, 1, 4, 2))
+    """[panel, lane, group * item] -> [panel, group, item * lane]"""
+    target = blocks.view(items.dtype).unflatten(2, (-1, TILE))
+    target.copy_(items.unflatten(2, (blocks.shape[1], -1)).permute(0, 2, 3, 1))
