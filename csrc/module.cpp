@@ -78,6 +78,13 @@ struct Program {
     ops.emplace_back(TakeRows{rows.data(), indices.data(), x.data(), int(x.shape(1)), out.data()});
   }
 
+  void place(Ints rows, Rows x, OptionalNorm norm, size_t column, Rows out) {
+    require(x.shape(0) == out.shape(0) && column + x.shape(1) <= out.shape(1),
+            "the part does not fit");
+    ops.emplace_back(Place{rows.data(), x.data(), int(x.shape(1)), to_norm(norm, x.shape(1)),
+                           out.data() + column, int(out.shape(1))});
+  }
+
   void linear(Ints rows, Rows x, OptionalNorm norm, const Matrix& weight,
               std::optional<Array<float, 1>> bias, std::optional<Rows> residual, Rows out) {
     require_shape(x, out.shape(0), weight.inputs);
@@ -188,6 +195,8 @@ NB_MODULE(_native, m) {
       .def(nb::init<>())
       .def("embed", &Program::embed, exact("rows"), exact("tokens"), "table"_a, exact("out"))
       .def("take_rows", &Program::take_rows, exact("rows"), exact("indices"), exact("x"),
+           exact("out"))
+      .def("place", &Program::place, exact("rows"), exact("x"), exact("norm").none(), "column"_a,
            exact("out"))
       .def("linear", &Program::linear, exact("rows"), exact("x"), exact("norm").none(), "weight"_a,
            exact("bias").none(), exact("residual").none(), exact("out"))

@@ -65,6 +65,16 @@ struct TakeRows {
   float* out;
 };
 
+// One part of a `join`.
+struct Place {
+  const int32_t* rows;
+  const float* x;
+  int width;
+  Norm norm;
+  float* out;
+  int out_width;
+};
+
 struct Linear {
   const int32_t* rows;
   const float* x;
@@ -137,7 +147,7 @@ struct Stream {
   size_t bytes;
 };
 
-using Op = std::variant<Embed, TakeRows, Linear, RotateAndStore, Attend, Sample, LogSumExp,
+using Op = std::variant<Embed, TakeRows, Place, Linear, RotateAndStore, Attend, Sample, LogSumExp,
                         Quantize, Stream>;
 
 // Runs one op on a whole team: every worker calls it, and it returns after a barrier.

@@ -177,13 +177,9 @@ class Attention {
     const int origin = (band.first_segment() + segment) * kSegment;
     const int from = std::max(origin, band.begin / kTile * kTile);
     const int to = std::min(origin + kSegment, band.end);
-    const size_t tile_bytes = kTile * width_ * sizeof(Element);
     for (int position = from; position < to; position += kTile) {
-      if (segment == 0 && position + kTile < to) {
-        prefetch(cache_.key(slot(band, position + kTile), band.head), tile_bytes);
-      }
-      prefetch(cache_.value(slot(band, position), band.head), tile_bytes);
-      score(band.queries, keys(band, position), scores_ + position - origin);
+      const Element* upcoming = cache_.value(slot(band, position), band.head);
+      score(band.queries, keys(band, position), scores_ + position - origin, upcoming);
     }
     for (int index = 0; index < band.queries; ++index) {
       const int query = band.first_query + index;
@@ -192,18 +188,17 @@ class Attention {
              end(query) - from, partials[index]);
     }
     for (int position = from; position < to; position += kTile) {
-      if (position + kSegment < band.end) {
-        prefetch(cache_.key(slot(band, position + kSegment), band.head), tile_bytes);
-      }
+      const int later = position + kSegment < band.end ? position + kSegment : position;
+      const Element* upcoming = cache_.key(slot(band, later), band.head);
       weigh(band.queries, scores_ + position - origin, values(band, position),
-            std::min(kTile, to - position), partials);
+            std::min(kTile, to - position), partials, upcoming);
     }
   }
 
-  void score(int queries, const Element* keys, float* scores) const {
+  void score(int queries, const Element* keys, float* scores, const Element* upcoming) const {
     for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
       Floats dots[Rows] = {};
-      multiply_add(dots, queries_ + index * width_, width_, keys, kTile, size_);
+      multiply_add(dots, queries_ + index * width_, width_, keys, kTile, size_, upcoming);
       OUTRIDER_UNROLL
       for (int row = 0; row < Rows; ++row) store(scores + (index + row) * kSegment, dots[row]);
     });
@@ -227,14 +222,15 @@ class Attention {
     partial.peak = peak, partial.mass = sum(masses);
   }
 
-  void weigh(int queries, const float* weights, const Element* values, int count,
-             Partials partials) const {
+  void weigh(int queries, const float* weights, const Element* values, int count, Partials partials,
+             const Element* upcoming) const {
     for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
       for (int i = 0; i < width_; i += kTile) {
         Floats sums[Rows];
         OUTRIDER_UNROLL
         for (int row = 0; row < Rows; ++row) sums[row] = load(partials[index + row].sums() + i);
-        multiply_add(sums, weights + index * kSegment, kSegment, values + i, width_, count);
+        multiply_add(sums, weights + index * kSegment, kSegment, values + i, width_, count,
+                     upcoming + i * kTile);
         OUTRIDER_UNROLL
         for (int row = 0; row < Rows; ++row) store(partials[index + row].sums() + i, sums[row]);
       }

@@ -26,13 +26,9 @@ struct FloatFormat {
   static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
                                          Floats* totals) {
     const auto* weights = reinterpret_cast<const Element*>(block);
-    constexpr int kStride = 8;  // inputs between prefetches
     Floats sums[Rows] = {};
-    for (int k = 0; k < kGroup; k += kStride) {
-      const Element* columns = weights + k * kTile;
-      prefetch(columns + kPrefetchDistance / sizeof(Element), kStride * kTile * sizeof(Element));
-      multiply_add(sums, inputs->values + k, kGroup, columns, kTile, kStride);
-    }
+    multiply_add(sums, inputs->values, kGroup, weights, kTile, kGroup,
+                 weights + kPrefetchDistance / sizeof(Element));
     OUTRIDER_UNROLL
     for (int row = 0; row < Rows; ++row) totals[row] = totals[row] + sums[row];
   }

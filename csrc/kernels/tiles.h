@@ -14,28 +14,32 @@ OUTRIDER_INLINE void for_row_tiles(int rows, Body&& body, int row = 0) {
   }
 }
 
-// sums[row] += a[row][k] * b[k] for k in order, where b[k] is 16 elements wide.
-template <int Rows, class Element>
-OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_stride,
-                                  const Element* b, int b_stride, int depth) {
-#pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k) {
-    const Floats column = load(b + k * b_stride);
-    OUTRIDER_UNROLL
-    for (int row = 0; row < Rows; ++row) sums[row] = fma(a[row * a_stride + k], column, sums[row]);
-  }
-}
-
 // The compiler would gather a loop's prefetches into a burst, which stalls the arithmetic.
 OUTRIDER_INLINE void prefetch_here(const void* address) {
   asm volatile("" ::: "memory");
   __builtin_prefetch(address);
 }
 
-OUTRIDER_INLINE void prefetch(const void* start, size_t bytes) {
-  for (size_t offset = 0; offset < bytes; offset += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(start) + offset);
+// sums[row] += a[row][k] * b[k] for k in order, where b[k] is 16 elements wide. Meanwhile it
+// fetches as many elements from `upcoming`.
+template <int Rows, class Element>
+OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_stride,
+                                  const Element* b, int b_stride, int depth,
+                                  const Element* upcoming) {
+  constexpr int kPerLine = kCacheLine / (kTile * sizeof(Element));
+  const auto step = [&](int k) {
+    const Floats column = load(b + k * b_stride);
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) sums[row] = fma(a[row * a_stride + k], column, sums[row]);
+  };
+  int k = 0;
+#pragma GCC unroll 1
+  for (; k + kPerLine <= depth; k += kPerLine) {
+    __builtin_prefetch(upcoming + k * kTile);
+    OUTRIDER_UNROLL
+    for (int within = 0; within < kPerLine; ++within) step(k + within);
   }
+  if (k < depth) step(k);
 }
 
 // Calls body<Element>() with the C++ type of a float format.

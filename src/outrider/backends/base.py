@@ -100,6 +100,10 @@ class Backend(ABC):
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        """The parts side by side, each after its own norm, if it has one."""
+
+    @abstractmethod
     def linear(
         self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:

@@ -9,7 +9,7 @@ from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
 from outrider.models.runner import Runner
 from outrider.models.source import ModelSource, open_model
-from outrider.options import EngineOptions, SpeculativeConfig
+from outrider.options import EngineOptions
 from outrider.pipeline.messages import StageSpec
 from outrider.pipeline.partition import partition_layers, share_threads
 from outrider.pipeline.pipeline import Pipeline
@@ -19,6 +19,7 @@ from outrider.speculation.draft_model import ModelDrafter
 from outrider.speculation.drafter import Drafter
 from outrider.speculation.ngram import NgramDrafter
 from outrider.speculation.speculator import FixedSpeculator
+from outrider.speculative_config import SpeculativeConfig
 
 
 def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer | None:

@@ -58,7 +58,7 @@ class CpuBackend(Backend):
 
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
         tile_bytes = 2 * TILE * (head_size + -head_size % TILE) * dtype.itemsize
-        tiles = untouched_zeros(-(-slots // TILE), heads, tile_bytes)
+        tiles = untouched_zeros(-(-slots // TILE), heads, tile_bytes, huge=True)
         return Cache(tiles.numpy(), packing.format_of(dtype), head_size)
 
     def capture(self, forward: Forward, full: Batch) -> Forward:
@@ -74,6 +74,13 @@ class CpuBackend(Backend):
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return self._map_rows(Program.take_rows, indices, x.shape[1], x)
+
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        out, column = self._allocate(parts[0][0], sum(x.shape[1] for x, _ in parts)), 0
+        for x, norm in parts:
+            self._issue(Program.place, self._rows_of(x), x, norm, column, out)
+            column += x.shape[1]
+        return out
 
     def linear(
         self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None

@@ -56,6 +56,9 @@ class ReferenceBackend(Backend):
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        return torch.cat([_normalize(x, norm) for x, norm in parts], dim=1)
+
     def linear(
         self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:

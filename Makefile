@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/installed
+	$(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?" \
+	    --quantization int8 --pipeline-parallel-size 2 \
+	    --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'
+
+test: .venv/installed
+	$(BIN)/pytest
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+# Compiles llama.cpp for this processor, which takes several minutes the first time.
+bench: .venv/installed
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(BIN)/python benchmarks/targets.py $(ARGS)
+
+.venv/tools: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/installed: .venv/tools pyproject.toml $(NATIVE)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+-include gpu.mk

@@ -1,0 +1,18 @@
+import pytest
+import tiny_models
+from transformers.utils import logging
+
+logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """Six layers, with a tokenizer and a chat template."""
+    return tiny_models.add_tokenizer(tiny_models.make("llama", tmp_path_factory.mktemp("llama")))
+
+
+@pytest.fixture(scope="session")
+def small_llama(tmp_path_factory):
+    """The first five layers of `llama`: a drafter that is often right and often wrong."""
+    folder = tmp_path_factory.mktemp("small_llama")
+    return tiny_models.add_tokenizer(tiny_models.make("llama", folder, num_hidden_layers=5))
