@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from outrider.errors import StageError
 from outrider.outputs import CompletionOutput, Logprob, RequestOutput, Stats
-from outrider.sampling_params import SamplingParams
+from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from outrider.engine.llm import LLM
@@ -17,6 +17,7 @@ __all__ = [
     "SamplingParams",
     "StageError",
     "Stats",
+    "StructuredOutputsParams",
 ]
 
 

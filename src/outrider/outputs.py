@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None
-    stop_reason: int | str | None  # the stop string, or the one of `stop_token_ids`, that ended it
+    stop_reason: int | str | None  # the stop string or stop token that ended it, or the error
     logprobs: list[TokenLogprobs] | None
     cumulative_logprob: float | None
 

@@ -1,5 +1,6 @@
 """How one request is sampled, and when it stops."""
 
+import json
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -7,6 +8,29 @@ from msgspec import Meta
 from outrider.validation import Count, Positive, Settings, checked, doc
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+
+
+class StructuredOutputsParams(Settings, kw_only=True, forbid_unknown_fields=True):
+    """The form that a completion must have. Give one field; see docs/structured-output.md."""
+
+    json: Annotated[dict[str, Any] | str | None, doc("A JSON schema.")] = None
+    json_object: Annotated[bool | None, doc("Any JSON object.")] = None
+    regex: Annotated[str | None, doc("A regular expression for the whole text.")] = None
+    choice: Annotated[
+        Annotated[list[str], Meta(min_length=1)] | None, doc("One of these strings.")
+    ] = None
+    grammar: Annotated[str | None, doc("A grammar in Lark or GBNF.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fields = self.__struct_fields__
+        if sum(getattr(self, name) not in (None, False) for name in fields) != 1:
+            raise ValueError(f"give exactly one of {', '.join(fields)}")
+        try:
+            text = self.json if isinstance(self.json, str) else json.dumps(self.json)
+            self.json = checked("json", json.loads(text), dict[str, Any] | None)
+        except (json.JSONDecodeError, TypeError, RecursionError) as error:
+            raise ValueError(f"json: the schema is not valid JSON: {error}") from None
 
 
 class SamplingParams(Settings, kw_only=True):
@@ -34,6 +58,9 @@ class SamplingParams(Settings, kw_only=True):
     logprobs: Annotated[Count | None, doc("Report logprobs, with this many alternatives.")] = None
     prompt_logprobs: Annotated[Count | None, doc("The same for the prompt's tokens.")] = None
     skip_special_tokens: Annotated[bool, doc("Leave special tokens out of the text.")] = True
+    structured_outputs: Annotated[
+        StructuredOutputsParams | None, doc('The form of the text, such as {"regex": "[0-9]+"}.')
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +72,8 @@ class SamplingParams(Settings, kw_only=True):
                 f"min_tokens ({self.min_tokens}) is over max_tokens ({self.max_tokens}); "
                 "raise max_tokens"
             )
+        if self.structured_outputs and self.ignore_eos:
+            raise ValueError("ignore_eos: structured output ends with its grammar; remove one")
         if self.logit_bias:
             # JSON has only strings for keys.
             by_id = {

@@ -45,6 +45,7 @@ class SpanResult(msgspec.Struct, array_like=True):
     tokens: list[int]
     logprobs: list[TokenLogprobs] = []
     prompt_logprobs: list[TokenLogprobs] = []
+    error: str | None = None  # why the request's grammar has no way on after `tokens`
 
 
 class Step(msgspec.Struct, array_like=True):

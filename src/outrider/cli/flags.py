@@ -12,7 +12,7 @@ import typer
 
 from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
-from outrider.validation import choices_of
+from outrider.validation import Settings, choices_of
 
 SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "speculative_config": ["-sc"]}
 
@@ -97,6 +97,8 @@ def _kind(annotation: Any) -> Any:
         return _kind([each for each in arguments if each is not types.NoneType][-1])
     if origin is list:
         return types.GenericAlias(list, _kind(arguments[0]))
+    if isinstance(annotation, type) and issubclass(annotation, Settings):
+        return dict
     return origin or annotation
 
 

@@ -2,7 +2,8 @@
 
 import time
 import weakref
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
+from typing import Any
 
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.repository import Repository
@@ -10,13 +11,15 @@ from outrider.engine import startup
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.text import Transcript
-from outrider.engine.tokenizer import Tokenizer
+from outrider.engine.tokenizer import Encoded, Tokenizer
 from outrider.models.source import open_model
 from outrider.options import EngineOptions
-from outrider.outputs import RequestOutput
+from outrider.outputs import RequestOutput, TokenLogprobs
 from outrider.pipeline.pipeline import Pipeline
+from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
-from outrider.sampling_params import SamplingParams
+from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.validation import Count, checked
 
 
 class Engine:
@@ -30,17 +33,22 @@ class Engine:
         self.stages = startup.plan_stages(self.source, draft, options)
         self._pipeline = Pipeline(self.stages)
         self.close = weakref.finalize(self, self._pipeline.close)
+        self._vocab_size = self._pipeline.first.runner.model.vocab_size
+        self._eos_ids = self.generation.eos_ids | (
+            self.tokenizer.eos_ids if self.tokenizer else set()
+        )
+        self.grammars = (
+            self.tokenizer.grammars(self._vocab_size, self._eos_ids) if self.tokenizer else None
+        )
         try:
-            self.capacity, speculation = startup.start(self._pipeline, self.stages, draft, options)
+            self.capacity, speculation = startup.start(
+                self._pipeline, self.stages, draft, options, self.grammars
+            )
         except BaseException:
             self.close()
             raise
         self.scheduler = Scheduler(
             self.capacity, options.num_stages, options.enable_prefix_caching, speculation
-        )
-        self._vocab_size = self._pipeline.first.runner.model.vocab_size
-        self._eos_ids = self.generation.eos_ids | (
-            self.tokenizer.eos_ids if self.tokenizer else set()
         )
         self._sent_at = 0.0  # when a step last entered an empty pipeline
         self._sent_number = -1
@@ -71,10 +79,26 @@ class Engine:
             self.scheduler.abandon_steps()
             raise
 
+    def check_health(self) -> None:
+        """Raises StageError if a stage has died, even while idle. Any thread may ask."""
+        self._pipeline.check()
+
+    def encode(self, prompt: Any) -> Encoded:
+        match prompt:
+            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
+                return Encoded(text, self.require_tokenizer("a text prompt").encode(text))
+            case {"prompt_token_ids": ids} if prompt.keys() <= {"prompt_token_ids", "prompt"}:
+                return Encoded(prompt.get("prompt"), checked("prompt_token_ids", ids, list[Count]))
+        raise ValueError(
+            f'prompt: expected text or {{"prompt_token_ids": [...]}} (given {prompt!r:.80})'
+        )
+
     def make_requests(self, prompt: list[int], params: SamplingParams) -> list[Request]:
         """One checked request for each of the `n` choices."""
         params = params.replace()  # the caller may have changed fields, or may do so later
         self._check(prompt, params)
+        if params.structured_outputs:
+            params.structured_outputs = self._compile(params.structured_outputs)
         seed = draw_seed() if params.seed in (None, -1) else params.seed
         assert seed is not None
         return [
@@ -91,7 +115,7 @@ class Engine:
 
     def output(self, prompt: str | None, choices: list[Request]) -> RequestOutput:
         for request in choices:
-            self._name_tokens(request)
+            self.name_tokens([*request.prompt_logprobs, *request.logprobs])
         first = choices[0]
         scored = first.params.prompt_logprobs is not None
         return RequestOutput(
@@ -107,12 +131,22 @@ class Engine:
             raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
 
-    def _name_tokens(self, request: Request) -> None:
+    def name_tokens(self, positions: Iterable[TokenLogprobs]) -> None:
         if self.tokenizer:
             decode = self.tokenizer.decoder(skip_special_tokens=False)
-            for entries in (*request.prompt_logprobs, *request.logprobs):
+            for entries in positions:
                 for token, entry in entries.items():
                     entry.decoded_token = decode([token])
+
+    def _compile(self, wanted: StructuredOutputsParams) -> StructuredOutputsParams:
+        """Compiles it here first, so that a stage never meets a grammar that it cannot use."""
+        self.require_tokenizer("structured_outputs")
+        if self.grammars is None:
+            raise ValueError(
+                "structured_outputs: this needs a tokenizer.json and an end-of-sequence token"
+            )
+        self.grammars.check(lark := to_lark(wanted))
+        return StructuredOutputsParams(grammar=lark)
 
     def _transcript(self, prompt: list[int], params: SamplingParams) -> Transcript | None:
         if not (self.tokenizer or params.stop):

@@ -13,7 +13,6 @@ from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, Stats
 from outrider.progress import progress_bar
 from outrider.sampling_params import SamplingParams
-from outrider.validation import Count, checked
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -43,7 +42,8 @@ class LLM:
         `use_tqdm` shows a progress bar if stderr is a terminal.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._complete([self._encode(each) for each in batch], sampling_params, use_tqdm)
+        encoded = [self._engine.encode(each) for each in batch]
+        return self._complete(encoded, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -51,6 +51,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -58,7 +59,7 @@ class LLM:
         tokenizer = self._engine.require_tokenizer("chat")
         is_batch = isinstance(messages, list | tuple) and messages and _is_list(messages[0])
         conversations: Any = messages if is_batch else [messages]
-        variables = {"chat_template": chat_template, **(chat_template_kwargs or {})}
+        variables = {"chat_template": chat_template, "tools": tools, **(chat_template_kwargs or {})}
         encoded = [tokenizer.encode_chat(each, **variables) for each in conversations]
         return self._complete(encoded, sampling_params, use_tqdm)
 
@@ -94,16 +95,6 @@ class LLM:
         if self._open_engine is None:
             raise RuntimeError("this LLM has been closed")
         return self._open_engine
-
-    def _encode(self, prompt: Any) -> Encoded:
-        match prompt:
-            case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
-                return Encoded(text, self._engine.require_tokenizer("a text prompt").encode(text))
-            case {"prompt_token_ids": ids} if prompt.keys() <= {"prompt_token_ids", "prompt"}:
-                return Encoded(prompt.get("prompt"), checked("prompt_token_ids", ids, list[Count]))
-        raise ValueError(
-            f'prompt: expected text or {{"prompt_token_ids": [...]}} (given {prompt!r:.80})'
-        )
 
     def _complete(self, prompts: list[Encoded], params: Params, show: bool) -> list[RequestOutput]:
         each_params = self._one_each(params, len(prompts))

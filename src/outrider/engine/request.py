@@ -29,6 +29,7 @@ class Request(Sequence):
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
         self.num_cached_tokens: int | None = None
+        self.admitted_at: float | None = None  # the first time, on the monotonic clock
 
         self.sent = 0  # in spans that have left
         self.computed = 0  # from accepted tokens, in steps whose results are back

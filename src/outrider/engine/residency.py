@@ -1,5 +1,6 @@
 """Who holds a seat and cache blocks, and who waits for them."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -46,7 +47,7 @@ class Residency:
         request.sent = request.computed = len(hits) * self._block_size
         request.prefill_end, request.blocks_sent = request.length, 0
         if request.num_cached_tokens is None:
-            request.num_cached_tokens = request.computed
+            request.num_cached_tokens, request.admitted_at = request.computed, time.monotonic()
             self._stats.prompt_tokens += request.prompt_length
             self._stats.cached_tokens += request.computed
         self.running[self.waiting.popleft()] = None

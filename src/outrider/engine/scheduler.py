@@ -100,7 +100,7 @@ class Scheduler:
             self.residency.waiting.appendleft(request)
 
     def apply(self, result: StepResult, link_seconds: float = 0.0) -> list[Request]:
-        """Takes in the oldest step's result. Returns the requests that gained tokens."""
+        """Takes in the oldest step's result. Returns the requests that grew or ended."""
         if not self._in_flight or self._in_flight[0][0] != result.number:
             return []  # abandoned
         _, flights = self._in_flight.popleft()
@@ -114,7 +114,7 @@ class Scheduler:
         for flight, outcome in zip(flights, result.spans, strict=True):
             if flight.epoch == flight.request.epoch:
                 self._apply_span(flight, outcome)
-                if outcome.tokens:
+                if outcome.tokens or outcome.error:
                     grown.append(flight.request)
         return grown
 
@@ -207,6 +207,8 @@ class Scheduler:
             self.stats.generated_tokens += 1
             if request.finish_reason:
                 break
+        if outcome.error and not request.finish_reason:
+            request.finish("error", outcome.error)
         if flight.num_guesses:
             self._count_guesses(flight)
         self.residency.advance(request, min(span.end, request.length - 1))

@@ -14,6 +14,7 @@ from outrider.pipeline.messages import StageSpec
 from outrider.pipeline.partition import partition_layers, share_threads
 from outrider.pipeline.pipeline import Pipeline
 from outrider.progress import progress_bar
+from outrider.sampling.grammar import Grammars
 from outrider.speculation.adaptive import AdaptiveSpeculator
 from outrider.speculation.draft_model import ModelDrafter
 from outrider.speculation.drafter import Drafter
@@ -54,7 +55,11 @@ def plan_stages(
 
 
 def start(
-    pipeline: Pipeline, specs: list[StageSpec], draft: ModelSource | None, options: EngineOptions
+    pipeline: Pipeline,
+    specs: list[StageSpec],
+    draft: ModelSource | None,
+    options: EngineOptions,
+    grammars: Grammars | None,
 ) -> tuple[Capacity, Speculation | None]:
     """Loads all weights, and gives the caches the memory that is left."""
     model = pipeline.first.runner.model
@@ -69,7 +74,7 @@ def start(
         reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
     stages = [(spec.device, report) for spec, report in zip(specs, reports)]
     capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
-    pipeline.start(capacity)
+    pipeline.start(capacity, grammars)
     config = options.speculation()
     if config is None:
         return capacity, None

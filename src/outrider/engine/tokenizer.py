@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 
 from outrider.checkpoint.repository import Repository
 from outrider.engine.text import Decode
+from outrider.sampling.grammar import Grammars, Vocabulary
 
 Message = Mapping[str, Any]
 
@@ -24,7 +26,7 @@ def has_tokenizer(repository: Repository) -> bool:
 
 
 class Tokenizer:
-    def __init__(self, repository: Repository) -> None:
+    def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer  # slow, and not needed for token ids
 
         self.name = repository.name
@@ -34,7 +36,7 @@ class Tokenizer:
             )
         try:
             self.library: Any = AutoTokenizer.from_pretrained(
-                repository.folder, trust_remote_code=False
+                **_location(repository, trust_remote_code), trust_remote_code=trust_remote_code
             )
         except Exception as error:  # the Rust parser raises the base class
             raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
@@ -42,6 +44,14 @@ class Tokenizer:
     @property
     def eos_ids(self) -> set[int]:
         return {self.library.eos_token_id} - {None}
+
+    def grammars(self, vocab_size: int, eos_ids: set[int]) -> Grammars | None:
+        """None if llguidance cannot read this tokenizer, or no token could end a grammar."""
+        backend = getattr(self.library, "backend_tokenizer", None)
+        ends = sorted(token for token in eos_ids if token < vocab_size)
+        if backend is None or not ends:
+            return None
+        return Grammars(Vocabulary(backend.to_str(), max(vocab_size, len(self.library)), ends))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -80,6 +90,16 @@ class Tokenizer:
                     f"speculative_config: the draft model {draft.name} has another tokenizer than "
                     f"{self.name}: its token {index} is {token!r}, not {ours[index]!r}"
                 )
+
+
+def _location(repository: Repository, with_code: bool) -> dict[str, Any]:
+    """The files fetched so far include no code, so that has to come from the same hub commit."""
+    if with_code and not Path(repository.name).expanduser().is_dir():
+        return {
+            "pretrained_model_name_or_path": repository.name,
+            "revision": repository.folder.name,
+        }
+    return {"pretrained_model_name_or_path": repository.folder}
 
 
 def _with_plain_content(message: Message) -> dict[str, Any]:

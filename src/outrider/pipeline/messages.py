@@ -8,6 +8,7 @@ import torch
 from outrider.batch import Bundle, Capacity
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
+from outrider.sampling.grammar import Vocabulary
 from outrider.spans import Step, StepResult
 
 # Starting a stage, over a private socket to its parent
@@ -54,6 +55,7 @@ Report = Progress | Loaded | Allocated | Failed
 class Start(msgspec.Struct):
     capacity: Capacity
     meeting_point: str
+    vocabulary: Vocabulary | None = None  # for the last stage
 
 
 # Running, around the ring of links

@@ -11,6 +11,7 @@ from outrider.pipeline.messages import Allocated, Loaded, StageSpec, Start, deco
 from outrider.pipeline.process import StageProcess
 from outrider.pipeline.stage import Stage
 from outrider.progress import Advance
+from outrider.sampling.grammar import Grammars
 from outrider.spans import Step, StepResult
 
 
@@ -35,23 +36,25 @@ class Pipeline:
         others = [process.expect(Loaded) for process in self._processes]
         return [self.first.memory_report(), *others]
 
-    def start(self, capacity: Capacity) -> None:
-        self.first.allocate(capacity)
+    def start(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
+        self.first.allocate(capacity, grammars)
         if not self._processes:
             return
         with tempfile.TemporaryDirectory(prefix="outrider-") as folder:
-            start = Start(capacity, f"{folder}/store")
+            path = f"{folder}/store"
             for process in self._processes:
-                process.tell(start)
+                samples = process is self._processes[-1]
+                vocabulary = grammars.vocabulary if grammars and samples else None
+                process.tell(Start(capacity, path, vocabulary))
             for process in self._processes:
                 process.expect(Allocated)
-            store, last = meeting_point(start.meeting_point), len(self._processes)
+            store, last = meeting_point(path), len(self._processes)
             self._onward = Sender(store, "from 0")
             self._links.callback(self._onward.close)
             self._links.callback(Receiver(store, f"from {last}", self._deliver).close)
 
     def submit(self, step: Step) -> None:
-        self._check()
+        self.check()
         if self.first.is_last:
             self._results.put(self.first.finish(step, {}))
         else:
@@ -61,11 +64,16 @@ class Pipeline:
         return not self._results.empty()
 
     def result(self) -> StepResult:
-        self._check()
+        self.check()
         result = self._results.get()
-        self._check()
+        self.check()
         assert result is not None
         return result
+
+    def check(self) -> None:
+        """Raises if a stage has died. Any thread may ask."""
+        if self._failure:
+            raise StageError(str(self._failure))
 
     def close(self) -> None:
         for process in self._processes:
@@ -78,7 +86,3 @@ class Pipeline:
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
         self._results.put(None)
-
-    def _check(self) -> None:
-        if self._failure:
-            raise StageError(str(self._failure))

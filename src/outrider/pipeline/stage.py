@@ -7,6 +7,7 @@ from outrider.batch import Bundle, Capacity
 from outrider.models.runner import Runner
 from outrider.pipeline import messages
 from outrider.pipeline.messages import Loaded, StageSpec
+from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.spans import Step, StepResult
 
@@ -24,9 +25,9 @@ class Stage:
         budget = self.ops.cache_budget(self._options.gpu_memory_utilization)
         return Loaded(self.runner.cache_bytes_per_token, budget)
 
-    def allocate(self, capacity: Capacity) -> None:
+    def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)
-        self._sampler = Sampler(self.ops, capacity.context)
+        self._sampler = Sampler(self.ops, capacity.context, grammars)
 
     def forward(self, step: Step, received: Bundle) -> bytearray:
         """Runs a step on any stage but the last. Returns the message for the next."""

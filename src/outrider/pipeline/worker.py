@@ -43,6 +43,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     from outrider.distributed.link import Receiver, Sender, meeting_point
     from outrider.pipeline.messages import Allocated, Progress, StageSpec, Start, encode
     from outrider.pipeline.stage import Stage
+    from outrider.sampling.grammar import Grammars
 
     torch.set_num_threads(1)
     spec = decode(orders.get(), type=StageSpec)
@@ -51,7 +52,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     parent.send_bytes(encode(stage.memory_report()))
 
     start = decode(orders.get(), type=Start)
-    stage.allocate(start.capacity)
+    stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
     parent.send_bytes(encode(Allocated()))
 
     store = meeting_point(start.meeting_point)

@@ -31,6 +31,20 @@ def edit_logits(row: Tensor, request: Admission, history: NDArray[np.int64]) -> 
         row[[token for token in request.stop_ids if token < vocabulary]] = -torch.inf
 
 
+def mask_logits(row: Tensor, allowed: NDArray[np.bool_]) -> None:
+    """Comes after the edits, which leave -inf as it is, so that a grammar outranks min_tokens."""
+    forbidden = np.ones(len(row), np.bool_)
+    forbidden[: len(allowed)] = ~allowed[: len(row)]
+    if row.is_cpu:  # PyTorch would wake its own threads, on the backend's cores
+        np.putmask(row.numpy(), forbidden, -np.inf)
+        nothing_left = row.numpy().max() == -np.inf
+    else:
+        row.masked_fill_(torch.from_numpy(forbidden).to(row.device), -torch.inf)
+        nothing_left = row.max() == -torch.inf
+    if nothing_left:
+        row[np.flatnonzero(~forbidden).tolist()] = 0
+
+
 def _penalizes(request: Admission) -> bool:
     params = request.params
     return bool(

@@ -5,23 +5,47 @@ from torch import Tensor
 
 from outrider.backends.base import DRAW, Backend
 from outrider.sampling import logprobs
+from outrider.sampling.grammar import GrammarError, Grammars, Matcher
 from outrider.sampling.keys import position_key
-from outrider.sampling.processors import edit_logits, edits_logits
+from outrider.sampling.processors import edit_logits, edits_logits, mask_logits
 from outrider.spans import Admission, Span, SpanResult
 
 
 class Seat:
     """A request as the sampler knows it, with its tokens by position."""
 
-    def __init__(self, request: Admission, context: int) -> None:
+    def __init__(self, request: Admission, context: int, grammars: Grammars | None) -> None:
         self.request = request
         self.edits_logits = edits_logits(request)
         self.history = np.empty(context, np.int64)
         self.history[: len(request.tokens)] = request.tokens
+        wanted = request.params.structured_outputs
+        lark = wanted.grammar if wanted else None  # the engine has turned every form into this
+        self.matcher = Matcher(grammars, lark) if grammars and lark else None
+        self.dead_ends: dict[int, str] = {}  # the latest span's positions that nothing can fill
+
+    def write(self, span: Span) -> None:
+        self.history[span.start : span.end] = span.tokens
+        if self.matcher:
+            self.matcher.rewind(max(0, span.start - self.request.prompt_length))
+            self.dead_ends.clear()
+
+    def constrain(self, row: Tensor, position: int) -> None:
+        start = self.request.prompt_length
+        if self.matcher and position >= start and not self.dead_ends:
+            try:
+                mask_logits(row, self.matcher.allowed(self.history[start:position]))
+            except GrammarError as error:
+                # Nearly always after a forbidden guess, which the sample before it contradicts:
+                # then the row is void, and nobody hears of this.
+                self.dead_ends[position] = str(error)
 
 
 class Sampler:
-    def __init__(self, ops: Backend, context: int) -> None:
+    """Without `grammars` it applies no masks, which only a drafter can afford."""
+
+    def __init__(self, ops: Backend, context: int, grammars: Grammars | None = None) -> None:
+        self._grammars = grammars
         self._ops = ops
         self._context = context
         self._seats: dict[int, Seat] = {}
@@ -43,6 +67,7 @@ class Sampler:
             for position in positions:
                 if seat.edits_logits:
                     edit_logits(logits[len(draws)], seat.request, seat.history[:position])
+                seat.constrain(logits[len(draws)], position)
                 key = position_key(seat.request.noise_key, position)
                 draws.append((key, params.temperature, params.top_p, params.min_p, top_k))
         samples = iter(self._ops.sample(logits, np.array(draws, DRAW)))
@@ -53,9 +78,9 @@ class Sampler:
 
     def _seat_of(self, span: Span) -> Seat:
         if span.admission:
-            self._seats[span.seat] = Seat(span.admission, self._context)
+            self._seats[span.seat] = Seat(span.admission, self._context, self._grammars)
         seat = self._seats[span.seat]
-        seat.history[span.start : span.end] = span.tokens
+        seat.write(span)
         return seat
 
     def _result(self, span: Span, samples: list[int], raw: np.ndarray | None) -> SpanResult:
@@ -69,6 +94,9 @@ class Sampler:
                     logprobs.report(raw[row], given, params.prompt_logprobs)
                 )
                 continue
+            if position in seat.dead_ends:
+                result.error = seat.dead_ends[position]
+                break
             result.tokens.append(samples[row])
             if raw is not None and params.logprobs is not None:
                 result.logprobs.append(logprobs.report(raw[row], samples[row], params.logprobs))

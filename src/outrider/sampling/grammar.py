@@ -1,0 +1,119 @@
+"""Structured output: llguidance says which tokens may come next."""
+
+import functools
+import json
+import threading
+from typing import Any
+
+import llguidance
+import msgspec
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+from numpy.typing import NDArray
+
+from outrider.sampling_params import StructuredOutputsParams
+
+# One line, as in json.dumps. Given free whitespace, a model that is unsure writes nothing else.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+COMPILED_GRAMMARS_KEPT = 32
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class GrammarError(ValueError):
+    """A grammar does not compile, or has no way on from the tokens so far."""
+
+
+def to_lark(wanted: StructuredOutputsParams) -> str:
+    if wanted.grammar is not None:
+        try:
+            return any_to_lark(wanted.grammar)
+        except Exception as error:  # its GBNF reader raises the base class
+            raise GrammarError(
+                f"structured_outputs: with no `start:` rule the grammar is read as GBNF: {error}"
+            ) from None
+    if wanted.regex is not None:
+        return f"start: /{llguidance.regex_to_lark(wanted.regex, '')}/"
+    if wanted.choice is not None:
+        return "start: " + " | ".join(map(lark_text, wanted.choice))
+    return "start: " + lark_json(
+        wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
+    )
+
+
+def lark_text(text: str) -> str:
+    return json.dumps(text)
+
+
+def lark_json(schema: dict[str, Any]) -> str:
+    return "%json " + json.dumps({"x-guidance": JSON_LAYOUT} | schema)
+
+
+class Vocabulary(msgspec.Struct):
+    """What a stage needs to know of the tokenizer."""
+
+    tokenizer_json: str
+    size: int
+    eos_ids: list[int]
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. Indexing that takes up to a second, so it waits for
+    the first grammar."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._compiled = functools.lru_cache(COMPILED_GRAMMARS_KEPT)(self._compile)
+        self._copying = threading.Lock()
+
+    @functools.cached_property
+    def tokenizer(self) -> LLTokenizer:
+        known = self.vocabulary
+        return LLTokenizer(known.tokenizer_json, n_vocab=known.size, eos_token=known.eos_ids)
+
+    def check(self, grammar: str) -> None:
+        Matcher(self, grammar).allowed(np.empty(0, np.int64))
+
+    def start(self, grammar: str) -> LLMatcher:
+        compiled = self._compiled(grammar)
+        with self._copying:
+            return compiled.deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+
+class Matcher:
+    """One request's place in its grammar. Like all state on a stage, it goes by position."""
+
+    def __init__(self, grammars: Grammars, grammar: str) -> None:
+        self._start = functools.partial(grammars.start, grammar)
+        self._eos_ids = set(grammars.vocabulary.eos_ids)
+        self._parser = self._start()
+        self._consumed = 0
+
+    def rewind(self, length: int) -> None:
+        """Forgets the generated tokens after the first `length`, which may have been guesses."""
+        if length >= self._consumed:
+            return
+        if self._parser.rollback(self._consumed - length):
+            self._consumed = length
+        else:  # an error is for good, and some Lark features cannot be undone
+            self._parser, self._consumed = self._start(), 0
+
+    def allowed(self, generated: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Which tokens may follow these. Each is checked first, since it may be a guess."""
+        parser = self._parser
+        for token in generated[self._consumed :].tolist():
+            if token in self._eos_ids or not parser.try_consume_tokens([token]):
+                self._consumed += parser.is_error()  # so that a rewind past it starts afresh
+                raise self._failure(f"the grammar has no place for token {token}")
+            self._consumed += 1
+        bits = np.frombuffer(parser.compute_bitmask(), np.uint8)
+        if parser.is_error():
+            raise self._failure("the grammar allows no token")
+        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+
+    def _failure(self, otherwise: str) -> GrammarError:
+        reason = " ".join(self._parser.get_error().split()) or otherwise
+        return GrammarError(f"structured_outputs: {reason:.400}")
