@@ -44,12 +44,16 @@ class Allocated(msgspec.Struct, tag=True):
     pass
 
 
+class Connected(msgspec.Struct, tag=True):
+    pass
+
+
 class Failed(msgspec.Struct, tag=True):
     reason: str
     bad_input: bool
 
 
-Report = Progress | Loaded | Allocated | Failed
+Report = Progress | Loaded | Allocated | Connected | Failed
 
 
 class Start(msgspec.Struct):

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from outrider.batch import Capacity
 from outrider.distributed.link import Receiver, Sender, meeting_point
 from outrider.errors import StageError
-from outrider.pipeline.messages import Allocated, Loaded, StageSpec, Start, decode_result
+from outrider.pipeline.messages import Allocated, Connected, Loaded, StageSpec, Start, decode_result
 from outrider.pipeline.process import StageProcess
 from outrider.pipeline.stage import Stage
 from outrider.progress import Advance
@@ -52,6 +52,8 @@ class Pipeline:
             self._onward = Sender(store, "from 0")
             self._links.callback(self._onward.close)
             self._links.callback(Receiver(store, f"from {last}", self._deliver).close)
+            for process in self._processes:  # one end of a link may finish while the other reads
+                process.expect(Connected)
 
     def submit(self, step: Step) -> None:
         self.check()

@@ -41,7 +41,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     from msgspec.msgpack import decode
 
     from outrider.distributed.link import Receiver, Sender, meeting_point
-    from outrider.pipeline.messages import Allocated, Progress, StageSpec, Start, encode
+    from outrider.pipeline.messages import Allocated, Connected, Progress, StageSpec, Start, encode
     from outrider.pipeline.stage import Stage
     from outrider.sampling.grammar import Grammars
 
@@ -59,6 +59,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     inbox: queue.SimpleQueue[bytearray] = queue.SimpleQueue()
     Receiver(store, f"from {spec.rank - 1}", inbox.put)
     onward = Sender(store, f"from {spec.rank}")
+    parent.send_bytes(encode(Connected()))
     while True:
         onward.send(stage.relay(inbox.get()))
 

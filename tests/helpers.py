@@ -1,0 +1,29 @@
+"""Shorthands that the tests share."""
+
+import json
+
+from outrider import LLM
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
+
+
+def draft_model(folder, **settings):
+    defaults = {"method": "draft_model", "num_speculative_tokens": 3, "adaptive": False}
+    return defaults | {"model": str(folder)} | settings
+
+
+def cpu_llm(folder, **options):
+    return LLM(folder, **{"device": "cpu", "kv_cache_memory_bytes": 64 << 20} | options)
+
+
+def as_prompts(*token_lists):
+    return [{"prompt_token_ids": tokens} for tokens in token_lists]
+
+
+def complete(llm, tokens, params):
+    return llm.generate(as_prompts(tokens), params)[0].outputs[0]
+
+
+def edit_json(path, remove=(), **changes):
+    content = json.loads(path.read_text()) if path.exists() else {}
+    path.write_text(json.dumps({k: v for k, v in content.items() if k not in remove} | changes))
