@@ -1,5 +1,6 @@
 """The engine's options. Each is defined here once, as a Python keyword and as a flag."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -8,6 +9,7 @@ from outrider.speculative_config import Quantization, SpeculativeConfig
 from outrider.validation import Positive, Settings, doc
 
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
+DEVICE = re.compile(r"auto|cpu|(cuda|npu)(:[0-9]+)?")
 
 # The share of free memory, after the weights are loaded, that the cache may grow into on a CPU.
 CPU_CACHE_SHARE = 0.5
@@ -30,9 +32,13 @@ class EngineOptions(Settings, kw_only=True):
     quantization: Annotated[Quantization | None, doc("Quantise the weights at load.")] = None
     kv_cache_dtype: Annotated[FloatType, doc("auto: 16 bits, unless dtype is float32.")] = "auto"
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], doc("Where the model runs.")] = "auto"
+    device: Annotated[
+        list[str] | str,
+        doc("auto, cpu, cuda, cuda:N, npu or npu:N; or one for each stage, as in cuda,cpu."),
+    ] = "auto"
     backend: Annotated[
-        Literal["auto", "reference", "cpu"], doc("cpu: native kernels. reference: plain PyTorch.")
+        Literal["auto", "reference", "cpu", "cuda"],
+        doc("cpu: native kernels. cuda: Triton kernels. reference: plain PyTorch."),
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -65,17 +71,18 @@ class EngineOptions(Settings, kw_only=True):
         self.dtype = _dtype_name(self.dtype)
         self.kv_cache_dtype = _dtype_name(self.kv_cache_dtype)
         super().__post_init__()
-        partition = self.pipeline_layer_partition
-        if partition is not None and len(partition) != self.num_stages:
-            raise ValueError(
-                f"pipeline_layer_partition has {len(partition)} entries, but "
-                f"pipeline_parallel_size is {self.num_stages}; give one entry for each stage"
-            )
+        self.device = _device_names(self.device)
+        for name, entries in self._per_stage().items():
+            if len(entries) != self.num_stages:
+                raise ValueError(
+                    f"{name} has {len(entries)} entries, but "
+                    f"pipeline_parallel_size is {self.num_stages}; give one entry for each stage"
+                )
         self.speculation()  # a bad config is refused now, not after a download
 
     @property
     def num_stages(self) -> int:
-        return self.pipeline_parallel_size or len(self.pipeline_layer_partition or ()) or 1
+        return self.pipeline_parallel_size or max([1, *map(len, self._per_stage().values())])
 
     def speculation(self) -> SpeculativeConfig | None:
         if self.speculative_config is None:
@@ -83,6 +90,21 @@ class EngineOptions(Settings, kw_only=True):
         implied = {"method": "draft_model"} if "model" in self.speculative_config else {}
         keys = implied | self.speculative_config
         return SpeculativeConfig.from_keywords(keys, "speculative_config key")
+
+    def _per_stage(self) -> dict[str, list[Any]]:
+        given = {"pipeline_layer_partition": self.pipeline_layer_partition, "device": self.device}
+        return {name: value for name, value in given.items() if isinstance(value, list)}
+
+
+def _device_names(device: list[str] | str) -> list[str] | str:
+    """One name for all stages, or a list with one for each."""
+    names = [name.strip() for name in (device.split(",") if isinstance(device, str) else device)]
+    if not (names and all(map(DEVICE.fullmatch, names))):
+        raise ValueError(
+            "device: expected one of 'auto', 'cpu', 'cuda', 'cuda:N', 'npu', 'npu:N', "
+            f"or one of them for each stage (given {device!r:.80})"
+        )
+    return names if len(names) > 1 else names[0]
 
 
 def _dtype_name(dtype: Any) -> Any:

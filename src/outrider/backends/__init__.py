@@ -1,27 +1,87 @@
 """The ops that models are written against, and their implementations."""
 
+import importlib
+import importlib.util
+from collections import Counter
+
 import torch
 
 from outrider.backends.base import Backend
 from outrider.options import EngineOptions
 
+# The kinds of device that each backend runs on. "cuda" on a CPU is Triton's interpreter.
+RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
+
 
 def stage_devices(options: EngineOptions) -> list[str]:
-    """Each stage's torch device. Stages take the GPUs in turn."""
-    if options.device != "cuda":
-        return ["cpu"] * options.num_stages
-    if options.backend == "cpu":
-        raise ValueError("backend 'cpu' cannot run on device 'cuda'; use backend 'auto'")
-    if not torch.cuda.is_available():
-        raise ValueError("device: PyTorch sees no CUDA device; use device 'cpu'")
-    return [f"cuda:{stage % torch.cuda.device_count()}" for stage in range(options.num_stages)]
+    """Each stage's torch device. Stages that name no index take their kind's cards in turn."""
+    names = options.device
+    if isinstance(names, str):
+        names = [names] * options.num_stages
+    turns: Counter[str] = Counter()
+    devices = []
+    for name in names:
+        kind, _, index = (_best_kind(options.backend) if name == "auto" else name).partition(":")
+        if kind not in RUNS_ON.get(options.backend, (kind,)):
+            raise ValueError(
+                f"backend {options.backend!r} cannot run on device {kind!r}; use backend 'auto'"
+            )
+        if _backend_for(options.backend, kind) == "cuda":
+            _require("triton", "backend 'cuda'", "pip install 'outrider[cuda]'")
+        if kind == "cpu":
+            devices.append(kind)
+            continue
+        count = _count_cards(kind)
+        if int(index or 0) >= count:
+            raise ValueError(
+                f"device: there is no {name!r}, as PyTorch sees {count} {kind} devices; "
+                "name one that it sees, or 'cpu'"
+            )
+        devices.append(f"{kind}:{int(index or turns[kind] % count)}")
+        turns[kind] += 1
+    return devices
 
 
 def create_backend(name: str, device: str, threads: int) -> Backend:
-    if name == "reference" or device != "cpu":
-        from outrider.backends.reference.backend import ReferenceBackend
+    kind = device.partition(":")[0]
+    if kind == "npu":
+        _count_cards(kind)  # a stage's own process has yet to load the plugin
+        torch.get_device_module(kind).set_device(device)
+    match _backend_for(name, kind):
+        case "cpu":
+            from outrider.backends.cpu.backend import CpuBackend
 
-        return ReferenceBackend(torch.device(device), threads)
-    from outrider.backends.cpu.backend import CpuBackend
+            return CpuBackend(threads)
+        case "cuda":
+            from outrider.backends.cuda.backend import CudaBackend
 
-    return CpuBackend(threads)
+            return CudaBackend(torch.device(device))
+        case _:
+            from outrider.backends.reference.backend import ReferenceBackend
+
+            return ReferenceBackend(torch.device(device), threads)
+
+
+def _best_kind(backend: str) -> str:
+    """Never the interpreter, which is far too slow to get by accident."""
+    if backend == "cuda" or (backend != "cpu" and torch.cuda.is_available()):
+        return "cuda"
+    return "cpu"
+
+
+def _backend_for(name: str, kind: str) -> str:
+    if name != "auto":
+        return name
+    return "reference" if kind == "npu" else kind
+
+
+def _count_cards(kind: str) -> int:
+    if kind == "npu":
+        _require("torch_npu", "device 'npu'", "install the build that matches PyTorch and CANN")
+        importlib.import_module("torch_npu")  # teaches PyTorch the device
+    return torch.get_device_module(kind).device_count()
+
+
+def _require(package: str, needed_by: str, mend: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ValueError(f"{needed_by} needs {package}: {mend}, or use device 'cpu'")

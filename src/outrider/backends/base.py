@@ -2,8 +2,11 @@
 
 Activations are float32 matrices with a row for each token. Model code may pass them from op to
 op, but never looks inside them, so a backend is free to record the ops instead of running them.
+It may also keep in 16 bits what only ever feeds a product: queries, and the results of `attend`
+and of a gated `linear`.
 """
 
+import gc
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,12 +83,25 @@ class Backend(ABC):
         """What `kv_cache_dtype="auto"` means. Keys need precision more than they need range."""
         return torch.float32 if weights == torch.float32 else torch.float16
 
-    def cache_budget(self, gpu_memory_utilization: float) -> int:
-        """Bytes that caches on this device may take, now that the weights are there."""
+    def cache_budget(
+        self, gpu_memory_utilization: float, largest_step: Callable[[], object] = lambda: None
+    ) -> int:
+        """Bytes that caches on this device may take, now that the weights are there.
+
+        An accelerator runs `largest_step` to see how much the activations need.
+        """
         if self.device.type == "cpu":
             return int(resources.free_memory() * CPU_CACHE_SHARE)
-        free, total = torch.get_device_module(self.device).mem_get_info(self.device)
-        return max(0, free - int(total * (1 - gpu_memory_utilization)))
+        memory = torch.get_device_module(self.device)
+        gc.collect()  # a closed engine's tensors may be waiting for it
+        memory.reset_peak_memory_stats(self.device)
+        largest_step()
+        activations = memory.max_memory_allocated(self.device)
+        activations -= memory.memory_allocated(self.device)
+        memory.empty_cache()
+        free, total = memory.mem_get_info(self.device)
+        # Twice, because captured steps and the others draw on separate pools.
+        return max(0, free - 2 * activations - int(total * (1 - gpu_memory_utilization)))
 
     def capture(self, forward: Forward, full: Batch) -> Forward:
         """A faster `forward` for any cut of `full`. Its result lasts until its next call."""

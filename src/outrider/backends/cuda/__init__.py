@@ -1,0 +1,1 @@
+"""The CUDA backend: portable Triton kernels, cuBLAS for large products, and graphs."""

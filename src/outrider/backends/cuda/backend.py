@@ -1,0 +1,97 @@
+"""Hands each op to its kernel. On the device "cpu", Triton's interpreter runs them."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outrider.backends.base import Backend, Forward, Norm, Quantized
+from outrider.backends.cuda import attention, linear, rope, rows, sampling, weights
+from outrider.backends.cuda.graphs import Graphs, Recorder
+from outrider.backends.cuda.weights import Matrix
+from outrider.backends.reference.quantize import quantize
+from outrider.batch import Batch
+
+QUANTIZED_ROWS_AT_A_TIME = 4096  # bounds the float32 temporaries
+
+
+class CudaBackend(Backend):
+    """A cache is [slots, key or value, heads, head size]."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._recorder: Recorder | None = None
+        self._programs = 1  # how many it takes to fill the device
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            if gpu.major < 8:
+                raise ValueError(
+                    f"backend 'cuda' needs compute capability 8.0, but {gpu.name} has "
+                    f"{gpu.major}.{gpu.minor}; use backend 'reference'"
+                )
+            self._recorder = Recorder(device)
+            self._programs = 2 * gpu.multi_processor_count
+
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        pieces = weight.split(QUANTIZED_ROWS_AT_A_TIME)
+        parts = [quantize(piece.to(self.device), bits) for piece in pieces]
+        codes, scales = [part.codes for part in parts], [part.scales for part in parts]
+        return Quantized(torch.cat(codes), torch.cat(scales), bits, weight.shape[1])
+
+    def pack(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+    ) -> Matrix:
+        return weights.pack(weight, bias, gated, self.device)
+
+    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(slots, 2, heads, head_size, dtype=dtype, device=self.device)
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """Attention computes in the cache's type, and its result goes straight into a product."""
+        return weights
+
+    def capture(self, forward: Forward, full: Batch) -> Forward:
+        return Graphs(forward, full, self._recorder)
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        if table.bits:
+            return weights.dequantize(table, torch.float32, tokens)
+        return rows.gather(table.values, tokens)
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return rows.gather(x, indices)
+
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        widths = [x.shape[1] for x, _ in parts]
+        out = torch.empty(len(parts[0][0]), sum(widths), dtype=torch.float32, device=self.device)
+        for (x, norm), columns in zip(parts, out.split(widths, dim=1)):
+            rows.place(x, columns, norm)
+        return out
+
+    def linear(
+        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return linear.linear(rows.as_operand(x, norm, weight.operand_dtype), weight, residual)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        query_norm: Norm | None = None,
+        key_norm: Norm | None = None,
+    ) -> Tensor:
+        return rope.rotate_and_store(qkv, rotations, cache, batch, query_norm, key_norm)
+
+    def attend(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None = None
+    ) -> Tensor:
+        queries = rows.as_operand(queries, None, cache.dtype)
+        return attention.attend(queries, cache, batch, scale, window, self._programs)
+
+    def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
+        return sampling.sample(logits, draws)
+
+    def log_sum_exp(self, logits: Tensor) -> Tensor:
+        return sampling.log_sum_exp(logits)

@@ -1,0 +1,79 @@
+"""A forward pass as one CUDA graph for each padded size."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from outrider.backends.base import Forward
+from outrider.backends.cuda.padding import Size, ladder, pad
+from outrider.batch import Batch, Bundle
+
+Replay = Callable[[], None]
+
+
+class Graphs:
+    """Steps that are too long for the ladder run op by op.
+
+    Results are copied out of the graphs, so these keep no memory between replays and can all share
+    one pool. With no GPU there is nothing to record, and a replay runs the padded step afresh.
+    """
+
+    def __init__(self, forward: Forward, full: Batch, recorder: "Recorder | None") -> None:
+        self._forward = forward
+        self._full = full
+        sizes = ladder(Size.of(full))
+        top = sizes[-1]
+        pad(full, Size(0, 0, 0), top)  # so the passes below write to no cache
+        # One token and no outputs: what comes back with a row has a row for each token.
+        probe = forward(full.cut(1, 1, 0))
+        self._per_token = {name for name, rows in probe.items() if len(rows)}
+        self._results = {
+            name: rows.new_empty(self._rows(name, top), rows.shape[1])
+            for name, rows in probe.items()
+        }
+        self._replays: dict[Size, Replay] = {}
+        for size in reversed(sizes):  # the smaller ones fit in the memory that the largest took
+            step = functools.partial(_run_into, self._results, forward, full.cut(*size))
+            self._replays[size] = recorder.record(step) if recorder else step
+        self._sizes = sizes
+
+    def __call__(self, batch: Batch) -> Bundle:
+        real = Size.of(batch)
+        padded = next((size for size in self._sizes if size.holds(real)), None)
+        if padded is None:
+            return self._forward(batch)
+        pad(self._full, real, padded)
+        self._replays[padded]()
+        return {name: rows[: self._rows(name, real)] for name, rows in self._results.items()}
+
+    def _rows(self, name: str, size: Size) -> int:
+        return size.tokens if name in self._per_token else size.outputs
+
+
+class Recorder:
+    """Records all of one backend's graphs, which never run at the same time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool dies with its last graph
+
+    def record(self, step: Replay) -> Replay:
+        graph, device = torch.cuda.CUDAGraph(), self._stream.device
+        torch.cuda.synchronize(device)
+        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+            step()  # compiles kernels and sets up cuBLAS, which a capture cannot
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        torch.cuda.synchronize(device)
+        self._graphs.append(graph)
+        return graph.replay
+
+
+def _run_into(results: Bundle, forward: Forward, batch: Batch) -> None:
+    for name, rows in forward(batch).items():
+        results[name][: len(rows)].copy_(rows)

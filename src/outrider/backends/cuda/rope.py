@@ -1,0 +1,88 @@
+"""Head norms, RoPE and the cache write, in one pass over the fused projection."""
+
+# ruff: noqa: ANN001, ANN202
+# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.backends.base import Norm
+from outrider.backends.cuda.launch import launch
+from outrider.backends.cuda.rows import inverse_rms
+from outrider.batch import Batch
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    rotations: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+) -> Tensor:
+    """Returns the queries in the cache's type. A token with a negative slot is not stored."""
+    _, _, kv_heads, size = cache.shape
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    queries = cache.new_empty(len(qkv), heads * size)
+    launch(
+        _rotate_and_store,
+        (len(qkv), 2),
+        *(qkv, rotations, batch.positions, batch.slots, queries, cache),
+        *(query_norm or (None, 0.0)),
+        *(key_norm or (None, 0.0)),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        PAIRS=rotations.shape[1] // 2,
+        LIMIT=torch.finfo(cache.dtype).max,
+        num_warps=8,
+    )
+    return queries
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv, rotations, positions, slots, queries, cache,
+    query_gains, query_epsilon, key_gains, key_epsilon,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    LIMIT: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    QUERIES: tl.constexpr = HEADS * SIZE
+    KEYS: tl.constexpr = KV_HEADS * SIZE
+    source = qkv + token * (QUERIES + 2 * KEYS)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
+    slot = tl.load(slots + token).to(tl.int64)
+    if tl.program_id(1) == 0:
+        out = queries + token * QUERIES
+        _move_heads(source, out, rotation, query_gains, query_epsilon, HEADS, SIZE, PAIRS, LIMIT)
+    elif slot >= 0:
+        keys, row = source + QUERIES, cache + slot * (2 * KEYS)
+        _move_heads(keys, row, rotation, key_gains, key_epsilon, KV_HEADS, SIZE, PAIRS, LIMIT)
+        _move_heads(keys + KEYS, row + KEYS, rotation, None, 0.0, KV_HEADS, SIZE, 0, LIMIT)
+
+
+@triton.jit
+def _move_heads(
+    source, out, rotation, gains, epsilon,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
+    """Dimension i turns with dimension i + PAIRS. Those past 2 * PAIRS stay as they are."""
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    inside = (heads < HEADS) & (dims < SIZE)
+    x = tl.load(source + heads * SIZE + dims, inside, 0.0).to(tl.float32)
+    if gains is not None:
+        shrink = inverse_rms(x, epsilon, SIZE)
+        x = x * shrink * tl.load(gains + dims, dims < SIZE, 0.0)
+    if PAIRS > 0:
+        turns, partners = dims < 2 * PAIRS, (dims + PAIRS) % (2 * PAIRS)
+        partner = tl.load(source + heads * SIZE + partners, inside, 0.0).to(tl.float32)
+        if gains is not None:
+            partner = partner * shrink * tl.load(gains + partners)
+        cos = tl.load(rotation + dims % PAIRS, turns, 1.0)
+        sin = tl.load(rotation + PAIRS + dims % PAIRS, turns, 0.0)
+        x = x * cos + partner * tl.where(dims < PAIRS, -sin, sin)
+    tl.store(out + heads * SIZE + dims, tl.minimum(tl.maximum(x, -LIMIT), LIMIT), inside)

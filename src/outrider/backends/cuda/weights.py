@@ -1,0 +1,120 @@
+"""Weights as the kernels read them.
+
+A matrix is row-major, [outputs, inputs]. A gated one alternates gate and up rows, so that a tile
+of the product holds both factors of its SwiGLU. int4 codes go two to a byte, low nibble first.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.backends.base import Quantized
+from outrider.backends.cuda.launch import launch
+
+
+@dataclass(frozen=True)
+class Matrix:
+    values: Tensor  # floats, or uint8 codes
+    scales: Tensor | None
+    bias: Tensor | None
+    gated: bool
+    inputs: int
+    bits: int = 0  # of a code
+    group_size: int = 0
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        """What both sides of a product with this matrix are rounded to."""
+        return torch.bfloat16 if self.bits else self.values.dtype
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """The constants of `load_tile`."""
+        return {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
+
+
+def pack(
+    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, device: torch.device
+) -> Matrix:
+    def arrange(rows: Tensor) -> Tensor:
+        rows = rows.to(device, copy=True, memory_format=torch.contiguous_format)
+        return torch.stack(rows.chunk(2), dim=1).flatten(0, 1) if gated else rows
+
+    bias = None if bias is None else arrange(bias)
+    if isinstance(weight, Tensor):
+        return Matrix(arrange(weight), None, bias, gated, weight.shape[1])
+    codes = weight.codes
+    if weight.bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    layout = (weight.inputs, weight.bits, weight.group_size)
+    return Matrix(arrange(codes), arrange(weight.scales), bias, gated, *layout)
+
+
+def dequantize(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
+    """Some rows of a quantised matrix, or all of them."""
+    rows = len(matrix.values if indices is None else indices)
+    out = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)
+    tile_rows, tile_columns = 16, 256
+    launch(
+        _dequantize,
+        (triton.cdiv(rows, tile_rows), triton.cdiv(matrix.inputs, tile_columns)),
+        *(matrix.values, matrix.scales, indices, out, rows),
+        **matrix.layout,
+        ROWS=tile_rows,
+        COLUMNS=tile_columns,
+    )
+    return out
+
+
+@triton.jit
+def load_tile(
+    values, scales, rows, start,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The weights of `rows` from column `start` on, with zeros past the end of a row."""
+    if BITS == 0:
+        tile = _load_columns(values, rows, start, INPUTS, COLUMNS)
+    else:
+        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        PER_BYTE: tl.constexpr = 8 // BITS
+        ROW_BYTES: tl.constexpr = GROUPS * GROUP // PER_BYTE
+        codes = _load_columns(values, rows, start // PER_BYTE, ROW_BYTES, COLUMNS // PER_BYTE)
+        codes = codes.to(tl.int32)
+        if BITS == 4:
+            codes = tl.interleave(codes & 15, codes >> 4)
+        # As the mantissa of 2^23, a code is a float already; converting is several times slower.
+        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 2 ** (BITS - 1))
+        steps = _load_columns(scales, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
+        grouped = tl.reshape(levels, (rows.shape[0], COLUMNS // GROUP, GROUP))
+        tile = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (rows.shape[0], COLUMNS))
+    return tile
+
+
+@triton.jit
+def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    addresses = matrix + rows.to(tl.int64)[:, None] * WIDTH + columns
+    return tl.load(addresses) if WIDTH % COLUMNS == 0 else tl.load(addresses, columns < WIDTH, 0.0)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _dequantize(
+    values, scales, indices, out, num_rows,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(1) * COLUMNS
+    taken = tl.minimum(rows, num_rows - 1)
+    if indices is not None:
+        taken = tl.load(indices + taken)
+    tile = load_tile(values, scales, taken, start, INPUTS, BITS, GROUP, COLUMNS)
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows[:, None] < num_rows) & (columns < INPUTS)
+    tl.store(out + rows[:, None] * INPUTS + columns, tile, inside)
