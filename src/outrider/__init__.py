@@ -7,10 +7,12 @@ from outrider.outputs import CompletionOutput, Logprob, RequestOutput, Stats
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from outrider.engine.async_llm import AsyncLLM
     from outrider.engine.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "Logprob",
     "RequestOutput",
@@ -27,4 +29,8 @@ def __getattr__(name: str) -> Any:
         from outrider.engine.llm import LLM
 
         return LLM
+    if name == "AsyncLLM":
+        from outrider.engine.async_llm import AsyncLLM
+
+        return AsyncLLM
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,6 +29,15 @@ class CompletionOutput:
     logprobs: list[TokenLogprobs] | None
     cumulative_logprob: float | None
 
+    def extend(self, later: "CompletionOutput") -> None:
+        """Adds the next piece of a streamed completion to this one."""
+        self.text += later.text
+        self.token_ids += later.token_ids
+        if self.logprobs is not None:
+            self.logprobs += later.logprobs or []
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.cumulative_logprob = later.cumulative_logprob
+
 
 @dataclass
 class RequestOutput:

@@ -7,6 +7,7 @@ import typer
 
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
+from outrider.cli.serve import serve
 from outrider.errors import StageError
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(chat)
+app.command()(serve)
 
 
 def main() -> None:

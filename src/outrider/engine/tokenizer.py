@@ -1,11 +1,11 @@
 """The model's tokenizer and chat template."""
 
 import functools
+import re
+import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import jinja2
 
 from outrider.checkpoint.repository import Repository
 from outrider.engine.text import Decode
@@ -14,6 +14,9 @@ from outrider.sampling.grammar import Grammars, Vocabulary
 Message = Mapping[str, Any]
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+# Put inside a special token that a message spells out. The text is tokenized in pieces between
+# seams, so such a token stays text, and cannot end a turn or forge one.
+SEAM = secrets.token_hex(16)
 
 
 class Encoded(NamedTuple):
@@ -40,6 +43,10 @@ class Tokenizer:
             )
         except Exception as error:  # the Rust parser raises the base class
             raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
+        added = self.library.added_tokens_decoder.values()
+        self.special_tokens = {token.content for token in added if token.special}
+        spellings = "|".join(re.escape(text) for text in self.special_tokens if len(text) > 1)
+        self._start_of_special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
 
     @property
     def eos_ids(self) -> set[int]:
@@ -69,17 +76,29 @@ class Tokenizer:
         )
 
     def encode_chat(self, messages: Sequence[Message], **variables: Any) -> Encoded:
+        return self.encode_rendered(self.render_chat(messages, **variables))
+
+    def render_chat(self, messages: Sequence[Message], **variables: Any) -> str:
+        """The conversation as text for `encode_rendered`."""
         if not (self.library.chat_template or variables.get("chat_template")):
             raise ValueError(f"{self.name} has no chat template; give it raw prompts (--raw)")
         if isinstance(messages, str | Mapping) or not messages:
             raise ValueError("messages: expected a list of at least one message")
         variables.setdefault("add_generation_prompt", True)
         plain = [_with_plain_content(message) for message in messages]
+        for message in plain:
+            if message["role"] != "assistant":  # the model's own markers have to come back as such
+                message["content"] = self._start_of_special.sub(rf"\g<0>{SEAM}", message["content"])
         try:
-            text = self.library.apply_chat_template(plain, tokenize=False, **variables)
-        except jinja2.TemplateError as error:
+            return self.library.apply_chat_template(plain, tokenize=False, **variables)
+        except Exception as error:  # a template is a program, and fails in any way it likes
             raise ValueError(f"messages: the chat template refuses them: {error}") from None
-        return Encoded(text, self.encode(text, add_special_tokens=False))  # the template has them
+
+    def encode_rendered(self, text: str) -> Encoded:
+        pieces = text.split(SEAM)
+        # The template has written the special tokens already.
+        ids = [token for piece in pieces for token in self.encode(piece, add_special_tokens=False)]
+        return Encoded("".join(pieces), ids)
 
     def check_same_ids(self, draft: "Tokenizer") -> None:
         """Either may have extra ids at the end, but a shared id has to mean the same to both."""

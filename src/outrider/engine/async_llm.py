@@ -1,0 +1,102 @@
+"""The Python interface for asyncio programs."""
+
+import asyncio
+import copy
+import os
+import weakref
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, Self
+
+from outrider.engine.engine import Engine
+from outrider.engine.llm import Prompt
+from outrider.engine.step_loop import StepLoop
+from outrider.engine.tokenizer import Encoded, Message
+from outrider.options import EngineOptions
+from outrider.outputs import RequestOutput, Stats
+from outrider.sampling_params import SamplingParams
+
+
+class AsyncLLM:
+    """A loaded model that streams. It takes the options of `LLM`, and batches concurrent calls."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        engine = Engine(EngineOptions.from_keywords({"model": model, **options}, "option"))
+        self._stats = engine.scheduler.stats
+        self._open_steps: StepLoop | None = StepLoop(engine)
+        self._close = weakref.finalize(self, self._steps.close)
+
+    def generate(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Continues one prompt. Each result holds the choices that grew, with only what is new.
+
+        Closing the generator, or cancelling its reader, aborts the request.
+        """
+        return self._stream(lambda engine: engine.encode(prompt), sampling_params)
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        sampling_params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Replies to one conversation, in the manner of `generate`."""
+        variables = {"chat_template": chat_template, "tools": tools, **(chat_template_kwargs or {})}
+        return self._stream(
+            lambda engine: engine.require_tokenizer("chat").encode_chat(messages, **variables),
+            sampling_params,
+        )
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return self._steps.engine.generation.sampling_params()
+
+    def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._steps.engine.require_tokenizer("get_tokenizer").library
+
+    def check_health(self) -> None:
+        """Raises StageError if a stage has died."""
+        self._steps.check_health()
+
+    def stats(self) -> Stats:
+        return copy.deepcopy(self._stats)
+
+    def close(self) -> None:
+        """Ends open streams with an error, stops the stages and frees the memory."""
+        self._close()
+        self._open_steps = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    @property
+    def _steps(self) -> StepLoop:
+        if self._open_steps is None:
+            raise RuntimeError("this AsyncLLM has been closed")
+        return self._open_steps
+
+    async def _stream(
+        self, encode: Callable[[Engine], Encoded], params: SamplingParams | None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        steps, engine = self._steps, self._steps.engine
+        if not isinstance(params := params or self.get_default_sampling_params(), SamplingParams):
+            raise ValueError("sampling_params: expected a SamplingParams")
+        # A long prompt or a large schema would stall the event loop.
+        prompt = await asyncio.to_thread(encode, engine)
+        requests = await asyncio.to_thread(engine.make_requests, prompt.token_ids, params)
+        first, scores = requests[0], None
+        with steps.stream(requests) as stream:
+            async for deltas in stream:
+                if scores is None and params.prompt_logprobs is not None:
+                    engine.name_tokens(first.prompt_logprobs)
+                    scores = [None, *first.prompt_logprobs]
+                engine.name_tokens(entries for each in deltas for entries in each.logprobs or ())
+                cached = first.num_cached_tokens or 0
+                yield RequestOutput(prompt.text, prompt.token_ids, scores, cached, deltas)

@@ -1,0 +1,163 @@
+"""The routes, and what stands in front of them."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from outrider.engine.engine import Engine
+from outrider.engine.step_loop import StepLoop
+from outrider.errors import StageError
+from outrider.server import tokenization
+from outrider.server.chat import ChatReply
+from outrider.server.completions import CompletionReply
+from outrider.server.errors import ApiError
+from outrider.server.metrics import Metrics
+from outrider.server.model import ServedModel
+from outrider.server.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    GenerationBody,
+    Json,
+    ResponsesBody,
+    parse,
+    read_fields,
+)
+from outrider.server.reply import Reply
+from outrider.server.responses import ResponsesReply
+from outrider.server.settings import MAX_BODY_BYTES, ServerSettings
+from outrider.server.transport import Generation, error_response, json_response
+
+AnyBody = TypeVar("AnyBody", bound=GenerationBody)
+
+
+class Api:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self._settings = settings
+        self._model = ServedModel(engine, settings)
+        self._metrics = Metrics(engine, self._model.names[0])
+        self._most_unfinished = engine.capacity.seats + settings.max_waiting_requests
+        self.steps = StepLoop(engine, self._metrics.observe)
+
+    def app(self) -> FastAPI:
+        keyed = APIRouter(dependencies=[Depends(self._check_key)])
+        keyed.post("/v1/chat/completions")(self.chat)
+        keyed.post("/v1/completions")(self.completions)
+        keyed.post("/v1/responses")(self.responses)
+        keyed.get("/v1/models")(self.models)
+        keyed.get("/v1/models/{name:path}")(self.model)
+        keyed.post("/tokenize")(self.tokenize)
+        keyed.post("/detokenize")(self.detokenize)
+        keyed.get("/tokenizer_info")(self.tokenizer_info)
+
+        app = FastAPI(openapi_url=None)
+        app.include_router(keyed)
+        app.get("/health")(self.health)  # probes and scrapers carry no key
+        app.get("/metrics")(self.metrics)
+        for kind in (ApiError, ValueError, StageError, HTTPException, Exception):
+            app.add_exception_handler(kind, _explain)
+        if origins := self._settings.allowed_origins:
+            app.add_middleware(
+                CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+            )
+        return app
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody, ChatReply)
+
+    async def completions(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody, CompletionReply)
+
+    async def responses(self, request: Request) -> Response:
+        return await self._generate(request, ResponsesBody, ResponsesReply)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [*map(self._card, self._model.names)]})
+
+    async def model(self, name: str) -> Response:
+        return json_response(self._card(self._model.name_for(Body(model=name))))
+
+    async def tokenize(self, request: Request) -> Response:
+        return await self._answer(request, tokenization.tokenize)
+
+    async def detokenize(self, request: Request) -> Response:
+        return await self._answer(request, tokenization.detokenize)
+
+    async def tokenizer_info(self) -> Response:
+        return json_response(tokenization.tokenizer_info(self._model))
+
+    async def health(self) -> Response:
+        self.steps.check_health()
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _generate(
+        self,
+        request: Request,
+        kind: type[AnyBody],
+        prepare: Callable[[ServedModel, AnyBody], Reply],
+    ) -> Response:
+        arrived_at = time.monotonic()
+        body = parse(await _fields(request), kind)
+        self._check_room()
+        reply = await asyncio.to_thread(prepare, self._model, body)
+        self._check_room()  # others may have come in meanwhile
+        return Generation(self.steps, reply, body.stream, arrived_at)
+
+    async def _answer(
+        self, request: Request, work: Callable[[ServedModel, Json], Json]
+    ) -> Response:
+        return json_response(await asyncio.to_thread(work, self._model, await _fields(request)))
+
+    def _check_room(self) -> None:
+        self.steps.check_health()
+        if self.steps.num_unfinished >= self._most_unfinished:
+            message = f"the queue is full, with {self.steps.num_unfinished} unfinished; retry later"
+            raise ApiError(429, message, "queue_full")
+
+    async def _check_key(self, request: Request) -> None:
+        if not (keys := self._settings.api_keys):
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
+        if scheme.lower() != "bearer" or not any(matches):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, "invalid_api_key")
+
+    def _card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._model.created,
+            "owned_by": "outrider",
+            "max_model_len": self._model.context,
+        }
+
+
+async def _fields(request: Request) -> Json:
+    too_large = ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    raw = bytearray()
+    try:
+        async for piece in request.stream():
+            raw += piece
+            if len(raw) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ValueError("the request body was cut short") from None
+    return read_fields(bytes(raw))
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    return error_response(ApiError.of(error))

@@ -1,0 +1,105 @@
+"""The engine as the endpoints see it: a named model that turns bodies into requests."""
+
+import json
+import time
+
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+from outrider.engine.tokenizer import Tokenizer
+from outrider.sampling.grammar import to_lark
+from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.server.dialect import Dialect
+from outrider.server.errors import ApiError
+from outrider.server.logprobs import Spelling
+from outrider.server.protocol import Body, GenerationBody, Json
+from outrider.server.settings import MAX_GRAMMAR_LENGTH, ServerSettings
+from outrider.validation import checked
+
+SAMPLING_FIELDS = {*GenerationBody.__struct_fields__} & {*SamplingParams.__struct_fields__}
+
+
+class ServedModel:
+    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
+        self.engine = engine
+        self.names = settings.served_model_names or [engine.options.model]
+        self.created = int(time.time())
+        self.context = engine.capacity.context
+        self.spelling = Spelling(engine)
+        self._dialect = Dialect(engine, settings) if engine.tokenizer else None
+        vocabulary = engine.tokenizer.library.get_vocab() if engine.tokenizer else ()
+        self._longest_token = max(map(len, vocabulary), default=1)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.require_tokenizer("text")
+
+    @property
+    def dialect(self) -> Dialect:
+        self.engine.require_tokenizer("chat")
+        assert self._dialect is not None
+        return self._dialect
+
+    def name_for(self, body: Body) -> str:
+        if body.model and body.model not in self.names:
+            served = ", ".join(map(repr, self.names))
+            message = f"model: {body.model!r:.100} is not served here; ask for {served}"
+            raise ApiError(404, message, "model_not_found")
+        return body.model or self.names[0]
+
+    def check_length(self, field: str, text: str, body: GenerationBody) -> None:
+        """Refuses text that cannot fit, without the seconds that tokenizing it would take."""
+        if len(text) > self.context * self._longest_token and not body.truncate_prompt_tokens:
+            raise self._too_long(field, f"{len(text)} characters")
+
+    def sampling_params(self, body: GenerationBody, **own: object) -> SamplingParams:
+        """The endpoint's `own` values, or else the body's, or else the model's."""
+        given = {name: getattr(body, name) for name in SAMPLING_FIELDS}
+        given = {name: value for name, value in given.items() if value is not None}
+        return self.engine.generation.sampling_params().replace(**given | own)
+
+    def requests(
+        self, field: str, prompt: list[int], params: SamplingParams, body: GenerationBody
+    ) -> list[Request]:
+        prompt = prompt[-(body.truncate_prompt_tokens or len(prompt)) :]
+        if len(prompt) >= self.context:
+            raise self._too_long(field, f"{len(prompt)} tokens")
+        return self.engine.make_requests(prompt, params)
+
+    def _too_long(self, field: str, size: str) -> ApiError:
+        # Agents look for this code, or for the first words, to know that they should compact.
+        message = (
+            f"{field}: this model's maximum context length is {self.context} tokens, and "
+            f"{size} leave no room for a reply; shorten the {field}"
+        )
+        return ApiError(400, message, "context_length_exceeded")
+
+
+def answer_grammar(body: GenerationBody) -> tuple[str, str | None]:
+    """The field that gives the answer's form, and that form in Lark."""
+    forms: Json = {
+        f"guided_{kind}": {kind: value}
+        for kind in ("json", "regex", "choice", "grammar")
+        if (value := getattr(body, f"guided_{kind}")) is not None
+    }
+    if body.structured_outputs is not None:
+        forms["structured_outputs"] = body.structured_outputs
+    if (wanted := body.response_format) and wanted.type == "json_object":
+        forms["response_format"] = {"json_object": True}
+    elif wanted and wanted.type == "json_schema":
+        if wanted.json_schema is None:
+            raise ValueError("response_format.json_schema: this field is required")
+        forms["response_format"] = {"json": wanted.json_schema.schema}
+    if not forms:
+        return "structured_outputs", None
+    (field, form), *others = forms.items()
+    if others:
+        raise ValueError(f"{field}: it cannot be combined with {others[0][0]}; remove one")
+    check_grammar_size(field, form)
+    return field, to_lark(checked(field, form, StructuredOutputsParams))
+
+
+def check_grammar_size(field: str, form: object) -> None:
+    if (size := len(json.dumps(form))) > MAX_GRAMMAR_LENGTH:
+        raise ValueError(
+            f"{field}: its {size} characters are over the limit of {MAX_GRAMMAR_LENGTH}"
+        )

@@ -1,0 +1,131 @@
+"""Runs a reply's requests, and sends it whole or as server-sent events."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from outrider.engine.step_loop import StepLoop, Stream
+from outrider.errors import StageError
+from outrider.outputs import CompletionOutput
+from outrider.server.errors import ApiError
+from outrider.server.reply import Event, Reply
+
+# Comments keep proxies and Node waiting, and leave benchmarks honest. LangChain gives up after two
+# minutes without a real event, so every fourth silence is broken by an empty one.
+SILENCE_SECONDS = 15.0
+SILENCES_PER_HEARTBEAT = 4
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    hints = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    return json_response(error.body(), error.status, hints.get(error.status))
+
+
+class Generation(Response):
+    """The requests live as long as this call does: if the client goes, they are aborted."""
+
+    def __init__(self, steps: StepLoop, reply: Reply, streamed: bool, arrived_at: float) -> None:
+        super().__init__()
+        self._steps, self._reply = steps, reply
+        self._streamed, self._arrived_at = streamed, arrived_at
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._steps.stream(self._reply.requests, self._arrived_at) as stream:
+            sending = asyncio.create_task(
+                self._send_events(stream, send)
+                if self._streamed
+                else self._send_whole(stream, scope, receive, send)
+            )
+            hung_up = asyncio.create_task(_disconnection(receive))
+            try:
+                await asyncio.wait([sending, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                if sending.done():
+                    sending.result()
+            finally:
+                sending.cancel()
+                hung_up.cancel()
+
+    async def _send_whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
+        outputs = _without_errors(await stream.read_all())
+        # Naming the tokens of many scored prompts takes long enough to stall other streams.
+        content = await asyncio.to_thread(self._reply.whole, outputs)
+        await json_response(content)(scope, receive, send)
+
+    async def _send_events(self, stream: Stream, send: Send) -> None:
+        async def write(data: bytes, more: bool = True) -> None:
+            if data or not more:
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        reply, silences = self._reply, 0
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await write(_encode(reply.opening()))
+        deadline = time.monotonic() + SILENCE_SECONDS
+        try:
+            while not stream.finished:
+                data = _encode(
+                    event
+                    for delta in _without_errors(await _read_until(stream, deadline))
+                    for event in reply.events(delta)
+                )
+                if data:
+                    silences = 0
+                elif time.monotonic() < deadline:  # the parser is holding text back
+                    continue
+                elif (silences := silences + 1) % SILENCES_PER_HEARTBEAT:
+                    data = b": keep-alive\n\n"
+                else:
+                    data = _encode([reply.heartbeat()])
+                await write(data)
+                deadline = time.monotonic() + SILENCE_SECONDS
+        except (StageError, ApiError) as error:
+            await write(_encode(reply.failure(ApiError.of(error))), more=False)
+        else:
+            await write(_encode(reply.closing()), more=False)
+
+
+async def _read_until(stream: Stream, deadline: float) -> list[CompletionOutput]:
+    try:
+        async with asyncio.timeout(deadline - time.monotonic()):
+            return await stream.read()
+    except TimeoutError:
+        return []
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _without_errors(outputs: list[CompletionOutput]) -> list[CompletionOutput]:
+    for output in outputs:
+        if output.finish_reason == "error":  # its grammar's doing, so the client's to mend
+            raise ApiError(400, str(output.stop_reason))
+    return outputs
+
+
+def _encode(events: Iterable[Event]) -> bytes:
+    return b"".join(map(_frame, events))
+
+
+def _frame(event: Event) -> bytes:
+    if isinstance(event, str):
+        return f"data: {event}\n\n".encode()
+    name = f"event: {event['type']}\n".encode() if "type" in event else b""
+    return b"%sdata: %s\n\n" % (name, msgspec.json.encode(event))
