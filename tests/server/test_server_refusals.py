@@ -123,6 +123,11 @@ def test_without_a_template_only_chat_is_refused(start_server, tmp_path):
     assert server.call(TEXT, VALID[TEXT])[0] == 200
 
 
+def test_a_broken_template_stops_the_start(start_server, llama):
+    with pytest.raises(ValueError, match="--chat-template"):
+        start_server(llama, chat_template="{% for m in messages %}")
+
+
 def test_without_a_tokenizer_token_ids_work(start_server, llama):
     server = start_server(llama, {"skip_tokenizer_init": True})
     assert [server.call(path, body)[0] for path, body in VALID.items()] == [400] * 3

@@ -1,5 +1,7 @@
 """Tools, reasoning and structured output, through chat and through /v1/responses."""
 
+import json
+import re
 from typing import Literal
 
 import pydantic
@@ -8,8 +10,7 @@ import tiny_models
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from outrider.server.dialect import MARKER
-from outrider.server.tool_formats import TOOL_FORMATS
+from outrider.server.tool_formats import MARKER, TOOL_FORMATS
 
 
 class Weather(pydantic.BaseModel, extra="forbid"):
@@ -118,6 +119,19 @@ def test_a_schema_binds_only_the_answer(start_server, tmp_path, single_tokens):
         assert Weather.model_validate_json(choice.message.content)
     else:  # a random model never spells out the end of its thought
         assert (choice.message.content, choice.finish_reason) == (None, "length")
+
+
+def test_a_forced_call_invents_no_arguments(client):
+    open_ended = {"name": "lamp", "parameters": {"properties": {"on": {"type": "boolean"}}}}
+    tool = {"type": "function", "function": open_ended}
+    for seed in range(4):
+        _, [(_, arguments)] = both_ways(client, tools=[tool], tool_choice=tool, seed=seed)
+        assert json.loads(arguments).keys() <= {"on"}
+
+
+def test_gbnf_works_in_chat(client):
+    choice, _ = both_ways(client, extra_body={"guided_grammar": 'root ::= "{" [a-c]{2} "}"'})
+    assert re.fullmatch(r"\{[a-c]{2}\}", choice.message.content)
 
 
 def test_the_sdk_parses_structured_output(client, accepts_drafts):

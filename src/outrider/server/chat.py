@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from outrider.engine.request import Request
 from outrider.outputs import CompletionOutput
-from outrider.server.dialect import forced_functions
 from outrider.server.model import ServedModel, answer_grammar, check_grammar_size
 from outrider.server.protocol import ChatBody, Json
 from outrider.server.reply import ChoicesReply, blaming, new_id
+from outrider.server.reply_grammar import forced_functions
 from outrider.server.reply_parser import Expectation, Part, ReplyParser
 
 
@@ -18,11 +18,8 @@ def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Ex
     model.check_length("messages", prompt, body)
     expected = dialect.expectation(body, prompt)
     field, answer = answer_grammar(body)
-    if forced_functions(body):
-        field = "tools"
-    elif answer and expected.tool_format:
-        field += " (or tools)"
-    if (grammar := dialect.grammar(body, expected.thinking, answer)) and expected.tool_format:
+    if (grammar := model.reply_grammar.write(body, expected, answer)) and expected.tool_format:
+        field = "tools" if forced_functions(body) else f"{field} (or tools)"
         check_grammar_size("tools", [tool.function.parameters for tool in body.tools or ()])
     limits = (body.max_completion_tokens, body.max_tokens, model.engine.generation.max_new_tokens)
     params = model.sampling_params(

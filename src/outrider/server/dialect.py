@@ -7,20 +7,16 @@ from typing import Any
 
 import msgspec
 
-from outrider.engine.engine import Engine
-from outrider.sampling.grammar import lark_json, lark_text
-from outrider.server.protocol import ChatBody, Function, Json, Message, Tool, plain_text
+from outrider.engine.tokenizer import Tokenizer
+from outrider.server.protocol import ChatBody, Json, Message, Tool, plain_text
 from outrider.server.reply_parser import Expectation, Thinking
 from outrider.server.settings import ServerSettings
-from outrider.server.tool_formats import END_THINK, THINK, TOOL_FORMATS, format_of_template
-
-MARKER = re.compile(r"(<[^<>]+>)")
-NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+from outrider.server.tool_formats import END_THINK, MARKER, THINK, TOOL_FORMATS, format_of_template
 
 
 class Dialect:
-    def __init__(self, engine: Engine, settings: ServerSettings) -> None:
-        self._tokenizer = engine.require_tokenizer("chat")
+    def __init__(self, tokenizer: Tokenizer, settings: ServerSettings) -> None:
+        self._tokenizer = tokenizer
         library = self._tokenizer.library
         self.template = settings.chat_template or library.chat_template
         source = (
@@ -38,12 +34,8 @@ class Dialect:
             "messages",
             *inspect.signature(library.apply_chat_template).parameters,
         }
-        # In a grammar, a token that llguidance takes for special has to be named by its id.
-        self._marker_ids = {
-            text: token
-            for text, token in library.get_added_vocab().items()
-            if engine.grammars and engine.grammars.tokenizer.is_special_token(token)
-        }
+        if settings.chat_template:
+            self._try_template()
 
     def render(self, body: ChatBody) -> str:
         if not self.template:
@@ -53,7 +45,7 @@ class Dialect:
             )
         if reserved := self._reserved_variables & body.chat_template_kwargs.keys():
             raise ValueError(f"chat_template_kwargs: {min(reserved)!r} is not a template variable")
-        tools = [_without_nulls(tool) for tool in _offered(body)]
+        tools = [_without_nulls(tool) for tool in body.offered_tools]
         opens_turn = body.add_generation_prompt
         variables = {
             "chat_template": self._own_template,
@@ -77,7 +69,7 @@ class Dialect:
             thinking = "no"
         elif ending.endswith(THINK):
             thinking = "already"
-        names = {tool.function.name for tool in _offered(body)}
+        names = {tool.function.name for tool in body.offered_tools}
         return Expectation(
             thinking, self._format if names else None, names, body.parallel_tool_calls
         )
@@ -89,51 +81,11 @@ class Dialect:
             markers += MARKER.findall(expected.tool_format.write([("", "")]))
         return not self._tokenizer.special_tokens.isdisjoint(markers)
 
-    def grammar(self, body: ChatBody, thinking: Thinking, answer: str | None) -> str | None:
-        """Any reasoning, left free, and then the `answer` or the calls that the body asks for."""
-        forced = forced_functions(body)
-        if not (forced or answer):
-            return None
-        rules, endings = [], []
-        if answer and not forced:
-            rules.append(f"answer: %lark {{\n{answer}\n}}")
-            endings.append("answer")
-        if functions := forced or [tool.function for tool in _offered(body)]:
-            several = body.parallel_tool_calls and not isinstance(body.tool_choice, Tool)
-            rules += self._call_rules(functions, several)
-            endings.append("calls")
-        opening = {"no": "", "maybe": f"({self._literal(THINK)} thought)?", "already": "thought"}
-        rules += self._thought_rules() if thinking != "no" else []
-        return "\n".join([f"start: {opening[thinking]} ({' | '.join(endings)})", *rules])
-
-    def _thought_rules(self) -> list[str]:
-        anything, end = "(?s:.*)", END_THINK.replace("/", r"\/")
-        if END_THINK in self._marker_ids:
-            return [
-                rf"thought: THOUGHT {self._literal(END_THINK)} /\n{{0,2}}/",
-                f"THOUGHT: /{anything}/ & ~/{anything}{end}{anything}/",
-            ]
-        return [r"thought: through_end /\n{0,2}/", f"through_end[lazy]: /{anything}{end}/"]
-
-    def _call_rules(self, functions: list[Function], several: bool) -> list[str]:
-        form, literal = self._format, self._literal
-        more = f"({literal(form.between_calls)} call)*" if several else ""
-        rules = [
-            f"calls: {literal(form.before_calls)} call {more} {literal(form.after_calls)}",
-            "call: " + " | ".join(f"call_{index}" for index in range(len(functions))),
-        ]
-        for index, function in enumerate(functions):
-            start, end = form.start_of_call(function.name), form.tail + form.closer
-            schema = (function.parameters or NO_ARGUMENTS) | {"type": "object"}
-            rules.append(f"call_{index}: {literal(start)} arguments_{index} {literal(end)}")
-            rules.append(f"arguments_{index}: {lark_json(schema)}")
-        return rules
-
-    def _literal(self, text: str) -> str:
-        return " ".join(
-            f"<[{self._marker_ids[piece]}]>" if piece in self._marker_ids else lark_text(piece)
-            for piece in filter(None, MARKER.split(text))
-        )
+    def _try_template(self) -> None:
+        try:
+            self.render(ChatBody(messages=[Message("user", "Hello")]))
+        except ValueError as error:
+            raise ValueError(f"--chat-template: it fails on one user message ({error})") from None
 
     def _messages(self, body: ChatBody, tools: list[Json], decode_arguments: bool) -> list[Json]:
         messages = [self._message(each, decode_arguments) for each in body.messages]
@@ -179,23 +131,6 @@ class Dialect:
         listing = "\n".join(_as_text(tool["function"]) for tool in tools)
         example = self._format.write([("function_name", '{"argument": "value"}')])
         return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
-
-
-def forced_functions(body: ChatBody) -> list[Function]:
-    """Those of which the reply has to call one."""
-    functions = [tool.function for tool in body.tools or ()]
-    if isinstance(body.tool_choice, Tool):
-        name = body.tool_choice.function.name
-        if not (named := [function for function in functions if function.name == name]):
-            raise ValueError(f"tool_choice: no function in tools is named {name!r}")
-        return named
-    if body.tool_choice == "required" and not functions:
-        raise ValueError("tool_choice: 'required' needs at least one function in tools")
-    return functions if body.tool_choice == "required" else []
-
-
-def _offered(body: ChatBody) -> list[Tool]:
-    return [] if body.tool_choice == "none" else body.tools or []
 
 
 def _without_nulls(tool: Tool) -> Json:

@@ -12,6 +12,7 @@ from outrider.server.dialect import Dialect
 from outrider.server.errors import ApiError
 from outrider.server.logprobs import Spelling
 from outrider.server.protocol import Body, GenerationBody, Json
+from outrider.server.reply_grammar import ReplyGrammar
 from outrider.server.settings import MAX_GRAMMAR_LENGTH, ServerSettings
 from outrider.validation import checked
 
@@ -25,7 +26,8 @@ class ServedModel:
         self.created = int(time.time())
         self.context = engine.capacity.context
         self.spelling = Spelling(engine)
-        self._dialect = Dialect(engine, settings) if engine.tokenizer else None
+        self._dialect = Dialect(engine.tokenizer, settings) if engine.tokenizer else None
+        self.reply_grammar = ReplyGrammar(engine)
         vocabulary = engine.tokenizer.library.get_vocab() if engine.tokenizer else ()
         self._longest_token = max(map(len, vocabulary), default=1)
 

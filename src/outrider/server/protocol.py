@@ -140,6 +140,10 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools or []
+
 
 class ResponsesBody(GenerationBody, kw_only=True):
     input: str | Annotated[list[Json], Meta(min_length=1)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from outrider.server.settings import ToolFormatName
 
 THINK, END_THINK = "<think>", "</think>"
+MARKER = re.compile(r"(<[^<>]+>)")  # what a tokenizer may have as one token
 
 
 @dataclass(frozen=True)
