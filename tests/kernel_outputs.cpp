@@ -35,7 +35,7 @@ void emit(const std::vector<float>& values) {
 
 int main(int argc, char** argv) {
   const std::string chosen = argc > 1 ? argv[1] : instruction_sets()[0];
-  std::fputs(chosen.c_str(), stderr);
+  std::fprintf(stderr, "kernels: %s\n", chosen.c_str());
   const Kernels kernels = kernels_for(chosen);
   Team team(3);
   const auto run = [&](const Op& op) { team.run([&](Worker& worker) { kernels(op, worker); }); };

@@ -1,6 +1,7 @@
 """Kernels for processors other than this one, under QEMU."""
 
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -36,7 +37,8 @@ def build(name, *settings):
 
 def run(*command):
     done = subprocess.run(command, capture_output=True, check=True)
-    return done.stderr.decode().splitlines()[-1], np.frombuffer(done.stdout, np.float32)
+    chosen = re.search(r"kernels: (\w+)", done.stderr.decode())[1]  # among QEMU's warnings
+    return chosen, np.frombuffer(done.stdout, np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,8 @@ spec.loader.exec_module(native)
 [name] = native.instruction_sets()
 blocks = np.ones((2, 1, 512), np.float32).view(np.uint8)
 matrix = native.Matrix(blocks, native.Format.float32, 1, 32, 32, False)
-program, rows, x, out = native.Program(), np.ones(1, "i"), np.ones((1, 32), "f"), np.ones((1, 1), "f")
+program = native.Program()
+rows, x, out = np.ones(1, "i"), np.ones((1, 32), "f"), np.ones((1, 1), "f")
 program.linear(rows, x, None, matrix, None, None, out)
 native.Executor(2, name).run(program)
 print(name, out.item())

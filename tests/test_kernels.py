@@ -85,7 +85,7 @@ def test_norms(native):
 
 @pytest.mark.parametrize(("bits", "relative_error"), [(8, 0.006), (4, 0.083)])
 def test_quantize(native, bits, relative_error):
-    """The bounds are for Gaussian weights: rounding against the extreme one gives 0.086 at 4 bits."""
+    """On Gaussian weights, 4 bits with no search for the scale would give 0.086."""
     weight = torch.randn(300, 200).bfloat16()
     weight[0] = 0
     ours, defined = native.quantize(weight, bits), reference.quantize(weight, bits)

@@ -24,6 +24,7 @@ from outrider.pipeline.partition import balance
 from outrider.pipeline.stage import Stage
 
 GREEDY = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
+SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
 
 def workers(parent=None):
@@ -37,10 +38,8 @@ def workers(parent=None):
 
 def plan(folder, **settings):
     options = EngineOptions(model=str(folder), device="cpu", **settings)
-    source, draft = (
-        open_model(Repository(options.model), options),
-        startup.open_draft_model(options, None),
-    )
+    source = open_model(Repository(options.model), options)
+    draft = startup.open_drafter(source, options, None)
     return startup.plan_stages(source, draft, options)
 
 
@@ -82,7 +81,7 @@ def test_stages_share_out_the_threads(llama):
 
 def test_a_stage_holds_only_its_own_weights_and_cache(llama):
     stage, loaded = Stage(plan(llama, pipeline_layer_partition=[1, 2, 3])[1]), []
-    stage.runner.load(loaded.append)
+    stage.load(loaded.append)
     layer_floats = 64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 128 + 2 * 64
     assert sum(loaded) == 2 * layer_floats * 4
     assert stage.memory_report().cache_bytes_per_token == 2 * (2 * 2 * 32 * 4)
@@ -109,10 +108,7 @@ def test_a_stage_holds_only_its_own_weights_and_cache(llama):
             1,
         ),
         (
-            {
-                f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}"
-                for cpu in range(8)
-            },
+            {SIBLINGS.format(cpu): f"{cpu % 4},{cpu % 4 + 4}" for cpu in range(8)},
             4,
         ),
     ],

@@ -18,7 +18,7 @@ FORMATS = {
 SHARED = tiny_models.prompt(70, seed=1)
 PROMPTS = [
     SHARED + [3, 4, 5] * 25,
-    SHARED + [9],
+    [*SHARED, 9],
     tiny_models.prompt(120),
     [7],
     SHARED[:33],

@@ -67,7 +67,7 @@ def simulate(seed):
     )
     scheduler = Scheduler(capacity, stages, random.random() < 0.8, speculation)
     pipeline = FakePipeline(capacity, stages)
-    requests = [random_request(random, capacity) for _ in range(12)]
+    requests = [random_request(random, capacity) for _ in range(20)]
     arrived = 0
     for _ in range(100_000):
         event = random.random()

@@ -33,6 +33,7 @@ class Span(msgspec.Struct, array_like=True):
     first_new_block: int  # only the block table's growth travels
     new_blocks: list[int]
     admission: Admission | None = None
+    num_drafts: int = 0  # for a drafter on the last stage to make, after the last sample
 
     @property
     def end(self) -> int:
@@ -46,6 +47,7 @@ class SpanResult(msgspec.Struct, array_like=True):
     logprobs: list[TokenLogprobs] = []
     prompt_logprobs: list[TokenLogprobs] = []
     error: str | None = None  # why the request's grammar has no way on after `tokens`
+    drafts: list[int] = []
 
 
 class Step(msgspec.Struct, array_like=True):
@@ -62,3 +64,4 @@ class StepResult(msgspec.Struct, array_like=True):
     number: int
     spans: list[SpanResult]
     busy_seconds: list[float]
+    draft_rounds: list[tuple[int, float]] = []  # their requests, and their share of the busy time

@@ -10,7 +10,7 @@ Quantization = Literal["int8", "int4"]
 
 
 class SpeculativeConfig(Settings, kw_only=True):
-    method: Literal["ngram", "draft_model"]
+    method: Literal["ngram", "draft_model", "eagle3"]
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 7
@@ -19,11 +19,14 @@ class SpeculativeConfig(Settings, kw_only=True):
     quantization: Quantization | None = None  # the target's, if unset
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # the layers whose inputs are tapped
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method == "draft_model" and self.model is None:
-            raise ValueError("speculative_config: the method 'draft_model' needs a 'model'")
+        if self.method != "ngram" and self.model is None:
+            raise ValueError(f"speculative_config: the method {self.method!r} needs a 'model'")
+        if self.method != "eagle3" and self.eagle_aux_hidden_state_layer_ids:
+            raise ValueError("speculative_config: only the method 'eagle3' taps hidden states")
         if self.method == "ngram" and (self.model or self.revision or self.quantization):
             raise ValueError(
                 "speculative_config: the method 'ngram' uses no model; "

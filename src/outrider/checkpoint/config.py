@@ -13,29 +13,32 @@ from outrider.validation import parse
 def read_config(
     repository: Repository, overrides: dict[str, Any], model_types: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The config in today's spelling, with its family's defaults filled in.
-
-    `model_types` gives the model type of each architecture that can run.
-    """
-    from transformers import AutoConfig  # takes a second, and stage processes never need it
-
+    """`model_types` gives the model type of each architecture that can run."""
     stored = repository.read_json("config.json")
     if stored is None:
         raise ValueError(f"{repository.name} has no config.json")
-    config = stored | overrides
-    config["rope_parameters"] = _rope_settings(stored) | _rope_settings(overrides) or None
-    config.pop("rope_scaling", None)
-    model_type = _model_type(config, model_types)
+    return complete_config(stored, overrides, _model_type(stored | overrides, model_types))
+
+
+def complete_config(
+    stored: dict[str, Any], overrides: dict[str, Any], model_type: str
+) -> dict[str, Any]:
+    """The config in today's spelling, with its family's defaults filled in."""
+    from transformers import AutoConfig  # takes a second, and stage processes never need it
+
+    config = {
+        k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
+    }
     if scheme := config.get("quantization_config"):
         raise ValueError(
-            f"{repository.name} is already quantised ({scheme.get('quant_method', 'unnamed')}), "
-            "which is not supported; give its 16-bit weights and set quantization"
+            f"config.json: the weights are already quantised ({scheme.get('quant_method')}), "
+            "which is not supported; give 16-bit weights and set quantization"
         )
-    config.pop("model_type", None)
     try:
+        config["rope_parameters"] = _rope_settings(stored) | _rope_settings(overrides) or None
         return AutoConfig.for_model(model_type, **config).to_dict()
     except Exception as error:  # its checks raise half a dozen types
-        raise ValueError(f"config.json of {repository.name}: {error}") from error
+        raise ValueError(f"config.json: {error}") from error
 
 
 def _model_type(config: dict[str, Any], model_types: Mapping[str, str]) -> str:

@@ -41,7 +41,8 @@ def index_tensors(repository: Repository) -> Index:
 
 
 def main_dtype(index: Index) -> str:
-    return max(index.values(), key=lambda stored: math.prod(stored.shape)).dtype
+    largest = max(index.values(), key=lambda stored: math.prod(stored.shape))
+    return largest.dtype.replace("float64", "float32")
 
 
 def _weight_files(repository: Repository) -> list[Path]:

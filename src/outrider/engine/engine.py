@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from outrider.checkpoint.config import read_generation_config
@@ -16,6 +16,7 @@ from outrider.models.source import open_model
 from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, TokenLogprobs
 from outrider.pipeline.pipeline import Pipeline
+from outrider.pipeline.stage import Stage
 from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
@@ -23,13 +24,14 @@ from outrider.validation import Count, checked
 
 
 class Engine:
-    def __init__(self, options: EngineOptions) -> None:
+    def __init__(self, options: EngineOptions, taps: Sequence[int] = ()) -> None:
         repository = Repository(options.model, options.revision)
         self.options = options
         self.source = open_model(repository, options)
+        self.source.taps = list(taps)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
         self.tokenizer = startup.open_tokenizer(repository, options)
-        draft = startup.open_draft_model(options, self.tokenizer)
+        draft = startup.open_drafter(self.source, options, self.tokenizer)
         self.stages = startup.plan_stages(self.source, draft, options)
         self._pipeline = Pipeline(self.stages)
         self.close = weakref.finalize(self, self._pipeline.close)
@@ -78,6 +80,10 @@ class Engine:
                 self.scheduler.abort(request)
             self.scheduler.abandon_steps()
             raise
+
+    @property
+    def first_stage(self) -> Stage:
+        return self._pipeline.first
 
     def check_health(self) -> None:
         """Raises StageError if a stage has died, even while idle. Any thread may ask."""

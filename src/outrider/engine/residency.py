@@ -17,6 +17,7 @@ class Residency:
         self,
         capacity: Capacity,
         share_prefixes: bool,
+        lookahead: int,
         stats: Stats,
         on_leave: Callable[[Request], None],
     ) -> None:
@@ -25,6 +26,7 @@ class Residency:
         self.waiting: deque[Request] = deque()
         self._block_size = capacity.block_size
         self._share_prefixes = share_prefixes
+        self._lookahead = lookahead
         self._free_seats = list(reversed(range(capacity.seats)))
         self._stats = stats
         self._on_leave = on_leave
@@ -108,8 +110,9 @@ class Residency:
 
     def _extend_keys(self, request: Request) -> None:
         keys, size = request.block_keys, self._block_size
-        for start in range(len(keys) * size, request.length - size + 1, size):
-            keys.append(block_key(keys[-1] if keys else b"", request.tokens[start : start + size]))
+        reach = size + self._lookahead
+        for start in range(len(keys) * size, request.length - reach + 1, size):
+            keys.append(block_key(keys[-1] if keys else b"", request.tokens[start : start + reach]))
 
     def _blocks_for(self, rows: int) -> int:
         return -(-rows // self._block_size)

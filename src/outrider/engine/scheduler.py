@@ -21,6 +21,7 @@ class Speculation(NamedTuple):
     speculator: Speculator
     max_guesses: int
     run_ahead: bool
+    lookahead: int = 0  # tokens after a position that the drafter's cache row for it depends on
 
 
 class Flight(NamedTuple):
@@ -55,7 +56,8 @@ class Scheduler:
             accepted_tokens_by_position=[0] * positions,
             stage_busy_seconds=[0.0] * stages,
         )
-        self.residency = Residency(capacity, share_prefixes, self.stats, self._forget)
+        lookahead = speculation.lookahead if speculation else 0
+        self.residency = Residency(capacity, share_prefixes, lookahead, self.stats, self._forget)
         self._max_tokens = capacity.tokens
         self._stages = stages
         self._speculation = speculation
@@ -109,7 +111,10 @@ class Scheduler:
             self.stats.stage_busy_seconds[stage] += seconds
         if self._speculation:
             rows = sum(len(flight.span.tokens) for flight in flights)
-            self._speculation.speculator.observe(rows, sum(result.busy_seconds) + link_seconds)
+            drafting = sum(seconds for _, seconds in result.draft_rounds)
+            speculator = self._speculation.speculator
+            speculator.observe(rows, sum(result.busy_seconds) - drafting + link_seconds)
+            speculator.drafter.observe_rounds(result.draft_rounds)
         grown = []
         for flight, outcome in zip(flights, result.spans, strict=True):
             if flight.epoch == flight.request.epoch:
@@ -184,6 +189,7 @@ class Scheduler:
 
     def _send(self, request: Request, size: int, num_outputs: int, num_guesses: int = 0) -> Flight:
         start, known_blocks = request.sent, request.blocks_sent
+        num_drafts = self._order_drafts(request, start + size)
         span = Span(
             request.seat,
             start,
@@ -192,9 +198,19 @@ class Scheduler:
             known_blocks,
             request.blocks[known_blocks:],
             None if known_blocks else request.admission(),
+            num_drafts,
         )
         request.sent, request.blocks_sent = span.end, len(request.blocks)
         return Flight(request, request.epoch, span, num_guesses)
+
+    def _order_drafts(self, request: Request, end: int) -> int:
+        """For a drafter on the last stage. Each of its drafts but the last takes a cache row."""
+        if self._speculation is None or end < request.prefill_end:
+            return 0
+        wanted = self._speculation.speculator.drafter.drafts_wanted(request)
+        # If all the span's guesses hold, the drafts start from its very end.
+        rows = min(end + wanted - 1, request.max_length - 2)
+        return max(0, self.residency.reserve(request, rows) - end + 1)
 
     def _apply_span(self, flight: Flight, outcome: SpanResult) -> None:
         request, span = flight.request, flight.span
@@ -214,6 +230,8 @@ class Scheduler:
         self.residency.advance(request, min(span.end, request.length - 1))
         if request.finish_reason:
             self.residency.remove(request)
+        elif self._speculation and outcome.tokens:
+            self._speculation.speculator.drafter.receive(request, outcome.drafts)
 
     def _count_guesses(self, flight: Flight) -> None:
         stats, request, span = self.stats, flight.request, flight.span

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from outrider.backends.base import Backend
+from outrider.backends.base import Backend, Norm
 from outrider.batch import Batch
 from outrider.layers.rope import Rope
 from outrider.layers.weights import RMSNorm, Scope
@@ -14,6 +14,7 @@ class Attention:
         scope: Scope,
         rope: Rope,
         *,
+        inputs: int,
         width: int,
         heads: int,
         kv_heads: int,
@@ -26,7 +27,7 @@ class Attention:
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} key heads evenly")
         queries, keys = heads * head_size, kv_heads * head_size
-        self.qkv = scope.linear(width, q_proj=queries, k_proj=keys, v_proj=keys, bias=qkv_bias)
+        self.qkv = scope.linear(inputs, q_proj=queries, k_proj=keys, v_proj=keys, bias=qkv_bias)
         self.output = scope.linear(queries, o_proj=width, bias=output_bias)
         self.head_norms = [
             scope.norm(name, head_size, head_norm_epsilon)
@@ -40,9 +41,14 @@ class Attention:
 
     def __call__(self, ops: Backend, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """x + attention(norm(x))"""
-        cache = self.cache.storage
-        qkv = ops.linear(x, self.qkv.matrix, norm.norm)
+        return self.mix(ops, self.store(ops, x, norm.norm, batch), x, batch)
+
+    def store(self, ops: Backend, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
+        """Caches the keys and values. Returns the queries."""
+        qkv = ops.linear(x, self.qkv.matrix, norm)
         head_norms = [each.norm for each in self.head_norms]
-        queries = ops.rotate_and_store(qkv, self.rope.table, cache, batch, *head_norms)
-        mixed = ops.attend(queries, cache, batch, self.scale, self.window)
-        return ops.linear(mixed, self.output.matrix, residual=x)
+        return ops.rotate_and_store(qkv, self.rope.table, self.cache.storage, batch, *head_norms)
+
+    def mix(self, ops: Backend, queries: Tensor, residual: Tensor, batch: Batch) -> Tensor:
+        mixed = ops.attend(queries, self.cache.storage, batch, self.scale, self.window)
+        return ops.linear(mixed, self.output.matrix, residual=residual)

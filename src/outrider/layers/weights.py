@@ -4,6 +4,7 @@ A whole model can thus be built from its config for nothing, checked against the
 cut into stages before a byte is read.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -18,6 +19,14 @@ from outrider.checkpoint.tensors import Shape, TensorReader
 class Precision:
     dtype: torch.dtype
     bits: int | None  # if quantised
+
+    @classmethod
+    def named(cls, dtype: str, quantization: str | None) -> "Precision":
+        bits = int(quantization.removeprefix("int")) if quantization else None
+        return cls(getattr(torch, dtype), bits)
+
+    def bytes_of(self, weights: "Iterable[Weight]") -> int:
+        return sum(weight.num_bytes(self) for weight in weights)
 
 
 @dataclass(eq=False)
@@ -89,17 +98,17 @@ class Scope:
     caches: list[PagedCache] = field(default_factory=list)
 
     def __truediv__(self, name: str) -> "Scope":
-        return Scope(f"{self.prefix}.{name}", self.weights, self.caches)
+        return Scope(f"{self.prefix}{name}.", self.weights, self.caches)
 
     def linear(
         self, inputs: int, *, bias: bool = False, gated: bool = False, **outputs: int
     ) -> Linear:
-        named = {f"{self.prefix}.{name}": rows for name, rows in outputs.items()}
+        named = {self.prefix + name: rows for name, rows in outputs.items()}
         self.weights.append(linear := Linear(named, inputs, bias, gated))
         return linear
 
     def norm(self, name: str, width: int, epsilon: float) -> RMSNorm:
-        self.weights.append(norm := RMSNorm(f"{self.prefix}.{name}", width, epsilon))
+        self.weights.append(norm := RMSNorm(self.prefix + name, width, epsilon))
         return norm
 
     def paged_cache(self, heads: int, head_size: int) -> PagedCache:

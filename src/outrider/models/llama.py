@@ -37,27 +37,35 @@ class LlamaConfig(DecoderConfig, kw_only=True):
         full = self.layer_types is not None and self.layer_types[layer] == "full_attention"
         return None if full else self.sliding_window
 
+    def rope(self) -> Rope:
+        return Rope(self.rope_parameters, self.head_size, self.max_position_embeddings)
+
+    def attention(self, layer: Scope, rope: Rope, index: int, inputs: int) -> Attention:
+        family = self.model_type
+        return Attention(
+            layer / "self_attn",
+            rope,
+            inputs=inputs,
+            width=self.hidden_size,
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            head_size=self.head_size,
+            qkv_bias=self.attention_bias or family == "qwen2",
+            output_bias=self.attention_bias and family != "qwen2",
+            head_norm_epsilon=self.rms_norm_eps if family == "qwen3" else None,
+            window=self.window(index),
+        )
+
     def declare(self) -> Decoder:
-        rope = Rope(self.rope_parameters, self.head_size, self.max_position_embeddings)
+        rope = self.rope()
         return Decoder(self, rope, lambda scope, index: LlamaLayer(self, rope, scope, index))
 
 
 class LlamaLayer:
     def __init__(self, config: LlamaConfig, rope: Rope, scope: Scope, index: int) -> None:
-        width, epsilon, family = config.hidden_size, config.rms_norm_eps, config.model_type
+        width, epsilon = config.hidden_size, config.rms_norm_eps
         self.attention_norm = scope.norm("input_layernorm", width, epsilon)
-        self.attention = Attention(
-            scope / "self_attn",
-            rope,
-            width=width,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_size=config.head_size,
-            qkv_bias=config.attention_bias or family == "qwen2",
-            output_bias=config.attention_bias and family != "qwen2",
-            head_norm_epsilon=epsilon if family == "qwen3" else None,
-            window=config.window(index),
-        )
+        self.attention = config.attention(scope, rope, index, inputs=width)
         self.mlp_norm = scope.norm("post_attention_layernorm", width, epsilon)
         self.mlp = GatedMLP(scope / "mlp", width, config.intermediate_size, config.mlp_bias)
 

@@ -1,34 +1,48 @@
-"""A range of a model's layers, loaded onto a backend with their caches."""
+"""Declared weights and caches, made real on a backend."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from outrider.backends.base import Backend
-from outrider.batch import BatchBuilder, Bundle, Capacity
-from outrider.checkpoint.tensors import TensorReader
+from outrider.batch import Batch, BatchBuilder, Bundle, Capacity
+from outrider.cache.declarations import PagedCache
+from outrider.checkpoint.tensors import Index, TensorReader
+from outrider.layers.rope import Rope
+from outrider.layers.weights import Precision, Weight
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 from outrider.progress import Advance
 from outrider.spans import Span
 
+# Runs spans on a received bundle. Its result is overwritten by its next call.
+Pass = Callable[[list[Span], Bundle], Bundle]
 
-class Runner:
-    """`load`, then `allocate` once the room left for caches is known, then `run`."""
+
+class BaseRunner:
+    """First `load`; then, once the room left for caches is known, `allocate`."""
 
     def __init__(
-        self, source: ModelSource, layers: range | None, ops: Backend, options: EngineOptions
+        self,
+        weights: list[Weight],
+        caches: list[PagedCache],
+        index: Index | None,
+        precision: Precision,
+        ops: Backend,
+        options: EngineOptions,
     ) -> None:
-        self.model = source.declare()
-        self.layers = layers or self.model.all_layers
         self.ops = ops
-        self._source = source
+        self._weights, self._caches, self._index, self._precision = (
+            weights,
+            caches,
+            index,
+            precision,
+        )
         self._eager = options.enforce_eager
-        self._caches = self.model.caches(self.layers)
         if options.kv_cache_dtype == "auto":
-            self._cache_dtype = ops.cache_dtype(source.precision.dtype)
+            self._cache_dtype = ops.cache_dtype(precision.dtype)
         else:
             self._cache_dtype = getattr(torch, options.kv_cache_dtype)
 
@@ -37,29 +51,46 @@ class Runner:
         return sum(cache.bytes_per_token(self._cache_dtype) for cache in self._caches)
 
     def load(self, advance: Advance) -> None:
-        reader, precision = TensorReader(self._source.index), self._source.precision
-        with _torch_on_one_thread():
-            for weight in self.model.weights(self.layers):
-                weight.load(reader, self.ops, precision)
-                advance(weight.num_bytes(precision))
+        reader = TensorReader(self._index)
+        with torch_on_one_thread():
+            for weight in self._weights:
+                weight.load(reader, self.ops, self._precision)
+                advance(weight.num_bytes(self._precision))
 
-    def allocate(self, capacity: Capacity) -> None:
+    def _allocate(self, capacity: Capacity, rope: Rope, input_widths: dict[str, int]) -> None:
         for cache in self._caches:
             cache.allocate(self.ops, capacity.blocks * capacity.block_size, self._cache_dtype)
-        with _torch_on_one_thread():
-            self.model.rope.tabulate(capacity.context, self.ops.device)
-        received = self.model.bundle_widths(self.layers.start)
-        self._batches = BatchBuilder(capacity, received, self.ops.device)
-        forward = functools.partial(self.model.forward, self.ops, self.layers)
-        self._forward = forward if self._eager else self.ops.capture(forward, self._batches.full)
+        with torch_on_one_thread():
+            rope.tabulate(capacity.context, self.ops.device)
+        self.batches = BatchBuilder(capacity, input_widths, self.ops.device)
 
-    def run(self, spans: list[Span], received: Bundle) -> Bundle:
-        """The result is overwritten by the next call."""
-        return self._forward(self._batches.build(spans, received))
+    def _compile(self, function: Callable[[Backend, Batch], Bundle]) -> Pass:
+        batches, eager = self.batches, functools.partial(function, self.ops)
+        forward = eager if self._eager else self.ops.capture(eager, batches.full)
+        return lambda spans, received: forward(batches.build(spans, received))
+
+
+class Runner(BaseRunner):
+    """A range of a model's layers, or all of them."""
+
+    run: Pass
+
+    def __init__(
+        self, source: ModelSource, layers: range | None, ops: Backend, options: EngineOptions
+    ) -> None:
+        self.model = source.declare()
+        self.layers = layers or self.model.all_layers
+        weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
+        super().__init__(weights, caches, source.index, source.precision, ops, options)
+
+    def allocate(self, capacity: Capacity) -> None:
+        model, layers = self.model, self.layers
+        self._allocate(capacity, model.rope, model.bundle_widths(layers.start))
+        self.run = self._compile(lambda ops, batch: model.forward(ops, layers, batch))
 
 
 @contextmanager
-def _torch_on_one_thread() -> Iterator[None]:
+def torch_on_one_thread() -> Iterator[None]:
     """PyTorch's threads spin between ops, on the cores that the backend's own threads need."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)

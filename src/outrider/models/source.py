@@ -15,7 +15,7 @@ from outrider.checkpoint.tensors import (
     index_tensors,
     main_dtype,
 )
-from outrider.layers.weights import Precision
+from outrider.layers.weights import Precision, Weight
 from outrider.models import MODEL_TYPES, declare
 from outrider.models.decoder import EMBEDDING, HEAD, Decoder
 from outrider.options import EngineOptions
@@ -26,19 +26,21 @@ class ModelSource(msgspec.Struct):
     index: Index | None  # None stands for random weights
     dtype: str
     quantization: str | None
+    taps: list[int] = []
+    lends_embedding: bool = False
 
     @property
     def precision(self) -> Precision:
-        bits = int(self.quantization.removeprefix("int")) if self.quantization else None
-        return Precision(getattr(torch, self.dtype), bits)
+        return Precision.named(self.dtype, self.quantization)
 
     def declare(self) -> Decoder:
-        return declare(self.config)
+        model = declare(self.config)
+        model.taps, model.lends_embedding = self.taps, self.lends_embedding
+        return model
 
     def weight_bytes(self, layers: range | None = None) -> int:
         model = self.declare()
-        weights = model.weights(layers or model.all_layers)
-        return sum(weight.num_bytes(self.precision) for weight in weights)
+        return self.precision.bytes_of(model.weights(layers or model.all_layers))
 
 
 def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
@@ -49,8 +51,9 @@ def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
     else:
         index = index_tensors(repository)
         _resolve_tying(config, index)
-        _check_tensors(repository.name, declare(config), index)
-        stored_dtype = main_dtype(index).replace("float64", "float32")
+        model = declare(config)
+        check_tensors(repository.name, model.weights(model.all_layers), index)
+        stored_dtype = main_dtype(index)
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
     return ModelSource(config, index, dtype, options.quantization)
 
@@ -68,8 +71,7 @@ def _resolve_tying(config: dict[str, Any], index: Index) -> None:
         config["tie_word_embeddings"] = False
 
 
-def _check_tensors(model_name: str, model: Decoder, index: Index) -> None:
-    weights = model.weights(model.all_layers)
+def check_tensors(model_name: str, weights: list[Weight], index: Index) -> None:
     expected = {name: shape for weight in weights for name, shape in weight.shapes().items()}
     # Older checkpoints store RoPE's frequencies, which follow from the config.
     stored = {name for name in index if not name.endswith(".rotary_emb.inv_freq")}

@@ -6,6 +6,7 @@ import msgspec
 import torch
 
 from outrider.batch import Bundle, Capacity
+from outrider.models.eagle3_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Vocabulary
@@ -22,6 +23,14 @@ class StageSpec(msgspec.Struct):
     threads: int
     source: ModelSource
     options: EngineOptions
+    head: HeadSource | None = None  # on the last stage
+
+    @property
+    def weight_bytes(self) -> int:
+        own = self.source.weight_bytes(self.layers)
+        if self.head is None:
+            return own
+        return own + self.head.precision.bytes_of(self.head.declare(self.source.declare()).weights)
 
     @property
     def layers(self) -> range:

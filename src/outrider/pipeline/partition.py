@@ -3,6 +3,7 @@
 import bisect
 from itertools import accumulate, pairwise
 
+from outrider.models.eagle3_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 
@@ -11,30 +12,34 @@ TYPICAL_DRAFTS = 3
 
 
 def partition_layers(
-    source: ModelSource, draft: ModelSource | None, options: EngineOptions
+    source: ModelSource, draft: ModelSource | HeadSource | None, options: EngineOptions
 ) -> list[range]:
-    model, stages = source.declare(), options.num_stages
-    total, counts = len(model.all_layers), options.pipeline_layer_partition
+    total, stages = len(source.declare().all_layers), options.num_stages
+    counts = options.pipeline_layer_partition
     if stages > total:
         raise ValueError(
             f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
         )
     if counts is None:
-        # A decode step costs the bytes that it reads; looking up an embedding reads next to none.
-        precision = source.precision
-        costs = [
-            sum(weight.num_bytes(precision) for weight in model.layer_weights(index))
-            for index in model.all_layers
-        ]
-        costs[0] += TYPICAL_DRAFTS * draft.weight_bytes() if draft else 0
-        costs[-1] += model.head.num_bytes(precision)
-        counts = balance(costs, stages)
+        counts = balance(_layer_costs(source, draft), stages)
     elif min(counts) < 1 or sum(counts) != total:
         raise ValueError(
             f"pipeline_layer_partition {counts} must give each stage at least one layer, "
             f"and add up to the model's {total}"
         )
     return [range(*ends) for ends in pairwise(accumulate(counts, initial=0))]
+
+
+def _layer_costs(source: ModelSource, draft: ModelSource | HeadSource | None) -> list[int]:
+    """A decode step costs the bytes that it reads; looking up an embedding reads next to none."""
+    model, precision = source.declare(), source.precision
+    costs = [precision.bytes_of(model.layer_weights(index)) for index in model.all_layers]
+    costs[-1] += model.head.num_bytes(precision)
+    if isinstance(draft, ModelSource):
+        costs[0] += TYPICAL_DRAFTS * draft.weight_bytes()
+    elif draft:
+        costs[-1] += TYPICAL_DRAFTS * draft.precision.bytes_of(draft.declare(model).weights_read)
+    return costs
 
 
 def balance(costs: list[int], stages: int) -> list[int]:

@@ -30,7 +30,7 @@ class Pipeline:
     def load(self, advance: Advance) -> None:
         for spec in self._specs[1:]:
             self._processes.append(StageProcess(spec, advance, self._fail))
-        self.first.runner.load(advance)
+        self.first.load(advance)
 
     def memory_reports(self) -> list[Loaded]:
         others = [process.expect(Loaded) for process in self._processes]

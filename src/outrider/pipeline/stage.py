@@ -1,15 +1,18 @@
 """One slice of the model's layers. The last stage also samples."""
 
 import time
+from collections.abc import Callable
 
 from outrider.backends import create_backend
 from outrider.batch import Bundle, Capacity
 from outrider.models.runner import Runner
 from outrider.pipeline import messages
 from outrider.pipeline.messages import Loaded, StageSpec
+from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.spans import Step, StepResult
+from outrider.speculation.eagle3 import Eagle3Drafter
 
 
 class Stage:
@@ -20,13 +23,22 @@ class Stage:
         self._options = spec.options
         self._incoming = self.runner.model.bundle_widths(spec.layers.start)
         self._outgoing = self.runner.model.bundle_widths(spec.layers.stop)
+        self.drafter = Eagle3Drafter(spec.head, self.runner, spec.options) if spec.head else None
+        self._runners = [self.runner, self.drafter] if self.drafter else [self.runner]
+        self.on_taps: Callable[[Step, Bundle], None] | None = None  # how training sees them
+
+    def load(self, advance: Advance) -> None:
+        for runner in self._runners:
+            runner.load(advance)
 
     def memory_report(self) -> Loaded:
         budget = self.ops.cache_budget(self._options.gpu_memory_utilization)
-        return Loaded(self.runner.cache_bytes_per_token, budget)
+        return Loaded(sum(runner.cache_bytes_per_token for runner in self._runners), budget)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)
+        if self.drafter:
+            self.drafter.allocate(capacity)
         self._sampler = Sampler(self.ops, capacity.context, grammars)
 
     def forward(self, step: Step, received: Bundle) -> bytearray:
@@ -40,8 +52,13 @@ class Stage:
     def finish(self, step: Step, received: Bundle) -> StepResult:
         """Runs a step on the last stage."""
         started = time.perf_counter()
-        results = self._sampler(step.spans, self.runner.run(step.spans, received)["logits"])
-        return StepResult(step.number, results, [*step.busy_seconds, time.perf_counter() - started])
+        taps = dict(self.runner.run(step.spans, received))
+        results = self._sampler(step.spans, taps.pop("logits"))
+        rounds = self.drafter.follow(step.spans, results, taps) if self.drafter else []
+        if self.on_taps:
+            self.on_taps(step, taps)
+        busy = [*step.busy_seconds, time.perf_counter() - started]
+        return StepResult(step.number, results, busy, rounds)
 
     def relay(self, message: bytearray) -> bytearray:
         step, received = messages.decode_handoff(message, self._incoming)

@@ -48,7 +48,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     torch.set_num_threads(1)
     spec = decode(orders.get(), type=StageSpec)
     stage = Stage(spec)
-    stage.runner.load(lambda size: parent.send_bytes(encode(Progress(size))))
+    stage.load(lambda size: parent.send_bytes(encode(Progress(size))))
     parent.send_bytes(encode(stage.memory_report()))
 
     start = decode(orders.get(), type=Start)

@@ -1,7 +1,10 @@
 """Draft lengths that maximise tokens per second, given measured odds and measured costs."""
 
+import math
+import operator
 from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 
 from outrider.sequence import Sequence
 from outrider.speculation.costs import CostCurve
@@ -24,6 +27,7 @@ class Bid:
     sequence: Sequence
     drafter: Drafter
     offer: Offer
+    rates: list[float]
     chances: list[float]  # the tokens that each further guess is expected to add
     count: int = 0  # how many of them are taken
 
@@ -39,9 +43,11 @@ class AdaptiveSpeculator(Speculator):
     """Each sequence takes its guesses from whichever drafter is the better bet at that step."""
 
     def __init__(self, drafters: list[Drafter]) -> None:
+        self.drafter = drafters[0]
         self._odds = {drafter: Odds() for drafter in drafters}
         self._step_costs = CostCurve()
         self._probing_seconds = 0.0
+        self._rates_sent: dict[Sequence, list[float]] = {}  # of its latest guesses, in order
 
     def observe(self, rows: int, seconds: float) -> None:
         self._step_costs.observe(rows, seconds)
@@ -61,20 +67,33 @@ class AdaptiveSpeculator(Speculator):
         guesses: dict[Sequence, list[int]] = {}
         for drafter in self._odds:
             guesses |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
-        self._probe([bid for rivals in contenders for bid in rivals], guesses)
+        for bid in bids:
+            sent = bid.rates[: len(guesses.get(bid.sequence, ()))]
+            self._rates_sent[bid.sequence] = self._rates_in_flight(bid.sequence) + sent
+        if rows:
+            self._pass_over([rivals[0] for rivals in contenders if not rivals[0].count])
         return guesses
 
     def forget(self, sequence: Sequence) -> None:
         for drafter, odds in self._odds.items():
             drafter.forget(sequence)
             odds.forget(sequence)
+        self._rates_sent.pop(sequence, None)
+
+    def _rates_in_flight(self, sequence: Sequence) -> list[float]:
+        return self._rates_sent[sequence][-sequence.num_guesses :] if sequence.num_guesses else []
 
     def _bid(self, drafter: Drafter, sequence: Sequence, limit: int) -> Bid:
         odds, offer = self._odds[drafter], drafter.offer(sequence, limit)
         odds.judge(sequence)
         if offer.free_guesses:
             odds.note(sequence, offer.free_guesses, offer.kinds)
-        return Bid(sequence, drafter, offer, odds.chances(sequence, offer.kinds))
+        rates, footing = (
+            odds.rates(sequence, offer.kinds),
+            math.prod(self._rates_in_flight(sequence)),
+        )
+        chances = list(accumulate(rates, operator.mul, initial=footing))[1:]
+        return Bid(sequence, drafter, offer, rates, chances)
 
     def _worth(self, bid: Bid, sequences: int) -> float:
         """Roughly the best rate that the bid gives if every sequence has one like it."""
@@ -116,18 +135,16 @@ class AdaptiveSpeculator(Speculator):
         for bid in taken:
             if not bid.offer.free_guesses:
                 self._odds[drafter].note(bid.sequence, guesses[bid.sequence], bid.offer.kinds)
-                self._probing_seconds = 0.0
+        if taken and drafter is self.drafter:
+            self._probing_seconds = 0.0
         return guesses
 
-    def _probe(self, bids: list[Bid], guesses: dict[Sequence, list[int]]) -> None:
-        """Spends saved-up time on one guess from an idle drafter. It is judged, but not sent."""
-        idle = [
-            bid
-            for bid in bids
-            if bid.chances and not bid.offer.free_guesses and bid.sequence not in guesses
-        ]
-        if idle:
-            bid = min(idle, key=lambda bid: bid.offer.setup_seconds)
-            if self._probing_seconds >= bid.offer.setup_seconds + bid.drafter.round_seconds(1):
+    def _pass_over(self, bids: list[Bid]) -> None:
+        """Spends saved-up time on one guess from the idle drafter. It is judged, but not sent."""
+        for bid in bids:
+            self.drafter.pass_over(bid.sequence)
+        if untested := [bid for bid in bids if bid.chances and not bid.offer.free_guesses]:
+            bid = min(untested, key=lambda bid: bid.offer.setup_seconds)
+            if self._probing_seconds >= bid.offer.setup_seconds + self.drafter.round_seconds(1):
                 bid.count = 1
-                self._order(bid.drafter, [bid])
+                self._order(self.drafter, [bid])

@@ -20,7 +20,7 @@ class Offer:
     """What a drafter could guess next for one sequence."""
 
     kinds: list[Kind]  # one for each guess
-    free_guesses: list[int] = field(default_factory=list)  # if they cost nothing to know
+    free_guesses: list[int] = field(default_factory=list)  # those that it already knows
     setup_seconds: float = 0.0  # to be spent before the first guess
 
 
@@ -33,7 +33,7 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """As many guesses as each order says, which is no more than were offered."""
+        """Up to as many guesses as each order says, which is no more than were offered."""
 
     def round_seconds(self, sequences: int) -> float:
         """The time it takes to guess one more token for this many sequences."""
@@ -42,3 +42,18 @@ class Drafter(ABC):
     @abstractmethod
     def forget(self, sequence: Sequence) -> None:
         """The sequence has lost its seat and its blocks."""
+
+    # The rest concerns only a drafter on the last stage, which works one step behind its orders.
+
+    def pass_over(self, sequence: Sequence) -> None:
+        """Its offer was not taken."""
+
+    def drafts_wanted(self, sequence: Sequence) -> int:
+        """How many drafts the span now leaving should bring back."""
+        return 0
+
+    def receive(self, sequence: Sequence, drafts: list[int]) -> None:
+        """These continue the sequence's accepted tokens."""
+
+    def observe_rounds(self, rounds: list[tuple[int, float]]) -> None:
+        """The width and the time of each round that a step spent drafting."""

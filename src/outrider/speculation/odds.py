@@ -33,14 +33,11 @@ class Odds:
         self._own: dict[Sequence, dict[Kind, Tally]] = defaultdict(lambda: defaultdict(Tally))
         self._open: dict[Sequence, deque[tuple[int, int, Kind]]] = defaultdict(deque)
 
-    def chances(self, sequence: Sequence, kinds: list[Kind]) -> list[float]:
-        """For each guess, the chance that it and all before it hold, those in flight included."""
-        own, chance, chances = self._own[sequence], 1.0, []
-        in_flight = [kind for at, _, kind in self._open[sequence] if at < len(sequence.tokens)]
-        for kind in in_flight + kinds:
-            chance *= own[kind].rate(self._overall[kind].rate(kind.prior))
-            chances.append(chance)
-        return chances[len(in_flight) :]
+    def rates(self, sequence: Sequence, kinds: list[Kind]) -> list[float]:
+        """For each guess, the chance that it holds if all before it do."""
+        own = self._own[sequence]
+        rate = {kind: own[kind].rate(self._overall[kind].rate(kind.prior)) for kind in set(kinds)}
+        return [rate[kind] for kind in kinds]
 
     def note(self, sequence: Sequence, guesses: list[int], kinds: list[Kind]) -> None:
         """Records guesses that continue the sequence's tokens, in place of earlier ones there."""

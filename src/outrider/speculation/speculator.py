@@ -9,6 +9,8 @@ from outrider.speculation.drafter import Drafter
 class Speculator(ABC):
     """All that the scheduler knows of speculation."""
 
+    drafter: Drafter  # the one that the user asked for
+
     @abstractmethod
     def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
         """Guesses, within each limit, to add to a step that already has `rows` rows.
@@ -16,7 +18,7 @@ class Speculator(ABC):
         With no rows, the step would run ahead: the sequences' last tokens are already in flight.
         """
 
-    def observe(self, rows: int, seconds: float) -> None:  # noqa: B027
+    def observe(self, rows: int, seconds: float) -> None:
         """A step of this size took this long."""
 
     @abstractmethod
@@ -27,11 +29,11 @@ class FixedSpeculator(Speculator):
     """Always takes all that the drafter has."""
 
     def __init__(self, drafter: Drafter) -> None:
-        self._drafter = drafter
+        self.drafter = drafter
 
     def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
-        offered = {each: len(self._drafter.offer(each, n).kinds) for each, n in limits.items()}
-        return self._drafter.propose({each: count for each, count in offered.items() if count})
+        offered = {each: len(self.drafter.offer(each, n).kinds) for each, n in limits.items()}
+        return self.drafter.propose({each: count for each, count in offered.items() if count})
 
     def forget(self, sequence: Sequence) -> None:
-        self._drafter.forget(sequence)
+        self.drafter.forget(sequence)
