@@ -3,8 +3,10 @@
 import pytest
 import tiny_models
 import torch
+from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
+from outrider.speculation.eagle3 import Eagle3Drafter
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -42,6 +44,20 @@ def test_a_drafter_changes_nothing(device, tmp_path):
     )
     assert_same_text(actual, generate(target, [3, 6], 7, **ORACLE)[0])
     assert 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+def test_an_eagle3_head_drafts_from_the_same_logits(device, llama, tmp_path, monkeypatch):
+    seen, widen = [], Eagle3Drafter._widen
+    monkeypatch.setattr(
+        Eagle3Drafter, "_widen", lambda self, x: seen.append(x.cpu().clone()) or widen(self, x)
+    )
+    head = {"method": "eagle3", "model": str(Head().save(tmp_path)), "adaptive": False}
+    config = head | {"num_speculative_tokens": 2}
+    actual, _ = generate(llama, [3], 4, device=device, backend="cuda", speculative_config=config)
+    rounds = len(seen)
+    assert_same_text(actual, generate(llama, [3], 4, **ORACLE, speculative_config=config)[0])
+    assert rounds >= 2
+    torch.testing.assert_close(seen[:rounds], seen[rounds:], atol=1e-4, rtol=0)
 
 
 @needs_gpu
