@@ -20,6 +20,11 @@ from server_client import Server
 NGRAM = {"method": "ngram", "num_speculative_tokens": 8, "adaptive": False}
 
 
+def pytest_configure(config):
+    # The SDK says this of /v1/completions, which evaluation tools still depend on.
+    config.addinivalue_line("filterwarnings", "ignore:^deprecated$:DeprecationWarning")
+
+
 @contextmanager
 def threaded_server(model, options=None, **settings):
     """On a real socket but in this process, which saves seconds of imports."""
