@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -69,43 +69,42 @@ class Generation(Response):
         await json_response(content)(scope, receive, send)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            if data or not more:
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        reply, silences = self._reply, 0
+        reply, writer = self._reply, EventWriter(send)
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
-        await write(_encode(reply.opening()))
-        deadline = time.monotonic() + SILENCE_SECONDS
+        await writer.write(_encode(reply.opening()))
+        keeping_alive = asyncio.create_task(writer.keep_alive(reply.heartbeat))
         try:
-            while not stream.finished:
-                data = _encode(
-                    event
-                    for delta in _without_errors(await _read_until(stream, deadline))
-                    for event in reply.events(delta)
-                )
-                if data:
-                    silences = 0
-                elif time.monotonic() < deadline:  # the parser is holding text back
-                    continue
-                elif (silences := silences + 1) % SILENCES_PER_HEARTBEAT:
-                    data = b": keep-alive\n\n"
-                else:
-                    data = _encode([reply.heartbeat()])
-                await write(data)
-                deadline = time.monotonic() + SILENCE_SECONDS
+            async for deltas in stream:
+                events = (event for each in _without_errors(deltas) for event in reply.events(each))
+                await writer.write(_encode(events))
+            ending = reply.closing()
         except (StageError, ApiError) as error:
-            await write(_encode(reply.failure(ApiError.of(error))), more=False)
-        else:
-            await write(_encode(reply.closing()), more=False)
+            ending = reply.failure(ApiError.of(error))
+        finally:
+            keeping_alive.cancel()
+        await send({"type": "http.response.body", "body": _encode(ending)})
 
 
-async def _read_until(stream: Stream, deadline: float) -> list[CompletionOutput]:
-    try:
-        async with asyncio.timeout(deadline - time.monotonic()):
-            return await stream.read()
-    except TimeoutError:
-        return []
+class EventWriter:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._written_at = time.monotonic()
+        self._silences = 0
+
+    async def write(self, data: bytes, silences: int = 0) -> None:
+        if data:
+            self._written_at, self._silences = time.monotonic(), silences
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def keep_alive(self, heartbeat: Callable[[], Event]) -> None:
+        """A task of its own, since a timeout on each read would cost every token a timer."""
+        while True:
+            if (wait := self._written_at + SILENCE_SECONDS - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            elif self._silences + 1 < SILENCES_PER_HEARTBEAT:
+                await self.write(b": keep-alive\n\n", self._silences + 1)
+            else:
+                await self.write(_encode([heartbeat()]))
 
 
 async def _disconnection(receive: Receive) -> None:
