@@ -10,7 +10,7 @@ from outrider import LLM
 from outrider.engine.engine import Engine
 from outrider.options import EngineOptions
 from outrider.server.app import Api
-from outrider.server.run import bind, http_server
+from outrider.server.run import HttpServer, bind
 from outrider.server.settings import ServerSettings
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -33,11 +33,11 @@ def threaded_server(model, options=None, **settings):
     api = Api(Engine(EngineOptions(model=str(model), **options)), settings)
     with closing(api.steps), bind("127.0.0.1", 0) as listener:
         listener.listen()
-        http = http_server(api, settings)
+        http = HttpServer(api, settings)
         thread = threading.Thread(target=http.run, args=[[listener]])
         thread.start()
         server = Server(listener.getsockname()[1])
-        server.steps = api.steps
+        server.steps, server.http = api.steps, http
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unset", max_retries=0) as client:
             server.client = client
             try:

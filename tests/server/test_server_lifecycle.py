@@ -114,6 +114,13 @@ def test_a_dead_stage_is_named_to_streams_and_probes(start_server, llama, busy):
     assert server.call(TEXT, {"prompt": "a"})[0] == 503
 
 
+def test_a_stream_that_outlasts_the_shutdown_ends_with_an_error(start_server, llama):
+    server = start_server(llama, shutdown_timeout=0)
+    with server.open(TEXT, LONG | {"n": 16, "stream": True}) as response:
+        server.http.should_exit = True
+        assert "closed" in list(events(response))[-1]["error"]["message"]
+
+
 def test_the_command_bears_a_mixed_load_and_drains_on_sigterm(start_server, llama):
     with serving(llama, *FLAGS) as server:
         report = run_load(server, start_server(llama, {"speculative_config": None}), 120, 24)

@@ -116,7 +116,7 @@ class StepLoop:
         self._observe = observe
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._deliveries: dict[Request, Delivery] = {}
-        self._failure: Exception | None = None
+        self._failure: str | None = None
         self._submitted = self._retired = 0  # each has one writer
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="step loop", daemon=True)
@@ -128,7 +128,7 @@ class StepLoop:
 
     def check_health(self) -> None:
         if self._failure:
-            raise type(self._failure)(str(self._failure))
+            raise StageError(self._failure)
         self.engine.check_health()
 
     @contextlib.contextmanager
@@ -146,27 +146,30 @@ class StepLoop:
             if not (stream.finished or self._failure):
                 self._orders.put(partial(self._abort, requests))
 
-    def close(self) -> None:
-        """Ends open streams with an error, and stops the stages."""
+    def stop(self) -> None:
+        """Open streams end with an error after the current step."""
         self._orders.put(None)
+
+    def close(self) -> None:
+        self.stop()
         self._thread.join()
         self.engine.close()
 
     def _run(self) -> None:
-        failure = RuntimeError("the engine has been closed")
+        failure = "the engine has been closed"
         try:
             while self._follow_orders():
                 self._deliver(self.engine.step())
         except Exception as error:
             log.error("The engine has stopped: %s", error, exc_info=type(error) is not StageError)
-            failure = StageError(str(error) or repr(error))
+            failure = str(error) or repr(error)
         with self._lock:
             self._failure = failure
         while not self._orders.empty():  # requests that came too late still need to hear of it
             if (order := self._orders.get()) is not None:
                 order()
         for stream in {delivery.stream for delivery in self._deliveries.values()}:
-            _call_soon(stream.loop, partial(stream.fail, type(failure)(str(failure))))
+            _call_soon(stream.loop, partial(stream.fail, StageError(failure)))
 
     def _follow_orders(self) -> bool:
         """Waits until there is something to step. False means close."""

@@ -1,5 +1,6 @@
 """From settings to a listening server, and back."""
 
+import asyncio
 import ipaddress
 import logging
 import signal
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 KEEP_ALIVE_SECONDS = 75
+LAST_WORDS_SECONDS = 5  # for clients to read the error that ends their streams
 
 
 def run(options: EngineOptions, settings: ServerSettings) -> None:
@@ -30,24 +32,31 @@ def run(options: EngineOptions, settings: ServerSettings) -> None:
             log.warning(warning)
         api = Api(Engine(options), settings)
         with closing(api.steps):
-            server = http_server(api, settings)
+            server = HttpServer(api, settings)
             listener.listen(server.config.backlog)
             shown = f"[{host}]" if ":" in host else host
             print(f"Serving {options.model} at http://{shown}:{port}", file=sys.stderr, flush=True)
             server.run([listener])
 
 
-def http_server(api: Api, settings: ServerSettings) -> uvicorn.Server:
-    logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-    config = uvicorn.Config(
-        api.app(),
-        log_config=None,
-        access_log=settings.access_log,
-        lifespan="off",
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=settings.shutdown_timeout,
-    )
-    return uvicorn.Server(config)
+class HttpServer(uvicorn.Server):
+    def __init__(self, api: Api, settings: ServerSettings) -> None:
+        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+        config = uvicorn.Config(
+            api.app(),
+            log_config=None,
+            access_log=settings.access_log,
+            lifespan="off",
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_timeout + LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+        self._stop_engine, self._patience = api.steps.stop, settings.shutdown_timeout
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Left to uvicorn, a stream that outlasts the timeout would just break off.
+        asyncio.get_running_loop().call_later(self._patience, self._stop_engine)
+        await super().shutdown(sockets)
 
 
 def bind(host: str, port: int) -> socket.socket:
