@@ -27,6 +27,7 @@ bench: .venv/installed
 .venv/tools: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0  # an oracle; its pins are not needed
 	touch $@
 
 .venv/installed: .venv/tools pyproject.toml $(NATIVE)

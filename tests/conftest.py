@@ -2,6 +2,8 @@ import pytest
 import tiny_models
 from transformers.utils import logging
 
+from outrider.speculation.eagle3 import Eagle3Drafter
+
 logging.disable_progress_bar()
 
 
@@ -16,3 +18,16 @@ def small_llama(tmp_path_factory):
     """The first five layers of `llama`: a drafter that is often right and often wrong."""
     folder = tmp_path_factory.mktemp("small_llama")
     return tiny_models.add_tokenizer(tiny_models.make("llama", folder, num_hidden_layers=5))
+
+
+@pytest.fixture
+def draft_logits(monkeypatch):
+    """Every round's logits for the step's first request."""
+    seen, widen = [], Eagle3Drafter._widen
+
+    def record(self, logits):
+        seen.append(logits[0].clone())
+        return widen(self, logits)
+
+    monkeypatch.setattr(Eagle3Drafter, "_widen", record)
+    return seen

@@ -27,3 +27,8 @@ def complete(llm, tokens, params):
 def edit_json(path, remove=(), **changes):
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps({k: v for k, v in content.items() if k not in remove} | changes))
+
+
+def eagle3(folder, **settings):
+    fixed = {"num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
+    return {"method": "eagle3", "model": str(folder)} | fixed | settings

@@ -6,33 +6,14 @@ import logging
 import pytest
 import tiny_models
 import torch
-from helpers import as_prompts, complete, cpu_llm, edit_json
+from helpers import as_prompts, complete, cpu_llm, eagle3, edit_json
 from safetensors.torch import load_file, save_file
-from tiny_heads import Head
+from tiny_heads import Head, load_with_speculators, speculators_chain
 from torch.testing import assert_close
 
 from outrider import SamplingParams
-from outrider.speculation.eagle3 import Eagle3Drafter
 
 PROMPT = tiny_models.prompt(90)
-
-
-def eagle3(folder, **settings):
-    fixed = {"num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
-    return {"method": "eagle3", "model": str(folder)} | fixed | settings
-
-
-@pytest.fixture
-def draft_logits(monkeypatch):
-    """Every round's logits for the step's first request."""
-    seen, widen = [], Eagle3Drafter._widen
-
-    def record(self, logits):
-        seen.append(logits[0].clone())
-        return widen(self, logits)
-
-    monkeypatch.setattr(Eagle3Drafter, "_widen", record)
-    return seen
 
 
 def assert_drafts_like(head, target, folder, draft_logits, **options):
@@ -75,6 +56,21 @@ def test_published_layouts(tmp_path, draft_logits, caplog, layout, taps, family)
     with caplog.at_level(logging.INFO, "outrider"):
         assert_drafts_like(head, target, head.save(tmp_path / "head", layout), draft_logits)
     assert f"inputs of layers {str(taps)[1:-1]}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "switch", [None, "norm_before_residual", "norm_output", "norm_before_fc", "fc_norm"]
+)
+def test_draft_logits_match_the_speculators_library(llama, tmp_path, draft_logits, switch):
+    head, target = Head(switches={switch: True} if switch else {}), tiny_models.load(llama)
+    oracle = load_with_speculators(head.save(tmp_path), target)
+    with cpu_llm(llama, speculative_config=eagle3(tmp_path)) as llm:
+        first = complete(llm, PROMPT, SamplingParams(temperature=0)).token_ids[0]
+    ours = torch.stack(draft_logits[:3])
+    drafts = head.ids[ours.argmax(-1)].tolist()
+    assert_close(
+        ours, speculators_chain(oracle, target, [*PROMPT, first], drafts), atol=1e-4, rtol=0
+    )
 
 
 # A random head agrees with its target only through the noise that they share.
@@ -153,6 +149,15 @@ def test_preemption_and_the_context_limit(llama, head):
 def test_adaptive_and_quantised(llama, head):
     run(llama, eagle3(head, adaptive=True, run_ahead=True), pipeline_parallel_size=2)
     assert run(llama, eagle3(head, quantization="int4")).accepted_tokens > 0
+
+
+def test_drafts_follow_a_grammar(llama, head):
+    params = SamplingParams(seed=0, max_tokens=60, structured_outputs={"regex": "(#-[0-9]){9}"})
+    with cpu_llm(llama) as llm:
+        expected = complete(llm, PROMPT, params)
+    with cpu_llm(llama, speculative_config=eagle3(head)) as llm:
+        assert complete(llm, PROMPT, params) == expected
+        assert llm.stats().accepted_tokens >= 12  # two tokens in three are forced
 
 
 def test_a_collapse_is_reported_once(llama, head, caplog):

@@ -1,11 +1,14 @@
 """Tiny EAGLE-3 heads in each published layout, and their maths written out with no cache."""
 
 import json
+import sys
 import zlib
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
+import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
 
 WIDTH, VOCAB, HEADS, KV_HEADS, SIZE, INNER, THETA = 64, 512, 4, 2, 16, 96, 500.0
@@ -16,6 +19,7 @@ LAYER = {
     "num_attention_heads": HEADS,
     "num_key_value_heads": KV_HEADS,
     "num_hidden_layers": 1,
+    "head_dim": SIZE,
     "vocab_size": VOCAB,
     "rms_norm_eps": 1e-5,
     "rope_theta": THETA,
@@ -131,3 +135,42 @@ class Head:
         y = residual + project("self_attn.o", mixed.transpose(0, 1).flatten(1))
         inner = self.norm("layers.0.post_attention_layernorm", y)
         return y + project("mlp.down", silu(project("mlp.gate", inner)) * project("mlp.up", inner))
+
+
+def load_with_speculators(folder, target):
+    """The head as the `speculators` library reads it: an implementation that is not ours."""
+    # Its data loader needs packages that nothing here uses.
+    sys.modules.setdefault("speculators.train.data", SimpleNamespace(BatchType=dict))
+    eagle3 = pytest.importorskip("speculators.models.eagle3")
+    settings = json.loads((folder / "config.json").read_text())
+    settings["speculators_config"] = settings.get("speculators_config") or {
+        "algorithm": "eagle3",
+        "default_proposal_method": "greedy",
+        "proposal_methods": [{"proposal_type": "greedy"}],
+        "verifier": {"name_or_path": None, "architectures": []},
+    }
+    config = eagle3.Eagle3SpeculatorConfig.from_dict(settings)
+    config.transformer_layer_config._attn_implementation = "eager"
+    model = eagle3.Eagle3DraftModel(config).float()
+    tensors = {"embed_tokens.weight": target.model.embed_tokens.weight}
+    missing, unexpected = model.load_state_dict(
+        tensors | load_file(folder / "model.safetensors"), strict=False
+    )
+    assert not unexpected and all(name.startswith("verifier_") for name in missing)
+    return model
+
+
+@torch.no_grad()
+def speculators_chain(model, target, tokens, drafts):
+    """The logits behind each of `drafts`, which follow `tokens`."""
+    text, logits = torch.tensor([tokens + drafts]), []
+    hidden = target(text[:, :-1], output_hidden_states=True).hidden_states
+    taps = torch.cat([hidden[tap] for tap in model.config.eagle_aux_hidden_state_layer_ids], dim=-1)
+    with (
+        model.lm_head.register_forward_hook(
+            lambda *call: logits.append(call[2][0, len(tokens) - 2])
+        ),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        model(taps, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=len(drafts))
+    return torch.stack(logits)

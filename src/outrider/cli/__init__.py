@@ -5,9 +5,11 @@ import sys
 
 import typer
 
+from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
 from outrider.cli.serve import serve
+from outrider.cli.train_drafter import train_drafter
 from outrider.errors import StageError
 
 app = typer.Typer(
@@ -19,10 +21,13 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(bench)
+app.command()(train_drafter)
 
 
 def main() -> None:
     logging.basicConfig(format="%(message)s")
+    logging.getLogger("outrider").setLevel(logging.INFO)
     try:
         app(prog_name="outrider")
     except (ValueError, OSError, StageError) as error:

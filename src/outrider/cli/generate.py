@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.cli.flags import with_flags
-from outrider.cli.prompts import Job, read_jobs
+from outrider.cli.prompts import Job, blaming, encode_job, read_jobs
 from outrider.options import EngineOptions
 from outrider.progress import progress_bar
 
@@ -77,23 +77,9 @@ def _collect(prompts: list[str], file: Path | None) -> list[Job]:
 def _make_requests(
     session: "Session", job: Job, sampling: dict[str, Any], raw: bool, system: str | None
 ) -> "list[Request]":
-    try:
-        tokens = _encode(session, job, raw, system)
+    tokens = encode_job(job, session.engine.tokenizer, raw, system)
+    with blaming(job.origin):
         return session.engine.make_requests(tokens, session.params(sampling | job.sampling))
-    except ValueError as error:
-        raise ValueError(f"{job.origin}: {error}") from None
-
-
-def _encode(session: "Session", job: Job, raw: bool, system: str | None) -> list[int]:
-    if job.prompt_token_ids is not None:
-        return job.prompt_token_ids
-    tokenizer = session.engine.require_tokenizer("a text prompt")
-    if raw and job.prompt is not None:
-        return tokenizer.encode(job.prompt)
-    messages = [{"role": "user", "content": job.prompt}] if job.messages is None else job.messages
-    if system is not None and all(message.get("role") != "system" for message in messages):
-        messages = [{"role": "system", "content": system}, *messages]
-    return tokenizer.encode_chat(messages).token_ids
 
 
 def _as_text(session: "Session", job: Job, choices: "list[Request]") -> str:

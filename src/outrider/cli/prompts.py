@@ -1,12 +1,17 @@
-"""Prompts from a JSON Lines file."""
+"""Prompts from the command line or a JSON Lines file, and their tokens."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Count, checked
+
+if TYPE_CHECKING:
+    from outrider.engine.tokenizer import Tokenizer
 
 CONTENT_KEYS = {"prompt": str, "messages": list[dict[str, Any]], "prompt_token_ids": list[Count]}
 
@@ -19,6 +24,31 @@ class Job:
     prompt_token_ids: list[int] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     extras: dict[str, Any] = field(default_factory=dict)  # copied to the output
+
+
+@contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def encode_job(
+    job: Job, tokenizer: "Tokenizer | None", raw: bool, system: str | None = None
+) -> list[int]:
+    if job.prompt_token_ids is not None:
+        return job.prompt_token_ids
+    with blaming(job.origin):
+        if tokenizer is None:
+            raise ValueError("text needs a tokenizer, but skip_tokenizer_init is set")
+        if raw and job.prompt is not None:
+            return tokenizer.encode(job.prompt)
+        messages = job.messages if job.prompt is None else [{"role": "user", "content": job.prompt}]
+        assert messages is not None
+        if system is not None and all(message.get("role") != "system" for message in messages):
+            messages = [{"role": "system", "content": system}, *messages]
+        return tokenizer.encode_chat(messages).token_ids
 
 
 def read_jobs(path: Path) -> list[Job]:
@@ -37,14 +67,13 @@ def read_jobs(path: Path) -> list[Job]:
 def _parse(line: str, origin: str) -> Job:
     try:
         row = json.loads(line)
-        return Job(origin, prompt=row) if isinstance(row, str) else _from_object(row, origin)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"{origin}: not valid JSON ({error.msg}, column {error.colno}); "
             'each line must be one object, such as {"prompt": "Hello"}'
         ) from None
-    except ValueError as error:
-        raise ValueError(f"{origin}: {error}") from None
+    with blaming(origin):
+        return Job(origin, prompt=row) if isinstance(row, str) else _from_object(row, origin)
 
 
 def _from_object(row: Any, origin: str) -> Job:

@@ -40,6 +40,9 @@ class Session:
                 if grown and first_token is None:
                     first_token = time.perf_counter()
                 yield grown
+        for request in requests:
+            if request.finish_reason == "error":
+                print(f"warning: a reply was cut short: {request.stop_reason}", file=sys.stderr)
         ended, tokens = time.perf_counter(), sum(each.num_generated for each in requests)
         assert first_token is not None
         if len(requests) == 1 and tokens > 1:

@@ -16,7 +16,6 @@ from outrider.models.source import open_model
 from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, TokenLogprobs
 from outrider.pipeline.pipeline import Pipeline
-from outrider.pipeline.stage import Stage
 from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
@@ -33,9 +32,9 @@ class Engine:
         self.tokenizer = startup.open_tokenizer(repository, options)
         draft = startup.open_drafter(self.source, options, self.tokenizer)
         self.stages = startup.plan_stages(self.source, draft, options)
-        self._pipeline = Pipeline(self.stages)
-        self.close = weakref.finalize(self, self._pipeline.close)
-        self._vocab_size = self._pipeline.first.runner.model.vocab_size
+        self.pipeline = Pipeline(self.stages)
+        self.close = weakref.finalize(self, self.pipeline.close)
+        self._vocab_size = self.pipeline.first.runner.model.vocab_size
         self._eos_ids = self.generation.eos_ids | (
             self.tokenizer.eos_ids if self.tokenizer else set()
         )
@@ -44,7 +43,7 @@ class Engine:
         )
         try:
             self.capacity, speculation = startup.start(
-                self._pipeline, self.stages, draft, options, self.grammars
+                self.pipeline, self.stages, draft, options, self.grammars
             )
         except BaseException:
             self.close()
@@ -58,11 +57,11 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Fills the pipeline, then takes in its oldest result. Returns the requests that grew."""
-        while not self._pipeline.has_result() and (step := self.scheduler.plan()):
+        while not self.pipeline.has_result() and (step := self.scheduler.plan()):
             if self.scheduler.steps_in_flight == 1:
                 self._sent_number, self._sent_at = step.number, time.perf_counter()
-            self._pipeline.submit(step)
-        result = self._pipeline.result()
+            self.pipeline.submit(step)
+        result = self.pipeline.result()
         if result.number == self._sent_number and self.scheduler.steps_in_flight == 1:
             # It queued nowhere, so the time that no stage accounts for went to the links.
             self._link_seconds = time.perf_counter() - self._sent_at - sum(result.busy_seconds)
@@ -81,13 +80,9 @@ class Engine:
             self.scheduler.abandon_steps()
             raise
 
-    @property
-    def first_stage(self) -> Stage:
-        return self._pipeline.first
-
     def check_health(self) -> None:
         """Raises StageError if a stage has died, even while idle. Any thread may ask."""
-        self._pipeline.check()
+        self.pipeline.check()
 
     def encode(self, prompt: Any) -> Encoded:
         match prompt:

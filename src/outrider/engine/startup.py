@@ -91,7 +91,7 @@ def start(
         return capacity, None
     drafters: list[Drafter] = [NgramDrafter(config.lookup_sizes)]
     if drafting:
-        drafters.insert(0, ModelDrafter(drafting, capacity, model.vocab_size))
+        drafters.insert(0, ModelDrafter(drafting, capacity, model.vocab_size, grammars))
     elif draft:
         most = config.num_speculative_tokens
         drafters.insert(0, RemoteDrafter(first_order=1 if config.adaptive else most))

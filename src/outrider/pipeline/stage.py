@@ -38,7 +38,7 @@ class Stage:
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)
         if self.drafter:
-            self.drafter.allocate(capacity)
+            self.drafter.allocate(capacity, grammars)
         self._sampler = Sampler(self.ops, capacity.context, grammars)
 
     def forward(self, step: Step, received: Bundle) -> bytearray:

@@ -7,6 +7,7 @@ import torch
 
 from outrider.batch import Capacity
 from outrider.models.runner import Runner
+from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.sequence import Sequence
 from outrider.spans import Span
@@ -33,12 +34,14 @@ class ModelDrafter(Drafter):
     """Its cache has the target's block ids, so it needs no allocator, and shares prefixes too.
     It falls behind while it is not asked for guesses, and catches up when it is."""
 
-    def __init__(self, runner: Runner, capacity: Capacity, target_vocab_size: int) -> None:
+    def __init__(
+        self, runner: Runner, capacity: Capacity, target_vocab_size: int, grammars: Grammars | None
+    ) -> None:
         runner.allocate(capacity)
         self._runner = runner
         self._capacity = capacity
         self._target_vocab_size = target_vocab_size
-        self._sampler = Sampler(runner.ops, capacity.context)
+        self._sampler = Sampler(runner.ops, capacity.context, grammars)
         self._costs = CostCurve()
         self._progress: dict[Sequence, Progress] = {}
         self._filled: dict[int, bytes] = {}  # the key of each block that it has computed in full

@@ -11,6 +11,7 @@ from outrider.batch import Bundle, Capacity
 from outrider.models.eagle3_source import HeadSource
 from outrider.models.runner import BaseRunner, Runner, torch_on_one_thread
 from outrider.options import EngineOptions
+from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.spans import Admission, Span, SpanResult
 
@@ -40,11 +41,11 @@ class Eagle3Drafter(BaseRunner):
         self._target_ids = torch.tensor(ids, device=self.ops.device) if ids else None
         self._admissions: dict[int, Admission] = {}
 
-    def allocate(self, capacity: Capacity) -> None:
+    def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
         self._allocate(capacity, self.head.rope, self.head.input_widths)
         self._absorb = self._compile(self.head.absorb)
         self._draft = self._compile(self.head.draft)
-        self._sampler = Sampler(self.ops, capacity.context)
+        self._sampler = Sampler(self.ops, capacity.context, grammars)
         self._no_logits = torch.empty(
             0, self._vocab_size, dtype=torch.float32, device=self.ops.device
         )
@@ -101,6 +102,9 @@ class Eagle3Drafter(BaseRunner):
         outputs = self._draft(rows, {"state": states})
         as_text = [replace(row, start=row.start + 1) for row in rows]
         for chain, result in zip(chains, self._sampler(as_text, self._widen(outputs["logits"]))):
+            if not result.tokens:  # a grammar has no way on
+                chain.wanted = 0
+                continue
             [chain.token] = result.tokens
             chain.drafts.append(chain.token)
             chain.position += 1

@@ -1,0 +1,62 @@
+"""Writes a SmolLM2 checkpoint as an F16 GGUF file, so that llama.cpp can run beside the engine."""
+
+import json
+from pathlib import Path
+
+import gguf
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+
+def interleave_rope_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:
+    """GGUF rotates adjacent pairs; the checkpoint rotates the two halves of a head."""
+    return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+
+
+def add_tokenizer(out: gguf.GGUFWriter, folder: Path, vocab_size: int) -> None:
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    by_id = {i: token for token, i in spec["model"]["vocab"].items()}
+    special = {token["id"] for token in spec["added_tokens"]}
+    kinds = gguf.TokenType
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list([by_id[i] for i in range(vocab_size)])
+    out.add_token_types(
+        [kinds.CONTROL if i in special else kinds.NORMAL for i in range(vocab_size)]
+    )
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(out)
+    out.add_add_bos_token(False)
+
+
+def write_gguf(model: str, path: Path) -> None:
+    wanted = ["*.json", "model*.safetensors", "merges.txt"]
+    folder = Path(
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
+    )
+    config = json.loads((folder / "config.json").read_text())
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    out = gguf.GGUFWriter(path, "llama")
+    out.add_context_length(config["max_position_embeddings"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(heads)
+    out.add_head_count_kv(kv_heads)
+    out.add_rope_freq_base(config["rope_theta"])
+    out.add_rope_dimension_count(config["hidden_size"] // heads)
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    add_tokenizer(out, folder, config["vocab_size"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for shard in sorted(folder.glob("model*.safetensors")):
+        for name, weight in load_file(shard).items():
+            if "q_proj" in name or "k_proj" in name:
+                weight = interleave_rope_rows(weight, heads if "q_proj" in name else kv_heads)
+            weight = weight.float() if weight.ndim == 1 else weight.half()
+            out.add_tensor(
+                names.get_name(name, try_suffixes=(".weight",)), weight.contiguous().numpy()
+            )
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()

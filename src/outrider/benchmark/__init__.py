@@ -1,0 +1,1 @@
+"""Measures an engine as it is configured, for `outrider bench`."""

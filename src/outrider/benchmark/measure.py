@@ -1,0 +1,139 @@
+"""The measurements. Each figure is the median of its repeats."""
+
+import time
+from dataclasses import dataclass
+from random import Random
+from statistics import median
+from typing import Any
+
+from outrider.engine.engine import Engine
+from outrider.sampling_params import SamplingParams
+from outrider.spans import Admission, Span, Step
+
+ROWS = (1, 2, 3, 4, 6, 8, 16)
+
+
+@dataclass
+class Timing:
+    first_token_seconds: float  # until every request has one
+    decode_tokens: int  # the tokens after that
+    decode_seconds: float
+
+    @property
+    def decode_rate(self) -> float:
+        return self.decode_tokens / self.decode_seconds if self.decode_tokens else 0.0
+
+
+def time_requests(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> Timing:
+    requests = [request for prompt in prompts for request in engine.make_requests(prompt, params)]
+    started, all_begun, early_tokens = time.perf_counter(), 0.0, 0
+    for _ in engine.run(requests):
+        if not all_begun and all(request.num_generated for request in requests):
+            all_begun = time.perf_counter()
+            early_tokens = sum(request.num_generated for request in requests)
+    tokens = sum(request.num_generated for request in requests) - early_tokens
+    return Timing(all_begun - started, tokens, time.perf_counter() - all_begun)
+
+
+def step_seconds(engine: Engine, repeats: int) -> dict[int, float]:
+    """The time to verify each number of rows, through all stages. It writes to the first cache
+    blocks behind the scheduler's back, so the engine must not have served a request yet."""
+    capacity = engine.capacity
+    sizes = [rows for rows in ROWS if rows <= min(capacity.outputs, capacity.context - 1)]
+    times: dict[int, list[float]] = {rows: [] for rows in sizes}
+    for _ in range(repeats + 1):
+        for rows in sizes:  # in turn, so that a slow moment does not fall on one size
+            blocks = list(range(-(-rows // capacity.block_size)))
+            admission = Admission(SamplingParams(temperature=0), 0, [0], 1, [])
+            started = time.perf_counter()
+            engine.pipeline.submit(Step(-1, [Span(0, 0, [0] * rows, rows, 0, blocks, admission)]))
+            engine.pipeline.result()
+            times[rows].append(time.perf_counter() - started)
+    return {rows: median(seconds[1:]) for rows, seconds in times.items()}
+
+
+def random_prompt(engine: Engine, length: int, random: Random) -> list[int]:
+    """Prefill costs the same whatever the tokens, and these never hit the prefix cache."""
+    return random.choices(range(engine.source.config["vocab_size"]), k=length)
+
+
+def bytes_per_step(engine: Engine) -> int:
+    """The weights that a step reads. An embedding that is not also the head is only looked up."""
+    model = engine.source.declare()
+    weights = [each for index in model.all_layers for each in model.layer_weights(index)]
+    return engine.source.precision.bytes_of([*weights, model.head])
+
+
+@dataclass
+class Workload:
+    prompts: list[list[int]]
+    params: SamplingParams
+    prefill_tokens: int
+    concurrency: int
+    repeats: int
+
+
+def measure(engine: Engine, work: Workload) -> dict[str, Any]:
+    steps = step_seconds(engine, 3 * work.repeats)
+    random, one_token = Random(0), SamplingParams(temperature=0, max_tokens=1)
+    length = min(work.prefill_tokens, engine.capacity.context - 1)
+    first_token = median(
+        time_requests(
+            engine, [random_prompt(engine, length, random)], one_token
+        ).first_token_seconds
+        for _ in range(work.repeats)
+    )
+    stats, ceiling = engine.scheduler.stats, engine.pipeline.first.ops.read_bandwidth()
+    decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
+    by_position = zip(stats.accepted_tokens_by_position, stats.draft_tokens_by_position)
+    acceptance = [accepted / drafted for accepted, drafted in by_position if drafted]
+    tokens_per_round = (
+        1 + stats.accepted_tokens / stats.draft_rounds if stats.draft_rounds else None
+    )
+    # A different first token keeps them from sharing their cache, as real requests would not.
+    crowd = [
+        [number, *work.prompts[number % len(work.prompts)]] for number in range(work.concurrency)
+    ]
+    return {
+        "model": engine.options.model,
+        "devices": [stage.device for stage in engine.stages],
+        "threads": [stage.threads for stage in engine.stages],
+        "layers": [stage.num_layers for stage in engine.stages],
+        "prefill": {
+            "prompt_tokens": length,
+            "tokens_per_second": length / first_token,
+            "first_token_seconds": first_token,
+        },
+        "decode": decode,
+        "concurrent": {"requests": work.concurrency} | _phase(engine, [crowd], work),
+        "bandwidth": {
+            "achieved_gb_per_second": bytes_per_step(engine) / steps[1] / 1e9,
+            "ceiling_gb_per_second": ceiling / 1e9,
+        },
+        "step_seconds_by_rows": steps,
+        "acceptance_by_position": acceptance,
+        "tokens_per_verification": tokens_per_round,
+    }
+
+
+def _phase(engine: Engine, batches: list[list[list[int]]], work: Workload) -> dict[str, Any]:
+    """Runs the batches one after another, and takes the rate over them all."""
+    busy = engine.scheduler.stats.stage_busy_seconds
+    busy_before, started = list(busy), time.perf_counter()
+    rounds = [
+        [time_requests(engine, batch, work.params) for batch in batches]
+        for _ in range(work.repeats)
+    ]
+    elapsed = time.perf_counter() - started
+    return {
+        "tokens_per_second": median(overall_rate(timings) for timings in rounds),
+        # Later rounds find their prompts cached.
+        "first_token_seconds": median(timing.first_token_seconds for timing in rounds[0]),
+        "stage_busy_share": [(now - before) / elapsed for now, before in zip(busy, busy_before)],
+    }
+
+
+def overall_rate(timings: list[Timing]) -> float:
+    return sum(each.decode_tokens for each in timings) / sum(
+        each.decode_seconds for each in timings
+    )

@@ -1,0 +1,178 @@
+"""A whole run: write responses, fit a head to them, and try it in the engine."""
+
+import gc
+import hashlib
+import itertools
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from random import Random
+
+import torch
+
+from outrider import resources
+from outrider.backends import stage_devices
+from outrider.checkpoint.repository import Repository
+from outrider.engine.engine import Engine
+from outrider.models.eagle3_source import default_taps
+from outrider.models.source import ModelSource, open_model
+from outrider.options import EngineOptions
+from outrider.outputs import Stats
+from outrider.progress import Milestones
+from outrider.sampling_params import SamplingParams
+from outrider.training.corpus import Corpus
+from outrider.training.export import save_head
+from outrider.training.fitting import Fitting
+from outrider.training.workspace import Workspace
+from outrider.training.writer import Writer
+
+logger = logging.getLogger("outrider")
+
+# Shares of the time. Fitting gets what is left between these two.
+WRITING_SHARE, TRIAL_SHARE = 0.45, 0.02
+CONTEXT = 1024  # unless max_model_len is set
+HELD_OUT, RESPONSES_PER_PROMPT = 16, 8
+CHECKPOINT_SECONDS = 120
+TRIAL_DRAFTS = 3
+
+
+@dataclass
+class Budget:
+    seconds: float
+    disk_bytes: int
+    spent: float  # seconds, before the run was set up
+
+
+class TrainingRun:
+    def __init__(
+        self, options: EngineOptions, output: Path, prompts: list[list[int]] | None, budget: Budget
+    ) -> None:
+        if options.num_stages > 1 or options.speculative_config:
+            raise ValueError("training runs on one stage with no drafter; remove those options")
+        self._source = open_model(Repository(options.model, options.revision), options)
+        self._options = _sized_for_training(options, self._source)
+        self._output, self._budget = output, budget
+        self._prompts = prompts and self._usable(prompts)
+        self._taps = default_taps(self._source.config["num_hidden_layers"])
+        run = {
+            "model": Path(options.model).name,
+            "config": _digest(sorted(self._source.config.items())),
+            "prompts": _digest(self._prompts),
+        }
+        self._work = Workspace(output, run, budget.spent)
+        self._work.save()
+        self._corpus = Corpus(self._work.folder)
+        self._load_seconds = 0.0
+
+    def run(self) -> Stats:
+        """Returns what the head did on the held-out prompts."""
+        if self._work.state.fitting_since is None:
+            self._write()
+            gc.collect()  # the engine's memory is needed for fitting
+            self._work.state.fitting_since = self._work.seconds
+            self._work.save()
+        self._fit(self._work.state.fitting_since)
+        stats = self._try_out()
+        shutil.rmtree(self._work.folder)
+        return stats
+
+    def _usable(self, prompts: list[list[int]]) -> list[list[int]]:
+        context = self._options.max_model_len or CONTEXT
+        distinct = [list(each) for each in dict.fromkeys(map(tuple, prompts))]
+        usable = [prompt for prompt in distinct if 0 < len(prompt) < context - 16]
+        if skipped := len(distinct) - len(usable):
+            logger.warning(
+                "%d prompts are empty or too long for max_model_len (%d)", skipped, context
+            )
+        if len(usable) < 2:
+            raise ValueError("--prompts: at least two different prompts have to fit max_model_len")
+        return Random(0).sample(usable, len(usable))
+
+    def _write(self) -> None:
+        work, corpus, before = self._work, self._corpus, self._work.seconds
+        engine = Engine(self._options, [*self._taps, self._source.config["num_hidden_layers"]])
+        self._load_seconds = work.seconds - before
+        writer = Writer(engine, first_seed=len(corpus) << 20)
+        prompts: Iterator[list[int]] | None = None
+        if self._prompts:
+            count = min(HELD_OUT, max(1, len(self._prompts) // 10))
+            work.state.held_out, rest = self._prompts[:count], self._prompts[count:]
+            repeated = itertools.chain.from_iterable([rest] * RESPONSES_PER_PROMPT)
+            prompts = itertools.islice(repeated, len(corpus), None)
+        elif not work.state.held_out:
+            work.state.held_out = writer.questions(HELD_OUT)
+        deadline = self._budget.seconds * WRITING_SHARE
+
+        def share_done() -> float:
+            stored = corpus.num_bytes + corpus.unsaved_bytes + writer.bytes_in_progress
+            return max(work.seconds / deadline, stored / self._budget.disk_bytes)
+
+        with Milestones("Writing responses") as progress:
+            for example in writer.examples(prompts, lambda: share_done() < 1):
+                if example.tokens[: example.prompt_length].tolist() in work.state.held_out:
+                    continue
+                if corpus.add(example):
+                    work.save()
+                progress.report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
+        corpus.flush()
+        engine.close()
+
+    def _fit(self, began: float) -> None:
+        work, options = self._work, self._options
+        torch.set_num_threads(options.num_threads or resources.usable_cores())
+        device = torch.device(stage_devices(options)[0])
+        fitting = Fitting(self._source, self._corpus, device, options.max_model_len or CONTEXT)
+        if work.checkpoint.exists():
+            fitting.restore(work.checkpoint)
+        deadline = self._budget.seconds * (1 - TRIAL_SHARE) - 2 * self._load_seconds
+        agreement = 0.0
+        with Milestones("Fitting the head") as progress:
+            while work.seconds < deadline or fitting.updates == 0:
+                share = (
+                    (work.seconds - began) / (deadline - began) if work.seconds < deadline else 0
+                )
+                latest = fitting.update(share)
+                agreement += (latest - agreement) * (0.02 if agreement else 1)
+                passes = fitting.examples_seen / len(self._corpus)
+                progress.report(share, f"pass {passes:.1f}, {agreement:.0%} of first drafts right")
+                if work.seconds > work.state.seconds + CHECKPOINT_SECONDS:
+                    fitting.save(work.checkpoint)
+                    work.save()
+        logger.info(
+            "fitted in %d updates on %s tokens", fitting.updates, f"{fitting.response_tokens:,}"
+        )
+        verifier = {
+            "name_or_path": options.model,
+            "architectures": self._source.config["architectures"] or [],
+        }
+        save_head(
+            self._output, fitting.student, fitting.teacher, fitting.layer, self._taps, verifier
+        )
+
+    def _try_out(self) -> Stats:
+        drafter = {"method": "eagle3", "model": str(self._output), "adaptive": False}
+        drafter["num_speculative_tokens"] = TRIAL_DRAFTS
+        engine = Engine(self._options.replace(speculative_config=drafter))
+        params = SamplingParams(temperature=0, max_tokens=128, min_tokens=TRIAL_DRAFTS + 2)
+        requests = [engine.make_requests(prompt, params)[0] for prompt in self._work.state.held_out]
+        stats = engine.scheduler.stats
+        for _ in engine.run(requests):
+            if self._work.seconds > self._budget.seconds - 2 and stats.draft_rounds >= 100:
+                break
+        return stats
+
+
+def _sized_for_training(options: EngineOptions, source: ModelSource) -> EngineOptions:
+    """Hidden states are kept for every cache slot, so the cache is no larger than a batch needs."""
+    model = source.declare()
+    context = options.max_model_len or min(CONTEXT, model.rope.default_context)
+    slots = options.max_num_seqs * min(context, 512) + 2 * context
+    per_slot = sum(cache.bytes_per_token(torch.float16) for cache in model.caches(model.all_layers))
+    cache_bytes = options.kv_cache_memory_bytes or slots * per_slot
+    return options.replace(max_model_len=context, kv_cache_memory_bytes=cache_bytes)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()

@@ -1,0 +1,48 @@
+"""What an unfinished run keeps beside its output, so that it can be resumed."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+VERSION = 1
+
+
+class State(msgspec.Struct):
+    version: int
+    run: dict[str, Any]  # what has to be the same for the saved work to be of use
+    seconds: float = 0.0
+    held_out: list[list[int]] = []
+    fitting_since: float | None = None
+
+
+class Workspace:
+    """Its clock counts only time whose work was saved, over all attempts."""
+
+    def __init__(self, output: Path, run: dict[str, Any], spent: float) -> None:
+        self.folder = output / "unfinished"
+        self.checkpoint = self.folder / "checkpoint.pt"
+        self._path = self.folder / "state.json"
+        self.state = State(VERSION, run)
+        if self._path.exists():
+            self.state = msgspec.json.decode(self._path.read_bytes(), type=State)
+            if (self.state.version, self.state.run) != (VERSION, run):
+                raise ValueError(
+                    f"--output: {output} holds an unfinished run for another model or other "
+                    "prompts; repeat that command, or choose another folder"
+                )
+        elif output.exists() and any(output.iterdir()):
+            raise ValueError(f"--output: {output} is not empty; choose a new folder")
+        self._origin = monotonic() - spent - self.state.seconds
+
+    @property
+    def seconds(self) -> float:
+        return monotonic() - self._origin
+
+    def save(self) -> None:
+        self.state.seconds = self.seconds
+        self.folder.mkdir(parents=True, exist_ok=True)
+        partial = self._path.with_suffix(".partial")
+        partial.write_bytes(msgspec.json.encode(self.state))
+        partial.replace(self._path)

@@ -1,0 +1,137 @@
+"""Has the engine write responses, and keeps the hidden states that it computes on the way."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from outrider.backends.pages import untouched_zeros
+from outrider.batch import Bundle
+from outrider.engine.engine import Engine
+from outrider.engine.request import Request
+from outrider.engine.tokenizer import Tokenizer
+from outrider.models.decoder import tap_name
+from outrider.models.runner import torch_on_one_thread
+from outrider.sampling_params import SamplingParams
+from outrider.spans import Step
+from outrider.training.corpus import Example
+
+# Many short responses teach more than a few long ones, and cost less attention.
+RESPONSE = SamplingParams(temperature=0.6, top_p=0.95, max_tokens=224, min_tokens=2)
+QUESTION = SamplingParams(temperature=1.0, top_p=0.98, max_tokens=64, min_tokens=4)
+# Left to itself a model asks much the same few things. These openings spread it out; the empty
+# one leaves it free.
+OPENINGS = (
+    *("", "", "What", "What is", "What are", "How", "How do I", "How does", "Why", "Which", "When"),
+    *("Explain", "Describe", "Write", "Write a", "Create a", "Give me", "List", "Compare"),
+    *("Can you", "I need", "I am", "My", "Tell me", "Should I", "Help me", "Suggest", "Implement"),
+)
+
+
+class UserTurn:
+    """The tokens around a user's message. A chat model that is given only those before it writes
+    the message itself."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
+        if tokenizer.library.chat_template:
+            text = tokenizer.encode_chat([{"role": "user", "content": marker}]).text or ""
+        else:  # a base model writes the start of a document instead
+            text = (tokenizer.library.bos_token or tokenizer.library.eos_token or "\n") + marker
+        self._before, _, after = text.partition(marker)
+        self.after = tokenizer.encode(after, add_special_tokens=False)
+
+    def opening(self, number: int) -> list[int]:
+        text = self._before + OPENINGS[number % len(OPENINGS)]
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+class Writer:
+    """Hidden states are filed by cache slot, so a prefix hit finds them too."""
+
+    def __init__(self, engine: Engine, first_seed: int) -> None:
+        self._engine = engine
+        self._seeds = itertools.count(first_seed)
+        self._turn = UserTurn(engine.require_tokenizer("training"))
+        runner, capacity = engine.pipeline.first.runner, engine.capacity
+        self._buffers = runner.batches.full
+        self._names = [tap_name(tap) for tap in engine.source.taps]
+        slots = capacity.blocks * capacity.block_size
+        shape = (slots, len(self._names), runner.model.width)
+        self._states = untouched_zeros(*shape, dtype=torch.bfloat16)
+        engine.pipeline.first.on_taps = self._file_states
+
+    @property
+    def bytes_in_progress(self) -> int:
+        rows = sum(request.length for request in self._engine.scheduler.residency.running)
+        return rows * self._states[0].nbytes
+
+    def questions(self, count: int) -> list[list[int]]:
+        requests = [self._ask() for _ in range(count)]
+        for _ in self._engine.run(requests):
+            pass
+        return [self._as_prompt(request) for request in requests]
+
+    def examples(
+        self, prompts: Iterator[list[int]] | None, keep_going: Callable[[], bool]
+    ) -> Iterator[Example]:
+        """Without prompts, it writes its own. At the end it also yields unfinished responses."""
+        scheduler = self._engine.scheduler
+        responses: set[Request] = set()
+
+        def respond(prompt: list[int]) -> None:
+            responses.add(request := self._request(prompt, RESPONSE))
+            scheduler.add(request)
+
+        def start_one() -> None:
+            if prompts is None:
+                scheduler.add(self._ask())
+            elif prompt := next(prompts, None):
+                respond(prompt)
+
+        for _ in range(self._engine.capacity.seats):
+            start_one()
+        while scheduler.has_requests and (keep_going() or not any(map(_teaches, responses))):
+            for request in filter(lambda each: each.finish_reason, self._engine.step()):
+                if request not in responses:
+                    respond(self._as_prompt(request))
+                    continue
+                responses.remove(request)
+                start_one()
+                if _teaches(request):
+                    yield self._example(request)
+                    if not keep_going():
+                        break
+        for request in list(scheduler.residency.running):
+            if request in responses and _teaches(request) and not request.is_prefilling:
+                yield self._example(request)
+
+    def _ask(self) -> Request:
+        return self._request(self._turn.opening(next(self._seeds)), QUESTION)
+
+    def _request(self, prompt: list[int], params: SamplingParams) -> Request:
+        [request] = self._engine.make_requests(prompt, params.replace(seed=next(self._seeds)))
+        return request
+
+    def _as_prompt(self, question: Request) -> list[int]:
+        ended = question.finish_reason == "stop"
+        return question.tokens[: question.length - ended] + self._turn.after
+
+    def _file_states(self, step: Step, taps: Bundle) -> None:
+        with torch_on_one_thread():
+            states = torch.stack([taps[name] for name in self._names], dim=1)
+            self._states[self._buffers.slots[: step.num_tokens].cpu()] = states.bfloat16().cpu()
+
+    def _example(self, request: Request) -> Example:
+        """Its seat's block table stands until the next step is planned."""
+        positions, size = torch.arange(request.length - 1), self._buffers.block_size
+        blocks = self._buffers.block_tables[request.seat].cpu()[positions // size]
+        with torch_on_one_thread():
+            states = self._states[blocks * size + positions % size]
+        return Example(torch.tensor(request.tokens), states, request.prompt_length)
+
+
+def _teaches(request: Request) -> bool:
+    """A draft follows one generated token, and is judged by the row of the next."""
+    return request.num_generated >= 2
