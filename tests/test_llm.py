@@ -132,6 +132,14 @@ def test_the_default_cache_is_large_and_untouched(llama, monkeypatch):
     assert after.rss - before.rss < 200 << 20
 
 
+def test_padded_heads_count_towards_the_cache_size(tmp_path):
+    folder = tiny_models.make("llama", tmp_path, head_dim=4)
+    with cpu_llm(
+        folder, skip_tokenizer_init=True, kv_cache_memory_bytes=6 * 2 * 2 * 16 * 4 * 64
+    ) as llm:
+        assert llm._engine.capacity.context == 64
+
+
 def test_an_interrupted_call_leaves_the_engine_usable(llm, monkeypatch):
     expected, apply, calls = complete(llm, [4], GREEDY), Scheduler.apply, []
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outrider.spans import Span
+from outrider.options import EngineOptions
+from outrider.spans import MAX_SCORED_ROWS, Span
 
 # What crosses a cut between stages, by name. Each tensor has one row for each token.
 Bundle = dict[str, Tensor]
@@ -22,6 +23,13 @@ class Capacity(msgspec.Struct, frozen=True):
     blocks: int
     block_size: int
     context: int
+
+
+def max_outputs(tokens: int, seats: int, options: EngineOptions) -> int:
+    """The most rows of one step that can need logits."""
+    speculation = options.speculation()
+    rows_per_seat = 1 + (speculation.num_speculative_tokens if speculation else 0)
+    return min(tokens, seats * rows_per_seat + MAX_SCORED_ROWS)
 
 
 @dataclass(slots=True)

@@ -19,6 +19,7 @@ class EngineOptions(Settings, kw_only=True):
     model: Annotated[str, doc("A Hugging Face model name, or a folder.")]
     tokenizer: Annotated[str | None, doc("Take the tokenizer from this model instead.")] = None
     revision: Annotated[str | None, doc("A branch, tag or commit on the hub.")] = None
+    trust_remote_code: Annotated[bool, doc("Run a tokenizer's own code.")] = False
     skip_tokenizer_init: Annotated[bool, doc("Work on token ids alone.")] = False
     hf_overrides: Annotated[dict[str, Any] | None, doc("Replaces values in config.json.")] = None
     max_model_len: Annotated[

@@ -7,6 +7,7 @@ and of a gated `linear`.
 """
 
 import gc
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ DRAW = np.dtype(
 
 # Inputs that share a scale, by the bits of a weight.
 GROUP_SIZES = {8: 64, 4: 32}
+
+BANDWIDTH_PROBE_BYTES = 1 << 30  # beyond any processor's cache
 
 
 class Norm(NamedTuple):
@@ -63,6 +66,7 @@ class Quantized:
 
 class Backend(ABC):
     device: torch.device
+    cache_alignment = 1  # heads are stored padded to a multiple of this
 
     # Loading
 
@@ -102,6 +106,15 @@ class Backend(ABC):
         free, total = memory.mem_get_info(self.device)
         # Twice, because captured steps and the others draw on separate pools.
         return max(0, free - 2 * activations - int(total * (1 - gpu_memory_utilization)))
+
+    def read_bandwidth(self) -> float:
+        """The best that reading memory achieves, in bytes per second: decoding's ceiling."""
+        read = self._reader(BANDWIDTH_PROBE_BYTES)
+        return BANDWIDTH_PROBE_BYTES / min(timeit.repeat(read, number=1, repeat=7))
+
+    def _reader(self, size: int) -> Callable[[], object]:
+        data = torch.ones(size // 4, dtype=torch.float32, device=self.device)
+        return lambda: data.sum().item()
 
     def capture(self, forward: Forward, full: Batch) -> Forward:
         """A faster `forward` for any cut of `full`. Its result lasts until its next call."""

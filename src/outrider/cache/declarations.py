@@ -15,8 +15,8 @@ class PagedCache:
     head_size: int
     storage: Cache = None
 
-    def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return 2 * self.heads * self.head_size * dtype.itemsize
+    def bytes_per_token(self, dtype: torch.dtype, alignment: int = 1) -> int:
+        return 2 * self.heads * (self.head_size + -self.head_size % alignment) * dtype.itemsize
 
     def allocate(self, ops: Backend, slots: int, dtype: torch.dtype) -> None:
         self.storage = ops.allocate_cache(slots, self.heads, self.head_size, dtype)

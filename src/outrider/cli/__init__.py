@@ -1,5 +1,6 @@
 """The `outrider` command."""
 
+import gc
 import logging
 import sys
 
@@ -26,6 +27,7 @@ app.command()(train_drafter)
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # collecting during the imports would take most of a second
     logging.basicConfig(format="%(message)s")
     logging.getLogger("outrider").setLevel(logging.INFO)
     try:

@@ -2,11 +2,10 @@
 
 import logging
 
-from outrider.batch import Capacity
+from outrider.batch import Capacity, max_outputs
 from outrider.layers.rope import Rope
 from outrider.options import EngineOptions
 from outrider.pipeline.messages import Loaded
-from outrider.spans import MAX_SCORED_ROWS
 
 logger = logging.getLogger("outrider")
 
@@ -48,9 +47,6 @@ def plan_capacity(
             context,
         )
         context = blocks * size
-    speculation = options.speculation()
-    rows_per_seat = 1 + (speculation.num_speculative_tokens if speculation else 0)
     seats = min(options.max_num_seqs, blocks)
     tokens = min(options.max_num_batched_tokens, seats * context)
-    outputs = min(tokens, seats * rows_per_seat + MAX_SCORED_ROWS)
-    return Capacity(tokens, seats, outputs, blocks, size, context)
+    return Capacity(tokens, seats, max_outputs(tokens, seats, options), blocks, size, context)

@@ -29,7 +29,8 @@ Draft = ModelSource | HeadSource | None
 def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer | None:
     if options.skip_tokenizer_init:
         return None
-    return Tokenizer(Repository(options.tokenizer) if options.tokenizer else repository)
+    source = Repository(options.tokenizer) if options.tokenizer else repository
+    return Tokenizer(source, options.trust_remote_code)
 
 
 def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokenizer | None) -> Draft:
@@ -42,7 +43,7 @@ def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokeniz
         return head
     repository = Repository(config.model, config.revision)
     if tokenizer and has_tokenizer(repository):
-        tokenizer.check_same_ids(Tokenizer(repository))
+        tokenizer.check_same_ids(Tokenizer(repository, options.trust_remote_code))
     quantization = config.quantization or options.quantization
     return open_model(repository, options.replace(hf_overrides=None, quantization=quantization))
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from outrider.backends.base import Backend
-from outrider.batch import Batch, BatchBuilder, Bundle, Capacity
+from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
 from outrider.cache.declarations import PagedCache
 from outrider.checkpoint.tensors import Index, TensorReader
 from outrider.layers.rope import Rope
@@ -48,7 +48,8 @@ class BaseRunner:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        return sum(cache.bytes_per_token(self._cache_dtype) for cache in self._caches)
+        alignment = self.ops.cache_alignment
+        return sum(cache.bytes_per_token(self._cache_dtype, alignment) for cache in self._caches)
 
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
@@ -82,6 +83,15 @@ class Runner(BaseRunner):
         self.layers = layers or self.model.all_layers
         weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
         super().__init__(weights, caches, source.index, source.precision, ops, options)
+
+    def rehearse(self, options: EngineOptions) -> None:
+        """Runs the largest step on a cache of one block, so that its memory can be measured."""
+        tokens, size = options.max_num_batched_tokens, options.block_size
+        outputs = max_outputs(tokens, options.max_num_seqs, options)
+        capacity = Capacity(tokens, options.max_num_seqs, outputs, 1, size, tokens)
+        self._allocate(capacity, self.model.rope, self.model.bundle_widths(self.layers.start))
+        span = Span(0, 0, [0] * tokens, outputs, 0, [0] * -(-tokens // size))
+        self.model.forward(self.ops, self.layers, self.batches.build([span], {}))
 
     def allocate(self, capacity: Capacity) -> None:
         model, layers = self.model, self.layers

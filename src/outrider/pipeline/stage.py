@@ -32,7 +32,9 @@ class Stage:
             runner.load(advance)
 
     def memory_report(self) -> Loaded:
-        budget = self.ops.cache_budget(self._options.gpu_memory_utilization)
+        budget = self.ops.cache_budget(
+            self._options.gpu_memory_utilization, lambda: self.runner.rehearse(self._options)
+        )
         return Loaded(sum(runner.cache_bytes_per_token for runner in self._runners), budget)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:

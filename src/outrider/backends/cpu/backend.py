@@ -33,6 +33,7 @@ def instruction_set() -> str:
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
+    cache_alignment = TILE
 
     def __init__(self, threads: int) -> None:
         self._executor = _native.Executor(threads, instruction_set())
@@ -60,6 +61,11 @@ class CpuBackend(Backend):
         tile_bytes = 2 * TILE * (head_size + -head_size % TILE) * dtype.itemsize
         tiles = untouched_zeros(-(-slots // TILE), heads, tile_bytes, huge=True)
         return Cache(tiles.numpy(), packing.format_of(dtype), head_size)
+
+    def _reader(self, size: int) -> Callable[[], object]:
+        data = untouched_zeros(size, huge=True).numpy()
+        data.fill(1)
+        return lambda: self._issue(Program.stream, data)
 
     def capture(self, forward: Forward, full: Batch) -> Forward:
         recording = self._recording = Recording(self._executor, full)
