@@ -125,3 +125,11 @@ def test_drafts_stages_and_preemption_change_nothing(alone, llama, small_llama, 
         stats = llm.stats()
     assert 0 < stats.accepted_tokens < stats.draft_tokens
     assert stats.preemptions > 0
+
+
+def test_a_long_chain_of_definitions_does_not_overflow_the_stack(alone):
+    links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}
+    schema = {"$ref": "#/$defs/0", "$defs": links | {"7000": {"const": 1}}}
+    rules = "".join(f"r{i}: r{i + 1}\n" for i in range(15_000))
+    for form in ({"json": schema}, {"grammar": f'start: r0\n{rules}r15000: "1"'}):
+        assert complete(alone, form)[0].text == "1"

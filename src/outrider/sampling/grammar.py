@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -18,6 +19,7 @@ from outrider.sampling_params import StructuredOutputsParams
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMPILED_GRAMMARS_KEPT = 32
 _LIMITS = LLParserLimits(verbose_errors=False)
+_SIZING_STACK = threading.Lock()  # the size of new stacks is one setting for the whole process
 
 
 class GrammarError(ValueError):
@@ -80,7 +82,18 @@ class Grammars:
             return compiled.deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
+        """llguidance recurses along a chain of rules or `$ref`s, at up to 2 KiB a character, and
+        an overflow kills the process. So it gets a thread whose stack grows with the grammar."""
+        mebibytes = min(8 + len(grammar) // 256, 1024)
+        with ThreadPoolExecutor(1) as thread:
+            build = functools.partial(LLMatcher, self.tokenizer, log_level=0, limits=_LIMITS)
+            with _SIZING_STACK:
+                usual = threading.stack_size(mebibytes * 2**20)
+                try:
+                    compiled = thread.submit(build, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
 
 
 class Matcher:
