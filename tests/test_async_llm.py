@@ -52,14 +52,25 @@ def test_closing_or_cancelling_a_stream_gives_up_its_seat(llm):
         reader.cancel()
         await joined(llm.generate("c", SamplingParams(n=2)))
 
+    endings = []
+    llm._steps._observe = lambda delivery, now: endings.append(delivery.request.finish_reason)
     asyncio.run(leave_twice())
-    assert llm._steps.num_unfinished == 0
+    assert (endings.count("abort"), llm._steps.num_unfinished) == (2, 0)
 
 
 def test_a_bad_request_raises_and_the_engine_goes_on(llm):
     with pytest.raises(ValueError, match="outside the vocabulary"):
         asyncio.run(joined(llm.generate({"prompt_token_ids": [9999]})))
     assert asyncio.run(joined(llm.generate("a"))).outputs[0].finish_reason
+
+
+def test_a_panic_ends_open_streams(llm):
+    def panic():
+        raise BaseException("panic")  # as PyO3 does
+
+    llm._steps.engine.step = panic
+    with pytest.raises(RuntimeError, match="panic"):
+        asyncio.run(joined(llm.generate("a")))
 
 
 def test_closing_the_engine_ends_open_streams(llm):

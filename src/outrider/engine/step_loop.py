@@ -17,6 +17,8 @@ from outrider.outputs import CompletionOutput
 
 log = logging.getLogger(__name__)
 
+LAST_STEP_SECONDS = 10.0  # on closing, before the stages are killed in mid-step
+
 
 class Stream:
     """What some requests have written since their reader last looked. Unread pieces of a
@@ -152,15 +154,16 @@ class StepLoop:
 
     def close(self) -> None:
         self.stop()
+        self._thread.join(LAST_STEP_SECONDS)
+        self.engine.close()  # which ends a step that waits for a hung stage
         self._thread.join()
-        self.engine.close()
 
     def _run(self) -> None:
         failure = "the engine has been closed"
         try:
             while self._follow_orders():
                 self._deliver(self.engine.step())
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust extension is not an Exception
             log.error("The engine has stopped: %s", error, exc_info=type(error) is not StageError)
             failure = str(error) or repr(error)
         with self._lock:
