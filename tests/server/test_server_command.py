@@ -39,6 +39,10 @@ def test_a_command_line_written_for_vllm(serve, tmp_path):
     assert (settings.api_keys, len(settings.allowed_origins)) == (["key"], 2)
 
 
+def test_a_passphrase_in_the_environment_is_one_key(serve):
+    assert serve(OUTRIDER_API_KEY="a long phrase")[1].api_keys == ["a long phrase"]
+
+
 @pytest.mark.parametrize("flag", ["--api-key=", "--chat-template=missing.jinja"])
 def test_a_bad_flag_is_named(serve, flag):
     with pytest.raises(ValueError, match=flag.partition("=")[0]):

@@ -1,6 +1,7 @@
 """`outrider serve`"""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +22,7 @@ def serve(
     ] = ServerSettings.port,
     api_key: Annotated[
         list[str] | None,
-        Option(envvar=["OUTRIDER_API_KEY", "VLLM_API_KEY"], help="Require this key. Repeatable."),
+        Option(help="Require this key. Repeatable. Unset: $OUTRIDER_API_KEY or $VLLM_API_KEY."),
     ] = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in the API. Repeatable. Unset: MODEL.")
@@ -50,12 +51,13 @@ def serve(
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = True,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    if "" in (api_key or ()):
+    api_keys = api_key or _key_in_environment()
+    if "" in api_keys:
         raise ValueError("--api-key: it is empty; give a key, or leave the flag out")
     settings = ServerSettings(
         host=host,
         port=port,
-        api_keys=api_key or [],
+        api_keys=api_keys,
         served_model_names=served_model_name or [],
         chat_template=chat_template and _read_template(chat_template),
         tool_call_parser=tool_call_parser,
@@ -69,6 +71,12 @@ def serve(
     from outrider.server.run import run  # slow, so after the checks
 
     run(options, settings)
+
+
+def _key_in_environment() -> list[str]:
+    """Not left to Typer, which would make a key of each word of a passphrase."""
+    key = os.environ.get("OUTRIDER_API_KEY") or os.environ.get("VLLM_API_KEY")
+    return [key.strip()] if key else []
 
 
 def _read_template(given: str) -> str:
