@@ -1,5 +1,7 @@
 """The official client against two stages and a drafter, compared with `LLM` alone."""
 
+import json
+
 import pytest
 from server_client import events
 
@@ -184,3 +186,37 @@ def test_the_tokenizer_and_the_model_card(server, client, offline):
 def test_truncation_keeps_the_end_of_a_prompt(client):
     [[choice]] = complete(client, list(range(500)) * 5, truncate_prompt_tokens=3, max_tokens=1)
     assert choice.prompt_token_ids == [497, 498, 499]
+
+
+def test_offsets_point_into_the_echoed_text(client):
+    [[choice]] = complete(client, "hi you", echo=True, logprobs=0, guided_choice=[" all"])
+    _, *spelt, _ = zip(choice.logprobs.tokens, choice.logprobs.text_offset)  # less BOS and EOS
+    assert "".join(token for token, _ in spelt) == choice.text
+    assert all(choice.text.startswith(token, offset) for token, offset in spelt)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"grammar": 'root ::= "\\"123456789012345678\\""'},
+        {"json_schema": {"const": "123456789012345678"}},
+        {"response_format": {"type": "json_object", "schema": {"const": "123456789012345678"}}},
+    ],
+)
+def test_fields_written_for_llama_cpp(client, form):
+    fields = form | {"max_tokens": -1}
+    for [pieces] in (complete(client, "a", **fields), chat(client, HELLO, **fields)):
+        assert json.loads(text(pieces)) == "123456789012345678"
+
+
+def test_nested_nulls_are_as_good_as_absent(server):
+    def prompt(content, **nulls):
+        call = {"function": {"name": "f"} | nulls, **nulls}
+        messages = [{"role": "user", "content": content, **nulls}]
+        body = {"messages": [*messages, {"role": "assistant", "tool_calls": [call]}]}
+        body |= {"tools": [call], "stream_options": nulls}
+        _, response = server.call("/v1/responses", {"input": messages, "max_output_tokens": 1})
+        return server.call("/tokenize", body)[1]["tokens"], response["usage"]["input_tokens"]
+
+    names = ("id", "type", "arguments", "include_usage", "continuous_usage_stats")
+    assert prompt(["one", "two"], **dict.fromkeys(names)) == prompt("one\ntwo")

@@ -9,6 +9,7 @@ import pytest
 from server_client import events, serving
 from server_load import FLAGS, run_load
 
+from outrider.engine import step_loop
 from outrider.server import transport
 
 TEXT = "/v1/completions"
@@ -68,6 +69,15 @@ def test_a_full_queue_gives_429(start_server, llama):
     assert server.call(TEXT, {"prompt": "a"})[0] == 200
 
 
+def test_each_choice_needs_a_place_in_the_queue_unless_it_is_empty(start_server, llama):
+    server = start_server(llama, {"max_num_seqs": 1}, max_waiting_requests=1)
+    assert server.call(TEXT, {"prompt": "a", "n": 3})[0] == 200
+    with paused(server), server.open(TEXT, {"prompt": "a", "stream": True}):
+        for two in ({"prompt": "a", "n": 2}, {"prompt": ["a", "b"]}):
+            with server.open(TEXT, two | {"stream": True}) as response:
+                assert response.status == 429
+
+
 def test_silence_is_broken_by_comments_and_then_an_empty_delta(server, monkeypatch):
     monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.01)
     body = {"messages": [{"role": "user", "content": "a"}], "stream": True}
@@ -112,6 +122,19 @@ def test_a_dead_stage_is_named_to_streams_and_probes(start_server, llama, busy):
     status, reply = next(r for r in (server.call("/health") for _ in range(9999)) if r[0] != 200)
     assert status == 503 and "stage 1" in reply["error"]["message"]
     assert server.call(TEXT, {"prompt": "a"})[0] == 503
+
+
+def test_a_hung_stage_does_not_hold_up_closing(start_server, llama, monkeypatch):
+    monkeypatch.setattr(step_loop, "LAST_STEP_SECONDS", 0.01)
+    others = set(psutil.Process().children())
+    server = start_server(llama, {"pipeline_parallel_size": 2})
+    [stage] = set(psutil.Process().children()) - others
+    stage.suspend()
+    with server.open(TEXT, LONG | {"stream": True}) as response:
+        server.wait_for("vllm:num_requests_running", 1)
+        server.steps.close()
+        assert "error" in list(events(response))[-1]
+    assert not stage.is_running()
 
 
 def test_a_stream_that_outlasts_the_shutdown_ends_with_an_error(start_server, llama):

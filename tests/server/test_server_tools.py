@@ -143,23 +143,32 @@ def test_the_sdk_parses_structured_output(client, accepts_drafts):
 
 @pytest.mark.parametrize(
     "writes_call",
-    [None, "{{ c.function.arguments | tojson }}", "{{ '' + c.function.arguments }}"],
-    ids=["template without tools", "arguments as an object", "arguments as text"],
+    [
+        pytest.param(None, id="template without tools"),
+        pytest.param("{{ c.function.arguments | tojson }}", id="arguments as an object"),
+        pytest.param("{{ '' + c.function.arguments }}", id="arguments as text"),
+        pytest.param("{{ c.function.arguments }}", id="arguments as they come"),
+        pytest.param("{{ c.function.arguments if m.content is none }}", id="only with no content"),
+        pytest.param(
+            "{{ c.function.arguments | tojson if loop.first else raise_exception('one only') }}",
+            id="one call a turn",
+        ),
+    ],
 )
 def test_history_reaches_the_prompt_encoded_once(start_server, llama, writes_call):
-    template = writes_call and TOOL_TEMPLATE.replace("CALL", writes_call)
+    template = writes_call and TOOL_TEMPLATE.replace("CALL", "{{ c.function.name }}" + writes_call)
     server = start_server(llama, chat_template=template)
     call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": OSLO}}
     for content in ({}, {"content": None}, {"content": ""}, {"content": "Looking."}):
         messages = [
             {"role": "user", "content": "Weather?"},
-            {"role": "assistant", "tool_calls": [call], **content},
+            {"role": "assistant", "tool_calls": [call, call], **content},
             {"role": "tool", "tool_call_id": "c1", "content": "Rain."},
         ]
         body = {"messages": messages, "tools": TOOLS, "max_tokens": 1, "return_token_ids": True}
         ids = server.call("/v1/chat/completions", body)[1]["prompt_token_ids"]
         prompt = server.call("/detokenize", {"tokens": ids})[1]["prompt"]
-        assert OSLO in prompt and "Rain." in prompt and "time" in prompt
+        assert prompt.count(OSLO) == 2 and "Rain." in prompt and "time" in prompt
 
 
 def test_a_response_is_the_chat_reply(client):

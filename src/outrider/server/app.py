@@ -62,7 +62,7 @@ class Api:
         app.include_router(keyed)
         app.get("/health")(self.health)  # probes and scrapers carry no key
         app.get("/metrics")(self.metrics)
-        for kind in (ApiError, ValueError, StageError, HTTPException, Exception):
+        for kind in (ApiError, ValueError, RecursionError, StageError, HTTPException, Exception):
             app.add_exception_handler(kind, _explain)
         if origins := self._settings.allowed_origins:
             app.add_middleware(
@@ -109,9 +109,9 @@ class Api:
     ) -> Response:
         arrived_at = time.monotonic()
         body = parse(await _fields(request), kind)
-        self._check_room()
+        self._check_room(body.n)
         reply = await asyncio.to_thread(prepare, self._model, body)
-        self._check_room()  # others may have come in meanwhile
+        self._check_room(len(reply.requests))  # others may have come in meanwhile
         return Generation(self.steps, reply, body.stream, arrived_at)
 
     async def _answer(
@@ -119,10 +119,12 @@ class Api:
     ) -> Response:
         return json_response(await asyncio.to_thread(work, self._model, await _fields(request)))
 
-    def _check_room(self) -> None:
+    def _check_room(self, choices: int) -> None:
+        """An idle server takes any request, or one with many choices could never get in."""
         self.steps.check_health()
-        if self.steps.num_unfinished >= self._most_unfinished:
-            message = f"the queue is full, with {self.steps.num_unfinished} unfinished; retry later"
+        unfinished = self.steps.num_unfinished
+        if unfinished and unfinished + choices > self._most_unfinished:
+            message = f"the queue is full, with {unfinished} unfinished; retry later"
             raise ApiError(429, message, "queue_full")
 
     async def _check_key(self, request: Request) -> None:

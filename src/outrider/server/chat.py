@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from outrider.engine.request import Request
 from outrider.outputs import CompletionOutput
+from outrider.server.errors import renaming
 from outrider.server.model import ServedModel, answer_grammar, check_grammar_size
-from outrider.server.protocol import ChatBody, Json
-from outrider.server.reply import ChoicesReply, blaming, new_id
+from outrider.server.protocol import NO_LIMIT, ChatBody, Json
+from outrider.server.reply import ChoicesReply, new_id
 from outrider.server.reply_grammar import forced_functions
 from outrider.server.reply_parser import Expectation, Part, ReplyParser
 
@@ -24,13 +25,13 @@ def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Ex
     limits = (body.max_completion_tokens, body.max_tokens, model.engine.generation.max_new_tokens)
     params = model.sampling_params(
         body,
-        max_tokens=next((limit for limit in limits if limit is not None), None),
+        max_tokens=next((limit for limit in limits if limit is not None), NO_LIMIT),
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         structured_outputs=grammar and {"grammar": grammar},
         **({"skip_special_tokens": False} if dialect.needs_special_tokens(expected) else {}),
     )
     token_ids = model.tokenizer.encode_rendered(prompt).token_ids
-    with blaming(field):
+    with renaming(structured_outputs=field, prompt="messages"):
         return model.requests("messages", token_ids, params, body), expected
 
 

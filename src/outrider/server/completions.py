@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 from outrider.engine.tokenizer import Encoded
 from outrider.outputs import CompletionOutput, TokenLogprobs
+from outrider.server.errors import renaming
 from outrider.server.model import ServedModel, answer_grammar
 from outrider.server.protocol import CompletionBody, Json
-from outrider.server.reply import ChoicesReply, blaming
+from outrider.server.reply import ChoicesReply
 from outrider.server.settings import MAX_CHOICES
 
 DEFAULT_MAX_TOKENS = 16
@@ -34,7 +35,7 @@ class CompletionReply(ChoicesReply):
             structured_outputs=grammar and {"grammar": grammar},
         )
         self._prompts = [self._encode(prompt) for prompt in _batch(body)]
-        with blaming(field):
+        with renaming(structured_outputs=field):
             self.requests = [
                 request
                 for prompt in self._prompts
@@ -51,7 +52,10 @@ class CompletionReply(ChoicesReply):
         scores: list[TokenLogprobs | None] = [*(output.logprobs or ())]
         prompt_ids = first.tokens[: first.prompt_length] if is_first else []
         if is_first and body.echo:
-            text = self._prompt_text(output.index, prompt_ids) + text
+            echo = self._prompt_text(output.index, prompt_ids)
+            text = echo + text
+            if body.logprobs is not None:  # the tokenizer may have put a BOS or a space before it
+                self._offsets[output.index] = len(echo) - sum(map(spelling.width, prompt_ids))
             tokens, scores = prompt_ids + tokens, [None, *first.prompt_logprobs, *scores]
         choice: Json = {"text": text}
         if body.logprobs is not None:

@@ -3,15 +3,29 @@
 import inspect
 import json
 import re
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 import msgspec
 
 from outrider.engine.tokenizer import Tokenizer
-from outrider.server.protocol import ChatBody, Json, Message, Tool, plain_text
+from outrider.server.protocol import (
+    ChatBody,
+    Function,
+    FunctionCall,
+    Json,
+    Message,
+    Tool,
+    ToolCall,
+    plain_text,
+)
 from outrider.server.reply_parser import Expectation, Thinking
 from outrider.server.settings import ServerSettings
 from outrider.server.tool_formats import END_THINK, MARKER, THINK, TOOL_FORMATS, format_of_template
+
+# Earlier calls go to the template with their arguments as objects or as text, or bypass it by being
+# written into the content of their turn.
+CallStyle = Literal["objects", "text", "written"]
 
 
 class Dialect:
@@ -26,14 +40,17 @@ class Dialect:
         )
         self._own_template = settings.chat_template
         self._lists_tools = bool(re.search(r"\btools\b", source))
-        self._writes_calls = "tool_calls" in source
         self._format = TOOL_FORMATS[settings.tool_call_parser or format_of_template(source)]
         chosen = settings.reasoning_parser
         self._thinks = chosen != "none" if chosen else THINK in source or END_THINK in source
         self._reserved_variables = {
+            "self",
             "messages",
             *inspect.signature(library.apply_chat_template).parameters,
         }
+        self._call_styles: list[CallStyle] = [
+            style for style in ("objects", "text") if self._shows_calls(style)
+        ]
         if settings.chat_template:
             self._try_template()
 
@@ -57,10 +74,10 @@ class Dialect:
             **({"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}),
             **body.chat_template_kwargs,
         }
-        try:
-            return self._tokenizer.render_chat(self._messages(body, tools, True), **variables)
-        except ValueError:  # most templates want arguments as objects, but DeepSeek's as text
-            return self._tokenizer.render_chat(self._messages(body, tools, False), **variables)
+        for style in self._call_styles:
+            with suppress(ValueError):  # Llama's template refuses two calls in one turn
+                return self._tokenizer.render_chat(self._messages(body, tools, style), **variables)
+        return self._tokenizer.render_chat(self._messages(body, tools, "written"), **variables)
 
     def expectation(self, body: ChatBody, prompt: str) -> Expectation:
         ending = prompt.rstrip()
@@ -87,8 +104,30 @@ class Dialect:
         except ValueError as error:
             raise ValueError(f"--chat-template: it fails on one user message ({error})") from None
 
-    def _messages(self, body: ChatBody, tools: list[Json], decode_arguments: bool) -> list[Json]:
-        messages = [self._message(each, decode_arguments) for each in body.messages]
+    def _shows_calls(self, style: CallStyle) -> bool:
+        """A template may drop a call without an error, or encode its arguments wrongly."""
+        call = ToolCall(FunctionCall("trial_function", '{"key": "trial_value"}'), "trial0001")
+        turns = [
+            Message("user", "Hello"),
+            Message("assistant", tool_calls=[call]),
+            Message("tool", "Done", tool_call_id=call.id),
+        ]
+        messages = [self._message(turn, style) for turn in turns]
+        # A model with several templates picks the one for tools only if it is given some.
+        tool = _without_nulls(
+            Tool(Function("other", "Other.", {"type": "object", "properties": {}}))
+        )
+        try:
+            prompt = self._tokenizer.render_chat(
+                messages, chat_template=self._own_template, tools=[tool]
+            )
+        except ValueError:
+            return False
+        mangled = r"\"trial_value\"" in prompt or "{'key'" in prompt
+        return "trial_function" in prompt and "trial_value" in prompt and not mangled
+
+    def _messages(self, body: ChatBody, tools: list[Json], style: CallStyle) -> list[Json]:
+        messages = [self._message(each, style) for each in body.messages]
         if tools and not self._lists_tools:
             if messages[0]["role"] != "system":
                 messages.insert(0, {"role": "system", "content": ""})
@@ -96,7 +135,7 @@ class Dialect:
             messages[0]["content"] = "\n\n".join(filter(None, pieces))
         return messages
 
-    def _message(self, message: Message, decode_arguments: bool) -> Json:
+    def _message(self, message: Message, style: CallStyle) -> Json:
         if message.content is None and message.role != "assistant":
             raise ValueError(f"messages: a {message.role} message needs content")
         # Templates test for keys, so an absent value must leave no key behind.
@@ -108,11 +147,11 @@ class Dialect:
         plain["role"] = "system" if message.role == "developer" else message.role
         plain["content"] = plain_text(message.content)
         calls = message.tool_calls or []
-        if calls and self._writes_calls:
-            convert = _as_object if decode_arguments else _as_text
+        if calls and style != "written":
+            convert = _as_object if style == "objects" else _as_text
             plain["tool_calls"] = [
                 {
-                    "id": call.id,
+                    "id": call.id or "",
                     "type": "function",
                     "function": {
                         "name": call.function.name,
@@ -135,16 +174,17 @@ class Dialect:
 
 def _without_nulls(tool: Tool) -> Json:
     fields = msgspec.structs.asdict(tool.function)
-    return {"type": tool.type, "function": {k: v for k, v in fields.items() if v is not None}}
+    return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
 
 
-def _as_text(arguments: str | Json) -> str:
+def _as_text(arguments: str | Json | None) -> str:
+    arguments = arguments or {}
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
 
 
-def _as_object(arguments: str | Json) -> Any:
+def _as_object(arguments: str | Json | None) -> Any:
     """A call that was cut short comes back in the history too, and stays text."""
     try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        return json.loads(_as_text(arguments))
     except (ValueError, RecursionError):
         return arguments

@@ -1,6 +1,8 @@
 """Failures, in OpenAI's shape."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -24,6 +26,8 @@ class ApiError(Exception):
                 return error
             case ValueError():
                 return cls(400, str(error))
+            case RecursionError():
+                return cls(400, "the request body is nested too deeply")
             case StageError():
                 return cls(503, str(error), "engine_stopped")
             case HTTPException():
@@ -41,3 +45,16 @@ class ApiError(Exception):
                 "code": self.code,
             }
         }
+
+
+@contextmanager
+def renaming(**names: str) -> Iterator[None]:
+    """Gives a field at fault the client's name for it, where inner layers know it by another."""
+    try:
+        yield
+    except (ValueError, ApiError) as error:
+        if not (known := next((name for name in names if str(error).startswith(name)), None)):
+            raise
+        cause = ApiError.of(error)
+        message = names[known] + str(error).removeprefix(known)
+        raise ApiError(cause.status, message, cause.code) from None

@@ -35,11 +35,12 @@ class Spelling:
     def for_completion(
         self, tokens: list[int], scores: Sequence[TokenLogprobs | None], offset: int, by_id: bool
     ) -> Json:
+        starts = accumulate(map(self.width, tokens), initial=offset)
         return {
             "tokens": [self.name(token, by_id) for token in tokens],
             "token_logprobs": [row[t].logprob if row else None for t, row in zip(tokens, scores)],
             "top_logprobs": [self._by_name(row, by_id) if row else None for row in scores],
-            "text_offset": list(accumulate(map(self.width, tokens), initial=offset))[:-1],
+            "text_offset": [max(0, start) for start in starts][:-1],
         }
 
     def for_chat(

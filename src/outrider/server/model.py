@@ -9,9 +9,9 @@ from outrider.engine.tokenizer import Tokenizer
 from outrider.sampling.grammar import to_lark
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.server.dialect import Dialect
-from outrider.server.errors import ApiError
+from outrider.server.errors import ApiError, renaming
 from outrider.server.logprobs import Spelling
-from outrider.server.protocol import Body, GenerationBody, Json
+from outrider.server.protocol import NO_LIMIT, Body, GenerationBody, Json
 from outrider.server.reply_grammar import ReplyGrammar
 from outrider.server.settings import MAX_GRAMMAR_LENGTH, ServerSettings
 from outrider.validation import checked
@@ -56,8 +56,10 @@ class ServedModel:
     def sampling_params(self, body: GenerationBody, **own: object) -> SamplingParams:
         """The endpoint's `own` values, or else the body's, or else the model's."""
         given = {name: getattr(body, name) for name in SAMPLING_FIELDS}
-        given = {name: value for name, value in given.items() if value is not None}
-        return self.engine.generation.sampling_params().replace(**given | own)
+        given = {name: value for name, value in given.items() if value is not None} | own
+        if given["max_tokens"] == NO_LIMIT:
+            given["max_tokens"] = None
+        return self.engine.generation.sampling_params().replace(**given)
 
     def requests(
         self, field: str, prompt: list[int], params: SamplingParams, body: GenerationBody
@@ -71,7 +73,7 @@ class ServedModel:
         # Agents look for this code, or for the first words, to know that they should compact.
         message = (
             f"{field}: this model's maximum context length is {self.context} tokens, and "
-            f"{size} leave no room for a reply; shorten the {field}"
+            f"{size} leave no room for a reply; shorten it"
         )
         return ApiError(400, message, "context_length_exceeded")
 
@@ -85,19 +87,27 @@ def answer_grammar(body: GenerationBody) -> tuple[str, str | None]:
     }
     if body.structured_outputs is not None:
         forms["structured_outputs"] = body.structured_outputs
-    if (wanted := body.response_format) and wanted.type == "json_object":
-        forms["response_format"] = {"json_object": True}
-    elif wanted and wanted.type == "json_schema":
-        if wanted.json_schema is None:
-            raise ValueError("response_format.json_schema: this field is required")
-        forms["response_format"] = {"json": wanted.json_schema.schema}
+    if body.json_schema is not None:
+        forms["json_schema"] = {"json": body.json_schema}
+    if body.grammar:
+        forms["grammar"] = {"grammar": body.grammar}
+    if (wanted := body.response_format) and wanted.type != "text":
+        schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
+        if schema is None and wanted.type == "json_schema":
+            raise ValueError("response_format: the type 'json_schema' needs a schema")
+        is_open = schema is None or (not schema and wanted.type == "json_object")
+        forms["response_format"] = {"json_object": True} if is_open else {"json": schema}
     if not forms:
         return "structured_outputs", None
     (field, form), *others = forms.items()
     if others:
         raise ValueError(f"{field}: it cannot be combined with {others[0][0]}; remove one")
-    check_grammar_size(field, form)
-    return field, to_lark(checked(field, form, StructuredOutputsParams))
+    try:
+        check_grammar_size(field, form)
+        with renaming(structured_outputs=field):
+            return field, to_lark(checked(field, form, StructuredOutputsParams))
+    except RecursionError:
+        raise ValueError(f"{field}: it is nested too deeply") from None
 
 
 def check_grammar_size(field: str, form: object) -> None:

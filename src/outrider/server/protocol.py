@@ -1,6 +1,7 @@
 """Request bodies. Fields that are not listed are ignored, since clients send many of their own."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
@@ -10,6 +11,7 @@ from outrider.server.settings import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_LENGTH,
 from outrider.validation import Count, Positive
 
 Json = dict[str, Any]
+NO_LIMIT = -1  # as `max_tokens`, in llama.cpp
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 FunctionName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
@@ -35,17 +37,18 @@ class Body(Struct, kw_only=True):
 
 
 class StreamOptions(Struct):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class JsonSchema(Struct):
-    schema: Json = {}
+    schema: Json
 
 
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema: Json | None = None  # where llama.cpp has it
 
 
 class GenerationBody(Body, kw_only=True):
@@ -54,7 +57,7 @@ class GenerationBody(Body, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
-    max_tokens: Count | None = None
+    max_tokens: Annotated[int, Meta(ge=NO_LIMIT)] | None = None
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
@@ -83,6 +86,10 @@ class GenerationBody(Body, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
 
+    # llama.cpp's
+    json_schema: Json | None = None
+    grammar: str | None = None
+
 
 class CompletionBody(GenerationBody, kw_only=True):
     prompt: str | Annotated[list[str | Count | list[Count]], Meta(min_length=1)]
@@ -99,17 +106,17 @@ class Function(Struct):
 
 class Tool(Struct):
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class FunctionCall(Struct):
     name: str
-    arguments: str | Json = "{}"
+    arguments: str | Json | None = None
 
 
 class ToolCall(Struct):
     function: FunctionCall
-    id: str = ""
+    id: str | None = None
 
 
 class TextPart(Struct):
@@ -119,7 +126,7 @@ class TextPart(Struct):
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[str | TextPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -199,5 +206,7 @@ def parse(value: Any, kind: type[Parsed], path: str = "") -> Parsed:
         raise ValueError(f"{field}: {reason[0].lower()}{reason[1:]:.200}") from None
 
 
-def plain_text(content: str | list[TextPart] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+def plain_text(content: Sequence[str | TextPart] | None) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(part if isinstance(part, str) else part.text for part in content or ())

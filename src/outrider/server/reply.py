@@ -4,12 +4,10 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import ClassVar
 
 from outrider.engine.request import Request
 from outrider.outputs import CompletionOutput
-from outrider.sampling.grammar import GrammarError
 from outrider.server.errors import ApiError
 from outrider.server.model import ServedModel
 from outrider.server.protocol import GenerationBody, Json, StreamOptions
@@ -126,12 +124,3 @@ class ChoicesReply(Reply):
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-@contextmanager
-def blaming(field: str) -> Iterator[None]:
-    """The engine knows every grammar as `structured_outputs`; the client may not."""
-    try:
-        yield
-    except GrammarError as error:
-        raise ValueError(field + str(error).removeprefix("structured_outputs")) from None

@@ -7,7 +7,7 @@ from itertools import count
 
 from outrider.outputs import CompletionOutput
 from outrider.server.chat import chat_requests
-from outrider.server.errors import ApiError
+from outrider.server.errors import ApiError, renaming
 from outrider.server.model import ServedModel
 from outrider.server.protocol import Json, ResponsesBody
 from outrider.server.reply import Event, Reply, new_id
@@ -72,7 +72,8 @@ class OutputItem:
 class ResponsesReply(Reply):
     def __init__(self, model: ServedModel, body: ResponsesBody) -> None:
         name = model.name_for(body)
-        self.requests, expected = chat_requests(model, as_chat(body))
+        with renaming(messages="input", response_format="text.format"):
+            self.requests, expected = chat_requests(model, as_chat(body))
         self._parser = ReplyParser(expected)
         self._spelling = model.spelling
         self._items: list[OutputItem] = []

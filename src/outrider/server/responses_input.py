@@ -10,7 +10,6 @@ from outrider.server.protocol import (
     FunctionCall,
     GenerationBody,
     Json,
-    JsonSchema,
     Message,
     ResponseFormat,
     ResponsesBody,
@@ -23,7 +22,7 @@ from outrider.server.protocol import (
 
 
 class Item(Struct):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] = "message"
+    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
 
 
 class Reasoning(Struct):
@@ -39,12 +38,12 @@ class Call(Struct):
 
 class CallOutput(Struct):
     call_id: str
-    output: str | list[TextPart]
+    output: str | list[str | TextPart]
 
 
 class TextFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    schema: Json = {}
+    schema: Json | None = None
 
 
 def as_chat(body: ResponsesBody) -> ChatBody:
@@ -53,7 +52,7 @@ def as_chat(body: ResponsesBody) -> ChatBody:
     shared = {name: getattr(body, name) for name in GenerationBody.__struct_fields__}
     if wanted := body.text.get("format"):
         form = parse(wanted, TextFormat, "text.format")
-        shared["response_format"] = ResponseFormat(form.type, JsonSchema(form.schema))
+        shared["response_format"] = ResponseFormat(form.type, schema=form.schema)
     choice, effort = body.tool_choice, body.reasoning.get("effort")
     return ChatBody(
         **shared,
@@ -80,7 +79,7 @@ def _messages(body: ResponsesBody) -> list[Message]:
         return [*messages, Message("user", body.input)]
     for index, item in enumerate(body.input):
         path = f"input[{index}]"
-        match parse(item, Item, path).type:
+        match parse(item, Item, path).type or "message":
             case "reasoning":
                 thought = parse(item, Reasoning, path)
                 _assistant_turn(messages).reasoning = plain_text(thought.content or thought.summary)
