@@ -1,7 +1,7 @@
 // Chooses among the builds of kernels.cpp at run time.
-#include <stdexcept>
+#include "dispatch.h"
 
-#include "ops.h"
+#include <stdexcept>
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>

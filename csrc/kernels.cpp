@@ -2,12 +2,16 @@
 //
 // One rule holds in every kernel: the arithmetic that produces an output, and its order, depend
 // on nothing but that output's own inputs. Rows, tiles and threads only decide who does it.
+#include "dispatch.h"
 #include "kernels/attention.h"
+#include "kernels/experts.h"
+#include "kernels/hyper.h"
 #include "kernels/linear.h"
 #include "kernels/quantize.h"
 #include "kernels/rope.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
+#include "kernels/sparse_attention.h"
 
 namespace outrider::OUTRIDER_ISA {
 

@@ -6,8 +6,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
-#include <variant>
 #include <vector>
 
 #include "team.h"
@@ -19,7 +17,7 @@ constexpr int kTile = 16;  // lanes of the logical vector that all kernels are w
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-enum class Format { float32, bfloat16, float16, int8, int4 };
+enum class Format { float32, bfloat16, float16, int8, int4, fp8, fp4 };
 
 // A weight matrix as [half][panel of 16 outputs][group of inputs] blocks, in the order that the
 // kernel reads them. backends/cpu/packing.py lays out the inside of a block.
@@ -146,15 +144,5 @@ struct Stream {
   const uint8_t* data;
   size_t bytes;
 };
-
-using Op = std::variant<Embed, TakeRows, Place, Linear, RotateAndStore, Attend, Sample, LogSumExp,
-                        Quantize, Stream>;
-
-// Runs one op on a whole team: every worker calls it, and it returns after a barrier.
-using Kernels = void (*)(const Op&, Worker&);
-
-// The instruction sets that this build has and this processor runs, fastest first.
-std::vector<std::string> instruction_sets();
-Kernels kernels_for(const std::string& instruction_set);
 
 }  // namespace outrider

@@ -2,7 +2,7 @@ import pytest
 import tiny_models
 from transformers.utils import logging
 
-from outrider.speculation.eagle3 import Eagle3Drafter
+from outrider.speculation.head import HeadDrafter
 
 logging.disable_progress_bar()
 
@@ -23,11 +23,11 @@ def small_llama(tmp_path_factory):
 @pytest.fixture
 def draft_logits(monkeypatch):
     """Every round's logits for the step's first request."""
-    seen, widen = [], Eagle3Drafter._widen
+    seen, widen = [], HeadDrafter._widen
 
     def record(self, logits):
         seen.append(logits[0].clone())
         return widen(self, logits)
 
-    monkeypatch.setattr(Eagle3Drafter, "_widen", record)
+    monkeypatch.setattr(HeadDrafter, "_widen", record)
     return seen

@@ -3,7 +3,7 @@
 #include <cstdio>
 #include <random>
 
-#include "ops.h"
+#include "dispatch.h"
 
 using namespace outrider;
 

@@ -23,7 +23,7 @@ SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 150, "max_win
 
 
 def assert_matches(folder, oracle, length=300, **options):
-    prompt = tiny_models.prompt(length)
+    prompt = tiny_models.clear_prompt(oracle, length)
     params = SamplingParams(temperature=0, max_tokens=12, logprobs=5, prompt_logprobs=5)
     with cpu_llm(folder, dtype="float32", skip_tokenizer_init=True, **options) as llm:
         [result] = llm.generate(as_prompts(prompt), params)
@@ -41,7 +41,7 @@ def assert_matches(folder, oracle, length=300, **options):
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        *((family, {}) for family in tiny_models.FAMILIES),
+        *((family, {}) for family in tiny_models.FAMILIES | tiny_models.SPARSE_FAMILIES),
         ("llama", NO_MULTIPLES),
         ("qwen2", SOME_LAYERS_SLIDE),
     ],

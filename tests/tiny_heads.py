@@ -118,23 +118,28 @@ class Head:
             states = torch.cat([states, normed if self.switches.get("norm_output") else output])
         return torch.stack(logits)
 
-    def layer(self, states, embedded):
-        def project(name, x):
-            return linear(x, self.weights[f"layers.0.{name}_proj"])
+    def project(self, name, x):
+        return linear(x, self.weights[f"layers.0.{name}_proj"])
 
+    def layer(self, states, embedded):
         normed = self.norm("layers.0.hidden_norm", states)
         both = torch.cat([self.norm("layers.0.input_layernorm", embedded), normed], dim=1)
-        q, k, v = (
-            project(f"self_attn.{x}", both).unflatten(1, (-1, SIZE)).transpose(0, 1) for x in "qkv"
+        y = (normed if self.switches.get("norm_before_residual") else states) + self.attend(both)
+        inner = self.norm("layers.0.post_attention_layernorm", y)
+        return y + self.project(
+            "mlp.down", silu(self.project("mlp.gate", inner)) * self.project("mlp.up", inner)
         )
-        angles = torch.arange(len(states))[:, None] * THETA ** (-torch.arange(0, SIZE, 2) / SIZE)
+
+    def attend(self, both):
+        q, k, v = (
+            self.project(f"self_attn.{x}", both).unflatten(1, (-1, SIZE)).transpose(0, 1)
+            for x in "qkv"
+        )
+        angles = torch.arange(len(both))[:, None] * THETA ** (-torch.arange(0, SIZE, 2) / SIZE)
         turned = [torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles) for x in (q, k)]
         q, k = (torch.cat([x.real, x.imag], dim=-1) for x in turned)
         mixed = scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        residual = normed if self.switches.get("norm_before_residual") else states
-        y = residual + project("self_attn.o", mixed.transpose(0, 1).flatten(1))
-        inner = self.norm("layers.0.post_attention_layernorm", y)
-        return y + project("mlp.down", silu(project("mlp.gate", inner)) * project("mlp.up", inner))
+        return self.project("self_attn.o", mixed.transpose(0, 1).flatten(1))
 
 
 def load_with_speculators(folder, target):

@@ -3,6 +3,7 @@
 import copy
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -38,6 +39,61 @@ FAMILIES = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
 }
+YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
+EXPERTS = {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3}
+MLA = EXPERTS | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
+# With few heads, many scores are exactly 0, and transformers breaks those ties arbitrarily.
+INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
+SPARSE_FAMILIES = {
+    "qwen3_moe": {
+        "head_dim": 32,
+        "moe_intermediate_size": 32,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+    },
+    "minimax_m2": {
+        "head_dim": 32,
+        "intermediate_size": 32,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "rotary_dim": 16,
+    },
+    "deepseek_v2": MLA | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": MLA,
+    "deepseek_v32": MLA | INDEXER,
+    "glm_moe_dsa": MLA | INDEXER | {"index_topk_pattern": "FFSSFS"},
+    "deepseek_v4": EXPERTS
+    | INDEXER
+    | {
+        "intermediate_size": 32,
+        "num_key_value_heads": 1,
+        "head_dim": 64,
+        "qk_rope_head_dim": 16,
+        "q_lora_rank": 96,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 16,
+        "compress_ratios": [0, 4, 128, 4, 128, 4],
+        "num_hash_layers": 2,
+        "swiglu_limit": 1.5,  # low enough to be hit
+        "rope_parameters": YARN,
+    },
+}
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
@@ -51,7 +107,9 @@ def make(family, folder, seed=0, **overrides):
 
 def build(family, seed=0, **overrides):
     """Tensors depend on their names, so a model with fewer layers is a fair drafter for it."""
-    config = AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | overrides))
+    config = AutoConfig.for_model(
+        family, **copy.deepcopy(COMMON | (FAMILIES | SPARSE_FAMILIES)[family] | overrides)
+    )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict().items():
         if not (name == "lm_head.weight" and config.tie_word_embeddings):
@@ -66,8 +124,15 @@ def _draw(name, shape, tied, generator):
         torch.randn(shape, generator=generator),
         torch.rand(shape, generator=generator) + 0.5,
     )
-    if name.endswith(".bias"):
+    leaf = name.rsplit(".", 1)[-1]
+    if leaf == "tid2eid":  # distinct experts for each token
+        return torch.rand(shape[0], EXPERTS["n_routed_experts"], generator=generator).argsort()[
+            :, : shape[1]
+        ]
+    if leaf in ("bias", "e_score_correction_bias"):
         return normal * 0.2
+    if leaf in ("sinks", "position_bias", "base", "hc_base"):
+        return normal + 2 * (leaf == "sinks")
     if name == "model.norm.weight":  # mixed signs, or a tied head just echoes the last token
         return near_one * normal.sign()
     if len(shape) == 1:
@@ -101,7 +166,7 @@ def add_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     ).eval()
 
 
@@ -113,3 +178,22 @@ def score(model, ids):
 
 def prompt(length, seed=0):
     return torch.randint(VOCAB, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def near_tie(model, ids, floor=1e-5):
+    """Whether some top-k on the way is so close that rounding could tip it."""
+    gaps, topk = [1.0], torch.topk
+
+    def watch(x, k, dim=-1, **keywords):
+        if k < x.shape[dim]:
+            kept, dropped = topk(x.movedim(dim, -1), k + 1).values[..., -2:].unbind(-1)
+            gaps.extend((kept - dropped)[dropped.isfinite()].tolist())
+        return topk(x, k, dim, **keywords)
+
+    with mock.patch.object(torch, "topk", watch), mock.patch.object(torch.Tensor, "topk", watch):
+        score(model, ids)
+    return min(gaps) < floor
+
+
+def clear_prompt(model, length):
+    return next(ids for seed in range(30) if not near_tie(model, ids := prompt(length, seed)))

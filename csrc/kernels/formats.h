@@ -11,16 +11,19 @@ namespace outrider::OUTRIDER_ISA {
 // ahead is slower: it holds up the hardware's own prefetcher.
 constexpr int kPrefetchDistance = 1024;
 
+template <int Group>
+struct FloatInput {
+  float values[Group];
+
+  void assign(const float* x) { std::copy_n(x, Group, values); }
+};
+
 template <class Element>
 struct FloatFormat {
   static constexpr int kGroup = 32, kRows = kFloatRows;
   static constexpr int kBlockBytes = kGroup * kTile * sizeof(Element);
 
-  struct Input {
-    float values[kGroup];
-
-    void assign(const float* x) { std::copy_n(x, kGroup, values); }
-  };
+  using Input = FloatInput<kGroup>;
 
   template <int Rows>
   static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
@@ -35,6 +38,52 @@ struct FloatFormat {
 
   static float weight(const uint8_t* block, int lane, int input) {
     return float(reinterpret_cast<const Element*>(block)[input * kTile + lane]);
+  }
+};
+
+// FP8 (E4M3) or FP4 (E2M1) with a scale for each group, multiplied exactly as they are stored.
+// Moved into the top of a float16, such a code is its own value times a power of two.
+template <int Bits, int Group, class Scale>
+struct MiniFloatFormat {
+  static constexpr int kGroup = Group, kRows = kFloatRows, kCodeBytes = Group * kTile * Bits / 8;
+  static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Scale);
+  static constexpr float kRebias = Bits == 8 ? 0x1p8f : 0x1p14f;
+
+  using Input = FloatInput<Group>;
+
+  // At 4 bits, a byte has an even input in its low nibble and the next in its high one.
+  static OUTRIDER_INLINE Floats column(const uint8_t* block, int input) {
+    const uint8_t* codes = block + input * Bits / 8 * kTile;
+    const int to_top = Bits == 4 && input % 2 == 0 ? 12 : 8;
+    return Bits == 8 ? load_minifloats<1, 0xbf80>(codes, to_top)
+                     : load_minifloats<3, 0x8e00>(codes, to_top);
+  }
+
+  template <int Rows>
+  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
+                                         Floats* totals) {
+    Floats sums[Rows] = {};
+#pragma GCC unroll 1
+    for (int start = 0; start < Group; start += 4) {
+      __builtin_prefetch(block + start * Bits / 8 * kTile + kPrefetchDistance);
+      OUTRIDER_UNROLL
+      for (int k = 0; k < 4; ++k) {
+        const Floats weights = column(block + start * Bits / 8 * kTile, k);
+        OUTRIDER_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          sums[row] = fma(inputs[row].values[start + k], weights, sums[row]);
+      }
+    }
+    const Floats scales = load(reinterpret_cast<const Scale*>(block + kCodeBytes)) * kRebias;
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) totals[row] = fma(sums[row], scales, totals[row]);
+  }
+
+  static float weight(const uint8_t* block, int lane, int input) {
+    float lanes[kTile];
+    store(lanes, column(block, input) * kRebias *
+                     load(reinterpret_cast<const Scale*>(block + kCodeBytes)));
+    return lanes[lane];
   }
 };
 
@@ -150,6 +199,12 @@ void with_format(const Matrix& matrix, Body&& body) {
   if (matrix.format == Format::int8) {
     if (matrix.group == 32) return body.template operator()<IntegerFormat<8, 32>>();
     return body.template operator()<IntegerFormat<8, 64>>();
+  }
+  if (matrix.format == Format::fp4)
+    return body.template operator()<MiniFloatFormat<4, 32, BFloat16>>();
+  if (matrix.format == Format::fp8) {
+    if (matrix.group == 32) return body.template operator()<MiniFloatFormat<8, 32, float>>();
+    return body.template operator()<MiniFloatFormat<8, 128, float>>();
   }
   with_element(matrix.format,
                [&]<class Element>() { body.template operator()<FloatFormat<Element>>(); });

@@ -28,6 +28,60 @@ OUTRIDER_INLINE T* opaque(T* pointer) {
 }
 
 template <class Format>
+size_t row_scratch_bytes(const Matrix& matrix) {
+  return (matrix.groups() * Format::kGroup + kTile) * sizeof(float);
+}
+
+// A band's inputs are stored as [group][row], the order in which `multiply_band` reads them.
+template <class Format>
+void prepare_row(const float* x, const Norm& norm, const Matrix& matrix, float* scratch,
+                 typename Format::Input* input, int height) {
+  normalize(x, matrix.inputs, norm, scratch, matrix.groups() * Format::kGroup + 1);
+  for (int group = 0, groups = matrix.groups(); group < groups; ++group, input += height) {
+    input->assign(scratch + group * Format::kGroup);
+  }
+}
+
+using Totals = Floats[2][kBand];  // for a panel from each half
+
+template <class Format>
+__attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int panel,
+                                                      const typename Format::Input* inputs,
+                                                      int height, Totals& totals) {
+  for (auto& half : totals) std::fill_n(half, height, Floats(0));
+  const int groups = matrix.groups();
+  const size_t panel_bytes = size_t(groups) * Format::kBlockBytes;
+  const size_t half_bytes = matrix.panels() * panel_bytes;
+  const uint8_t* block = matrix.blocks + panel * panel_bytes;
+  for (int group = 0; group < groups; ++group, block += Format::kBlockBytes, inputs += height) {
+    for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
+#pragma GCC unroll 1
+      for (int half = 0; half < 2; ++half) {
+        Format::template accumulate<Rows>(opaque(block + half * half_bytes), opaque(inputs + row),
+                                          opaque(totals[half] + row));
+      }
+    });
+  }
+}
+
+struct RowOutput {
+  float* out;
+  const float* residual;  // optional
+
+  void write_panels(const Matrix& matrix, int panel, Floats low, Floats high) const {
+    if (matrix.gated) return write(matrix, panel, low / (exp(0 - low) + 1) * high);
+    write(matrix, panel, low);
+    write(matrix, matrix.panels() + panel, high);
+  }
+
+  void write(const Matrix& matrix, int panel, Floats values) const {
+    const int column = panel * kTile, available = matrix.outputs - column;
+    if (residual != nullptr) values = values + load(residual + column, available);
+    store(out + column, values, available);
+  }
+};
+
+template <class Format>
 class MatrixProduct {
   using Input = typename Format::Input;
 
@@ -36,7 +90,7 @@ class MatrixProduct {
       : op_(op), rows_(*op.rows), groups_(op.weight.groups()) {}
 
   void run(Worker& worker) {
-    const size_t row_bytes = (groups_ * Format::kGroup + kTile) * sizeof(float);
+    const size_t row_bytes = row_scratch_bytes<Format>(op_.weight);
     const size_t input_bytes = sizeof(Input) * rows_ * groups_;
     if (rows_ <= kRowsPreparedPrivately) {
       auto* scratch = static_cast<char*>(worker.own_scratch(row_bytes + input_bytes));
@@ -55,54 +109,27 @@ class MatrixProduct {
  private:
   int band_height(int first_row) const { return std::min(kBand, rows_ - first_row); }
 
-  // Inputs are stored as [band][group][row], the order in which `multiply` reads them.
-  void prepare(int row, float* scratch) {
-    const int width = op_.weight.inputs, first_row = row / kBand * kBand;
-    normalize(op_.x + size_t(row) * width, width, op_.norm, scratch, groups_ * Format::kGroup + 1);
-    Input* input = inputs_ + size_t(first_row) * groups_ + (row - first_row);
-    for (int group = 0; group < groups_; ++group, input += band_height(first_row)) {
-      input->assign(scratch + group * Format::kGroup);
-    }
+  void prepare(size_t row, float* scratch) const {
+    const size_t first_row = row / kBand * kBand;
+    prepare_row<Format>(op_.x + row * op_.weight.inputs, op_.norm, op_.weight, scratch,
+                        inputs_ + first_row * groups_ + (row - first_row), band_height(first_row));
   }
 
-  __attribute__((flatten)) void multiply(int panel, int first_row) const {
+  void multiply(int panel, size_t first_row) const {
+    const Matrix& matrix = op_.weight;
     const int height = band_height(first_row);
-    Floats totals[2][kBand];
-    for (auto& half : totals) std::fill_n(half, height, Floats(0));
-    const size_t panel_bytes = size_t(groups_) * Format::kBlockBytes;
-    const size_t half_bytes = op_.weight.panels() * panel_bytes;
-    const uint8_t* block = op_.weight.blocks + panel * panel_bytes;
-    const Input* inputs = inputs_ + size_t(first_row) * groups_;
-    for (int group = 0; group < groups_; ++group, block += Format::kBlockBytes, inputs += height) {
-      for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
-#pragma GCC unroll 1
-        for (int half = 0; half < 2; ++half) {
-          Format::template accumulate<Rows>(opaque(block + half * half_bytes), opaque(inputs + row),
-                                            opaque(totals[half] + row));
-        }
-      });
-    }
+    Totals totals;
+    multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals);
     for (int row = 0; row < height; ++row) {
-      finish(first_row + row, panel, totals[0][row], totals[1][row]);
+      Floats low = totals[0][row], high = totals[1][row];
+      if (op_.bias != nullptr) {
+        low = low + load(op_.bias + panel * kTile);
+        high = high + load(op_.bias + (matrix.panels() + panel) * kTile);
+      }
+      const size_t at = (first_row + row) * matrix.outputs;
+      const RowOutput out{op_.out + at, op_.residual ? op_.residual + at : nullptr};
+      out.write_panels(matrix, panel, low, high);
     }
-  }
-
-  void finish(int row, int panel, Floats low, Floats high) const {
-    const int low_column = panel * kTile, high_column = (op_.weight.panels() + panel) * kTile;
-    if (op_.bias != nullptr) {
-      low = low + load(op_.bias + low_column);
-      high = high + load(op_.bias + high_column);
-    }
-    if (op_.weight.gated) return write(row, low_column, low / (exp(0 - low) + 1) * high);
-    write(row, low_column, low);
-    write(row, high_column, high);
-  }
-
-  void write(int row, int column, Floats values) const {
-    const int available = op_.weight.outputs - column;
-    const size_t at = size_t(row) * op_.weight.outputs + column;
-    if (op_.residual != nullptr) values = values + load(op_.residual + at, available);
-    store(op_.out + at, values, available);
   }
 
   const Linear& op_;

@@ -14,6 +14,7 @@ constexpr int kIntegerRows = 4;
 
 using Vector = float __attribute__((vector_size(32)));
 using IntVector = int32_t __attribute__((vector_size(32)));
+using WordVector = int16_t __attribute__((vector_size(16)));
 
 inline Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -21,6 +22,10 @@ inline Vector widen(const Float16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((
 
 inline Vector widen(const BFloat16* p) {
   return Vector(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((__m128i*)p)), 16));
+}
+
+inline WordVector widen_bytes(const uint8_t* p) {
+  return WordVector(_mm_cvtepu8_epi16(_mm_loadl_epi64((__m128i*)p)));
 }
 
 inline void store_bytes(int8_t* p, IntVector x) {

@@ -13,6 +13,7 @@ constexpr int kIntegerRows = 8;
 
 using Vector = float __attribute__((vector_size(64)));
 using IntVector = int32_t __attribute__((vector_size(64)));
+using WordVector = int16_t __attribute__((vector_size(32)));
 
 inline Vector fma(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -20,6 +21,10 @@ inline Vector widen(const Float16* p) { return _mm512_cvtph_ps(_mm256_loadu_si25
 
 inline Vector widen(const BFloat16* p) {
   return Vector(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((__m256i*)p)), 16));
+}
+
+inline WordVector widen_bytes(const uint8_t* p) {
+  return WordVector(_mm256_cvtepu8_epi16(_mm_loadu_si128((__m128i*)p)));
 }
 
 inline void store_bytes(int8_t* p, IntVector x) {

@@ -84,6 +84,19 @@ OUTRIDER_INLINE Floats load(const Element* p) {
   return result;
 }
 
+// Sixteen small floats, each shifted up until its sign is a float16's, and then down by `Gap` so
+// that the exponents' low bits line up.
+template <int Gap, uint16_t Mask>
+OUTRIDER_INLINE Floats load_minifloats(const uint8_t* p, int to_top) {
+  Floats result;
+  OUTRIDER_UNROLL
+  for (int part = 0; part < kParts; ++part) {
+    const WordVector halves = widen_bytes(p + part * kLanes) << to_top >> Gap & int16_t(Mask);
+    result.parts[part] = widen(reinterpret_cast<const Float16*>(&halves));
+  }
+  return result;
+}
+
 OUTRIDER_INLINE void store(float* p, Floats x) {
   OUTRIDER_UNROLL
   for (int part = 0; part < kParts; ++part) {

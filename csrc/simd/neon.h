@@ -13,6 +13,7 @@ constexpr int kIntegerRows = 4;
 
 using Vector = float __attribute__((vector_size(16)));
 using IntVector = int32_t __attribute__((vector_size(16)));
+using WordVector = int16_t __attribute__((vector_size(8)));
 
 inline Vector fma(Vector a, Vector b, Vector c) { return vfmaq_f32(c, a, b); }
 
@@ -21,6 +22,12 @@ inline Vector widen(const Float16* p) {
 }
 
 inline Vector widen(const BFloat16* p) { return Vector(vshll_n_u16(vld1_u16(&p->bits), 16)); }
+
+inline WordVector widen_bytes(const uint8_t* p) {
+  uint8x8_t bytes = {};
+  std::memcpy(&bytes, p, kLanes);
+  return WordVector(vget_low_u16(vmovl_u8(bytes)));
+}
 
 inline void store_bytes(int8_t* p, IntVector x) {
   const int16x4_t words = vmovn_s32(x);

@@ -12,6 +12,7 @@ constexpr int kIntegerRows = 2;
 
 using Vector = float __attribute__((vector_size(16)));
 using IntVector = int32_t __attribute__((vector_size(16)));
+using WordVector = int16_t __attribute__((vector_size(8)));
 
 // Rounds twice, as a fused one in software is far too slow. It is the only reason why these
 // kernels' bits differ from the others'.
@@ -21,6 +22,8 @@ template <class Narrow>
 Vector widen(const Narrow* p) {
   return Vector{float(p[0]), float(p[1]), float(p[2]), float(p[3])};
 }
+
+inline WordVector widen_bytes(const uint8_t* p) { return WordVector{p[0], p[1], p[2], p[3]}; }
 
 inline void store_bytes(int8_t* p, IntVector x) {
   for (int lane = 0; lane < kLanes; ++lane) p[lane] = int8_t(x[lane]);

@@ -23,6 +23,7 @@ class Capacity(msgspec.Struct, frozen=True):
     blocks: int
     block_size: int
     context: int
+    snapshots: int = 0  # of rings; they sit in further seats
 
 
 def max_outputs(tokens: int, seats: int, options: EngineOptions) -> int:

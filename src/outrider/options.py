@@ -49,7 +49,9 @@ class EngineOptions(Settings, kw_only=True):
 
     max_num_seqs: Annotated[Positive, doc("The most requests that run at once.")] = 64
     max_num_batched_tokens: Annotated[Positive, doc("The most tokens in one step.")] = 512
-    block_size: Annotated[Positive, doc("Tokens in a cache block; best a multiple of 16.")] = 16
+    block_size: Annotated[
+        Positive | None, doc("Tokens in a cache block. Unset: 16, or 128 for DeepSeek-V4.")
+    ] = None
     kv_cache_memory_bytes: Annotated[
         Positive | None, doc("Cache size on each device. Unset on a CPU: half the free memory.")
     ] = None
@@ -80,6 +82,11 @@ class EngineOptions(Settings, kw_only=True):
                     f"pipeline_parallel_size is {self.num_stages}; give one entry for each stage"
                 )
         self.speculation()  # a bad config is refused now, not after a download
+
+    @property
+    def tokens_per_block(self) -> int:
+        """Start-up fills in the model's choice."""
+        return self.block_size or 16
 
     @property
     def num_stages(self) -> int:

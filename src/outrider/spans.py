@@ -34,6 +34,9 @@ class Span(msgspec.Struct, array_like=True):
     new_blocks: list[int]
     admission: Admission | None = None
     num_drafts: int = 0  # for a drafter on the last stage to make, after the last sample
+    restore: int | None = None  # a snapshot to fill the seat's rings from, before the span
+    snapshot: int | None = None  # where to copy them after it
+    embeddings: bytearray | None = None  # float32 rows that stand in for the leading tokens
 
     @property
     def end(self) -> int:

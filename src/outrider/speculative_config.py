@@ -10,7 +10,7 @@ Quantization = Literal["int8", "int4"]
 
 
 class SpeculativeConfig(Settings, kw_only=True):
-    method: Literal["ngram", "draft_model", "eagle3"]
+    method: Literal["ngram", "draft_model", "eagle3", "mtp"]
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 7
@@ -23,7 +23,7 @@ class SpeculativeConfig(Settings, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method != "ngram" and self.model is None:
+        if self.method in ("draft_model", "eagle3") and self.model is None:
             raise ValueError(f"speculative_config: the method {self.method!r} needs a 'model'")
         if self.method != "eagle3" and self.eagle_aux_hidden_state_layer_ids:
             raise ValueError("speculative_config: only the method 'eagle3' taps hidden states")
@@ -31,6 +31,10 @@ class SpeculativeConfig(Settings, kw_only=True):
             raise ValueError(
                 "speculative_config: the method 'ngram' uses no model; "
                 "remove 'model', 'revision' and 'quantization'"
+            )
+        if self.method == "mtp" and (self.model or self.revision):
+            raise ValueError(
+                "speculative_config: 'mtp' drafts with the model's own layer; remove 'model'"
             )
         if not self.lookup_sizes:
             raise ValueError("speculative_config: prompt_lookup_min is over prompt_lookup_max")

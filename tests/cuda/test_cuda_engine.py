@@ -3,10 +3,10 @@
 import pytest
 import tiny_models
 import torch
+from outrider.speculation.eagle3 import Eagle3Drafter
 from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
-from outrider.speculation.eagle3 import Eagle3Drafter
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -42,6 +42,14 @@ def stage_devices(options: EngineOptions) -> list[str]:
     return devices
 
 
+def require_sparse_ops(name: str, device: str) -> None:
+    if _backend_for(name, device.partition(":")[0]) == "cuda":
+        raise ValueError(
+            "backend 'cuda' has no kernels for experts, latent attention or FP8 weights; "
+            "use device 'cpu', or backend 'reference', which is slow"
+        )
+
+
 def create_backend(name: str, device: str, threads: int) -> Backend:
     kind = device.partition(":")[0]
     if kind == "npu":
@@ -49,17 +57,17 @@ def create_backend(name: str, device: str, threads: int) -> Backend:
         torch.get_device_module(kind).set_device(device)
     match _backend_for(name, kind):
         case "cpu":
-            from outrider.backends.cpu.backend import CpuBackend
+            from outrider.backends.cpu.sparse import SparseCpuBackend
 
-            return CpuBackend(threads)
+            return SparseCpuBackend(threads)
         case "cuda":
             from outrider.backends.cuda.backend import CudaBackend
 
             return CudaBackend(torch.device(device))
         case _:
-            from outrider.backends.reference.backend import ReferenceBackend
+            from outrider.backends.reference.sparse import SparseReferenceBackend
 
-            return ReferenceBackend(torch.device(device), threads)
+            return SparseReferenceBackend(torch.device(device), threads)
 
 
 def _best_kind(backend: str) -> str:

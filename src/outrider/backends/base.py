@@ -10,7 +10,7 @@ import gc
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,20 +48,44 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight = (code - 2^(bits - 1)) * scale, with the inputs padded to whole groups."""
+    """weight = (code - 2^(bits - 1)) * scale, with the inputs padded to whole groups.
+
+    Floating codes are FP8 (E4M3) with float32 scales, or FP4 (E2M1) with bfloat16 ones.
+    """
 
     codes: Tensor  # uint8 [outputs, groups * group size]
     scales: Tensor  # float16 [outputs, groups]
     bits: int
     inputs: int
+    floating: bool = False
+
+    def __getitem__(self, rows: Tensor | slice) -> "Quantized":
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
 
     @property
     def group_size(self) -> int:
         return self.codes.shape[1] // self.scales.shape[1]
 
     def dequantize(self) -> Tensor:
-        levels = self.codes.unflatten(1, (-1, self.group_size)).float() - 2 ** (self.bits - 1)
-        return (levels * self.scales[..., None]).flatten(1)[:, : self.inputs]
+        groups = self._levels().unflatten(1, (-1, self.group_size))
+        return (groups * self.scales[..., None]).flatten(1)[:, : self.inputs]
+
+    def _levels(self) -> Tensor:
+        if not self.floating:
+            return self.codes.float() - 2 ** (self.bits - 1)
+        if self.bits == 8:
+            return self.codes.view(torch.float8_e4m3fn).float()
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=self.codes.device)
+        return torch.cat([sizes, -sizes])[self.codes.int()]
+
+
+def sixteen_bits_or_float32(weights: torch.dtype) -> torch.dtype:
+    """Keys need precision more than they need range."""
+    return torch.float32 if weights == torch.float32 else torch.float16
 
 
 class Backend(ABC):
@@ -84,8 +108,8 @@ class Backend(ABC):
         """Room for a key and a value for each slot and head."""
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """What `kv_cache_dtype="auto"` means. Keys need precision more than they need range."""
-        return torch.float32 if weights == torch.float32 else torch.float16
+        """What `kv_cache_dtype="auto"` means."""
+        return sixteen_bits_or_float32(weights)
 
     def cache_budget(
         self, gpu_memory_utilization: float, largest_step: Callable[[], object] = lambda: None

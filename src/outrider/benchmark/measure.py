@@ -61,7 +61,7 @@ def bytes_per_step(engine: Engine) -> int:
     """The weights that a step reads. An embedding that is not also the head is only looked up."""
     model = engine.source.declare()
     weights = [each for index in model.all_layers for each in model.layer_weights(index)]
-    return engine.source.precision.bytes_of([*weights, model.head])
+    return engine.source.precision.bytes_read([*weights, model.head])
 
 
 @dataclass

@@ -17,6 +17,8 @@ def read_config(
     stored = repository.read_json("config.json")
     if stored is None:
         raise ValueError(f"{repository.name} has no config.json")
+    if stored.get("model_type") == "kimi_k25":  # only its text model runs
+        stored = {"architectures": ["DeepseekV3ForCausalLM"]} | stored["text_config"]
     return complete_config(stored, overrides, _model_type(stored | overrides, model_types))
 
 
@@ -29,7 +31,9 @@ def complete_config(
     config = {
         k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
     }
-    if scheme := config.get("quantization_config"):
+    if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
+        config["compress_ratios"] = [ratio if ratio > 1 else 0 for ratio in ratios]
+    if (scheme := config.get("quantization_config")) and scheme.get("quant_method") != "fp8":
         raise ValueError(
             f"config.json: the weights are already quantised ({scheme.get('quant_method')}), "
             "which is not supported; give 16-bit weights and set quantization"
@@ -56,8 +60,13 @@ def _model_type(config: dict[str, Any], model_types: Mapping[str, str]) -> str:
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Merges every spelling. transformers would drop the new one on meeting the old."""
+    if "compress" in (config.get("rope_parameters") or {}):  # DeepSeek-V4's two sets
+        return config["rope_parameters"]
     loose = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     settings = {key: config[key] for key in loose if config.get(key) is not None}
+    if scaling := config.get("llama_4_scaling"):
+        settings["llama_4_scaling_beta"] = scaling["beta"]
+        settings["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
     for section in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
         settings |= section
         if "type" in settings:
@@ -97,7 +106,8 @@ def read_generation_config(repository: Repository, overrides: dict[str, Any]) ->
     """The model's sampling defaults. An end-of-sequence id counts in whichever file it stands."""
     name = "generation_config.json"
     generation = parse(repository.read_json(name) or {}, GenerationConfig, name)
-    config = (repository.read_json("config.json") or {}) | overrides
+    stored = repository.read_json("config.json") or {}
+    config = (stored.get("text_config") or {}) | stored | overrides
     in_config = parse({"eos_token_id": config.get("eos_token_id")}, GenerationConfig, "config.json")
     generation.eos_token_id = sorted(generation.eos_ids | in_config.eos_ids)
     return generation

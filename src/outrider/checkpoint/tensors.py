@@ -13,11 +13,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from outrider.backends.base import Quantized
+from outrider.checkpoint.minifloats import FP4_GROUP, from_fp4, from_fp8
 from outrider.checkpoint.repository import Repository
 
 Shape = tuple[int, ...]
 
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
+# What may be codes, by the name that safetensors or PyTorch gives the type
+CODE_TYPES = {"F8_E4M3": "fp8", "float8_e4m3fn": "fp8", "I8": "fp4", "U8": "fp4", "int8": "fp4"}
 
 
 class StoredTensor(msgspec.Struct, array_like=True):
@@ -25,6 +29,12 @@ class StoredTensor(msgspec.Struct, array_like=True):
     key: str
     shape: Shape
     dtype: str
+    scales: "StoredTensor | None" = None
+    block: tuple[int, int] = (1, 1)  # of weights with one FP8 scale
+
+    @property
+    def is_float(self) -> bool:
+        return self.scales is not None or self.dtype in FLOAT_TYPES.values()
 
 
 Index = dict[str, StoredTensor]
@@ -40,8 +50,28 @@ def index_tensors(repository: Repository) -> Index:
     return index
 
 
+def pair_scales(index: Index, block: tuple[int, int]) -> Index:
+    """Makes one entry of each FP8 or FP4 matrix and its scales, under either spelling."""
+    paired = dict(index)
+    for name, stored in index.items():
+        stem = name.removesuffix("weight")
+        partner = next((n for n in (f"{stem}weight_scale_inv", f"{stem}scale") if n in index), None)
+        if partner is None or stored.dtype not in CODE_TYPES:
+            continue
+        kind, (rows, columns), scales = CODE_TYPES[stored.dtype], stored.shape, paired.pop(partner)
+        shape, each = (
+            ((rows, 2 * columns), (1, FP4_GROUP)) if kind == "fp4" else (stored.shape, block)
+        )
+        expected = tuple(-(-size // step) for size, step in zip(shape, each))
+        if scales.shape != expected:
+            raise ValueError(f"{partner} has shape {list(scales.shape)}, not {list(expected)}")
+        paired[name] = StoredTensor(stored.path, stored.key, shape, kind, scales, each)
+    return paired
+
+
 def main_dtype(index: Index) -> str:
-    largest = max(index.values(), key=lambda stored: math.prod(stored.shape))
+    plain = (stored for stored in index.values() if stored.dtype in FLOAT_TYPES.values())
+    largest = max(plain, key=lambda stored: math.prod(stored.shape))
     return largest.dtype.replace("float64", "float32")
 
 
@@ -100,10 +130,32 @@ class TensorReader:
         self._index = index
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, below: int | None = None) -> Tensor:
+        """With `below`, the tensor holds indices, which kernels will trust."""
+        if below and self._index is None:
+            return torch.arange(math.prod(shape)).view(shape) % below
+        tensor = self.read_matrix(name, shape)
+        if isinstance(tensor, Quantized):
+            return tensor.dequantize()
+        if below and not 0 <= tensor.min() <= tensor.max() < below:
+            raise ValueError(f"{name} has entries outside 0 to {below - 1}")
+        return tensor
+
+    def read_matrix(self, name: str, shape: Shape) -> Tensor | Quantized:
+        """As it is stored."""
         if self._index is None:
             return _random(name, shape)
         stored = self._index[name]
+        if stored.scales is None:
+            return self._read(stored)
+        codes, scales = self._read(stored), self._read(stored.scales)
+        return (
+            from_fp4(codes, scales)
+            if stored.dtype == "fp4"
+            else from_fp8(codes, scales, stored.block)
+        )
+
+    def _read(self, stored: StoredTensor) -> Tensor:
         path = Path(stored.path)
         with _naming(path):
             if path.suffix == ".safetensors":

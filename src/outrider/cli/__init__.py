@@ -9,6 +9,7 @@ import typer
 from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
+from outrider.cli.plan import plan
 from outrider.cli.serve import serve
 from outrider.cli.train_drafter import train_drafter
 from outrider.errors import StageError
@@ -22,6 +23,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(plan)
 app.command()(bench)
 app.command()(train_drafter)
 

@@ -90,7 +90,9 @@ class AsyncLLM:
             raise ValueError("sampling_params: expected a SamplingParams")
         # A long prompt or a large schema would stall the event loop.
         prompt = await asyncio.to_thread(encode, engine)
-        requests = await asyncio.to_thread(engine.make_requests, prompt.token_ids, params)
+        requests = await asyncio.to_thread(
+            engine.make_requests, prompt.token_ids, params, prompt.embeddings
+        )
         first, scores = requests[0], None
         with steps.stream(requests) as stream:
             async for deltas in stream:

@@ -1,6 +1,8 @@
 """Fitting the cache, and with it the context, into the memory that the weights leave."""
 
 import logging
+import math
+from typing import NamedTuple
 
 from outrider.batch import Capacity, max_outputs
 from outrider.layers.rope import Rope
@@ -10,6 +12,7 @@ from outrider.pipeline.messages import Loaded
 logger = logging.getLogger("outrider")
 
 MAX_SLOTS = 2**30  # kernels count them in 32 bits
+MAX_SNAPSHOTS = 32
 
 
 def wanted_context(rope: Rope, options: EngineOptions) -> int:
@@ -25,20 +28,26 @@ def plan_capacity(
     context: int, stages: list[tuple[str, Loaded]], options: EngineOptions
 ) -> Capacity:
     """`stages` pairs each stage's device with its report. Stages on one device share it."""
-    size, slots = options.block_size, MAX_SLOTS
-    for device in {device for device, _ in stages}:
-        reports = [report for where, report in stages if where == device]
-        budget = options.kv_cache_memory_bytes or min(each.cache_budget for each in reports)
-        per_token = sum(each.cache_bytes_per_token for each in reports)
-        if budget // per_token < slots:
-            slots, bytes_per_token = budget // per_token, per_token
-    blocks = slots // size
+    size, devices = options.tokens_per_block, _devices(stages, options)
+    # Rings may take half of a cache. Of those, a fifth hold snapshots.
+    rings = min(
+        (device.budget // 2 // device.per_seat for device in devices if device.per_seat),
+        default=None,
+    )
+    seats, snapshots = options.max_num_seqs, 0
+    if rings is not None:
+        if options.enable_prefix_caching:
+            snapshots = min(max(1, rings // 5), MAX_SNAPSHOTS)
+        seats = min(seats, max(1, rings - snapshots))
+    tightest = min(devices, key=lambda device: device.slots(seats + snapshots))
+    blocks = min(tightest.slots(seats + snapshots), MAX_SLOTS) // size
     if blocks * size < context:
         if options.max_model_len or blocks * size < 2:
-            needed = -(-(options.max_model_len or 2) // size) * size * bytes_per_token
+            pages = -(-(options.max_model_len or 2) // size) * size * tightest.per_token
+            needed = pages if rings is None else pages + max(pages, 2 * tightest.per_seat)
             raise ValueError(
                 f"the cache holds only {blocks * size} tokens; lower max_model_len, "
-                f"or raise kv_cache_memory_bytes to {needed}"
+                f"or raise kv_cache_memory_bytes to {math.ceil(needed)}"
             )
         logger.warning(
             "max_model_len is %d, not the model's %d, because the cache holds no more; "
@@ -47,6 +56,32 @@ def plan_capacity(
             context,
         )
         context = blocks * size
-    seats = min(options.max_num_seqs, blocks)
+    seats = min(seats, blocks)
     tokens = min(options.max_num_batched_tokens, seats * context)
-    return Capacity(tokens, seats, max_outputs(tokens, seats, options), blocks, size, context)
+    return Capacity(
+        tokens, seats, max_outputs(tokens, seats, options), blocks, size, context, snapshots
+    )
+
+
+class Device(NamedTuple):
+    budget: int
+    per_token: float
+    per_seat: int
+
+    def slots(self, rings: int) -> int:
+        left = self.budget - rings * self.per_seat
+        if left < 0:
+            return 0
+        return int(left / self.per_token) if self.per_token else MAX_SLOTS
+
+
+def _devices(stages: list[tuple[str, Loaded]], options: EngineOptions) -> list[Device]:
+    devices = []
+    for name in {name for name, _ in stages}:
+        reports = [report for where, report in stages if where == name]
+        budget = options.kv_cache_memory_bytes or min(each.cache_budget for each in reports)
+        per_token = sum(each.cache_bytes_per_token for each in reports)
+        devices.append(
+            Device(budget, per_token, sum(each.cache_bytes_per_seat for each in reports))
+        )
+    return devices

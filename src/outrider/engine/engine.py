@@ -1,13 +1,17 @@
 """The step loop. Start reading at `Engine.step`."""
 
+import hashlib
 import time
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.repository import Repository
 from outrider.engine import startup
+from outrider.engine.embeddings import checked_embeddings, nearest_tokens
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.text import Transcript
@@ -25,8 +29,8 @@ from outrider.validation import Count, checked
 class Engine:
     def __init__(self, options: EngineOptions, taps: Sequence[int] = ()) -> None:
         repository = Repository(options.model, options.revision)
-        self.options = options
         self.source = open_model(repository, options)
+        self.options = options = startup.settle_options(self.source, options)
         self.source.taps = list(taps)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
         self.tokenizer = startup.open_tokenizer(repository, options)
@@ -90,11 +94,16 @@ class Engine:
                 return Encoded(text, self.require_tokenizer("a text prompt").encode(text))
             case {"prompt_token_ids": ids} if prompt.keys() <= {"prompt_token_ids", "prompt"}:
                 return Encoded(prompt.get("prompt"), checked("prompt_token_ids", ids, list[Count]))
+            case {"prompt_embeds": given} if len(prompt) == 1:
+                embeddings = checked_embeddings(given, self.source.config["hidden_size"])
+                return Encoded(None, [0] * len(embeddings), embeddings)
         raise ValueError(
             f'prompt: expected text or {{"prompt_token_ids": [...]}} (given {prompt!r:.80})'
         )
 
-    def make_requests(self, prompt: list[int], params: SamplingParams) -> list[Request]:
+    def make_requests(
+        self, prompt: list[int], params: SamplingParams, embeddings: Tensor | None = None
+    ) -> list[Request]:
         """One checked request for each of the `n` choices."""
         params = params.replace()  # the caller may have changed fields, or may do so later
         self._check(prompt, params)
@@ -102,17 +111,27 @@ class Engine:
             params.structured_outputs = self._compile(params.structured_outputs)
         seed = draw_seed() if params.seed in (None, -1) else params.seed
         assert seed is not None
-        return [
+        if embeddings is not None:
+            if params.prompt_logprobs is not None:
+                raise ValueError("prompt_logprobs: a prompt of embeddings has no tokens to score")
+            if self.pipeline.first.runner.model.routes_by_token or params.repetition_penalty != 1:
+                prompt = nearest_tokens(embeddings, self.source)
+        requests = [
             Request(
                 prompt,
                 params.replace(prompt_logprobs=None) if choice else params,
                 sequence_key(seed, choice),
                 self._eos_ids,
                 self.capacity.context,
-                self._transcript(prompt, params),
+                self._transcript(prompt if embeddings is None else [], params),
             )
             for choice in range(params.n)
         ]
+        if embeddings is not None:
+            salt = hashlib.sha256(embeddings.numpy().data).digest()
+            for request in requests:
+                request.embeddings, request.salt = embeddings.numpy(), salt
+        return requests
 
     def output(self, prompt: str | None, choices: list[Request]) -> RequestOutput:
         for request in choices:

@@ -36,7 +36,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, or `{"prompt_token_ids": [...]}`.
+        """Continues each prompt: text, `{"prompt_token_ids": [...]}` or `{"prompt_embeds": tensor}`.
 
         `sampling_params` is one for all, one for each, or None for the model's defaults.
         `use_tqdm` shows a progress bar if stderr is a terminal.
@@ -100,7 +100,7 @@ class LLM:
         each_params = self._one_each(params, len(prompts))
         # All are checked before any runs.
         groups = [
-            self._engine.make_requests(prompt.token_ids, own)
+            self._engine.make_requests(prompt.token_ids, own, prompt.embeddings)
             for prompt, own in zip(prompts, each_params)
         ]
         requests = [request for group in groups for request in group]

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from outrider.engine.text import Transcript
 from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from outrider.sampling_params import SamplingParams
@@ -35,6 +37,9 @@ class Request(Sequence):
         self.computed = 0  # from accepted tokens, in steps whose results are back
         self.prefill_end = 0  # the length at admission
         self.blocks_sent = 0
+        self.restore: int | None = None  # the snapshot that its first span starts from
+        self.embeddings: np.ndarray | None = None  # of its prompt, if that was given so
+        self.salt = b""  # keeps its blocks apart from others with the same token ids
         self.epoch = 0  # rises whenever the spans in flight become void
 
     @property

@@ -6,8 +6,12 @@ from collections.abc import Callable
 
 from outrider.batch import Capacity
 from outrider.cache.pool import BlockPool, block_key
+from outrider.cache.snapshots import SnapshotPool
 from outrider.engine.request import Request
 from outrider.outputs import Stats
+
+# Besides its last block boundary, a prompt can be resumed from every multiple of about this.
+SNAPSHOT_INTERVAL = 2048
 
 
 class Residency:
@@ -29,6 +33,8 @@ class Residency:
         self._lookahead = lookahead
         self._free_seats = list(reversed(range(capacity.seats)))
         self._stats = stats
+        places = range(capacity.seats, capacity.seats + capacity.snapshots)
+        self.snapshots = SnapshotPool(places) if places else None
         self._on_leave = on_leave
 
     def admit_next(self) -> Request | None:
@@ -44,6 +50,8 @@ class Residency:
         if hits is None or needed - len(hits) + self.pool.count_unheld(hits) > self.pool.num_free:
             return None
         self.pool.hold(hits)
+        if self.snapshots and hits:
+            request.restore = self.snapshots.pin(request.block_keys[len(hits) - 1])
         request.blocks = hits + [self.pool.allocate() for _ in range(needed - len(hits))]
         request.seat = self._free_seats.pop()
         request.sent = request.computed = len(hits) * self._block_size
@@ -69,6 +77,34 @@ class Residency:
             self.waiting.appendleft(victim)
             self._stats.preemptions += 1
 
+    def next_pause(self, request: Request) -> int:
+        """Where its next prompt chunk has to end at the latest. By the time a position is known
+        to be accepted the rings have moved on, so a chunk stops where a snapshot is due."""
+        return self._next_snapshot(request, request.sent + 1) or request.prefill_end
+
+    def snapshot_moves(self, request: Request, end: int) -> tuple[int | None, int | None]:
+        """The snapshot that a span now leaving restores, and the one that it takes."""
+        restore, take = request.restore, None
+        if self.snapshots and end == self._next_snapshot(request, end):
+            take = self.snapshots.claim(request.block_keys[end // self._block_size - 1])
+        self._unpin(request)
+        return restore, take
+
+    def _next_snapshot(self, request: Request, start: int) -> int | None:
+        size = self._block_size
+        interval, last = (
+            self._blocks_for(SNAPSHOT_INTERVAL) * size,
+            (request.prefill_end - 1) // size * size,
+        )
+        if self.snapshots is None or start > last:
+            return None
+        return min(start + -start % interval, last)
+
+    def _unpin(self, request: Request) -> None:
+        if self.snapshots and request.restore is not None:
+            self.snapshots.unpin(request.restore)
+        request.restore = None
+
     def advance(self, request: Request, computed: int) -> None:
         """Publishes the blocks that are now full of accepted tokens' rows."""
         full = range(request.computed // self._block_size, computed // self._block_size)
@@ -84,6 +120,7 @@ class Residency:
             self.waiting.remove(request)
             return
         self._on_leave(request)
+        self._unpin(request)
         del self.running[request]
         request.void_spans_in_flight()
         self.pool.release(request.blocks)
@@ -106,13 +143,17 @@ class Residency:
             for other in self.running
         ):
             return None
+        while self.snapshots and hits and keys[len(hits) - 1] not in self.snapshots:
+            hits.pop()
         return hits
 
     def _extend_keys(self, request: Request) -> None:
         keys, size = request.block_keys, self._block_size
         reach = size + self._lookahead
         for start in range(len(keys) * size, request.length - reach + 1, size):
-            keys.append(block_key(keys[-1] if keys else b"", request.tokens[start : start + reach]))
+            keys.append(
+                block_key(keys[-1] if keys else request.salt, request.tokens[start : start + reach])
+            )
 
     def _blocks_for(self, rows: int) -> int:
         return -(-rows // self._block_size)

@@ -97,6 +97,8 @@ class Scheduler:
     def abandon_steps(self) -> None:
         """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
         self._in_flight.clear()
+        if self.residency.snapshots:
+            self.residency.snapshots.clear()  # some may never have been taken
         for request in reversed(list(self.residency.running)):
             self.residency.remove(request)
             self.residency.waiting.appendleft(request)
@@ -144,7 +146,7 @@ class Scheduler:
         share = min(plan.budget, max(MIN_CHUNK, -(-pending // (2 * self._stages - 1))))
         scores = MAX_SCORED_ROWS
         for request in prefilling:
-            size = min(share, request.prefill_end - request.sent)
+            size = min(share, self.residency.next_pause(request) - request.sent)
             if request.needs_prompt_scores:
                 size = min(size, scores)
                 scores -= size
@@ -199,7 +201,10 @@ class Scheduler:
             request.blocks[known_blocks:],
             None if known_blocks else request.admission(),
             num_drafts,
+            *self.residency.snapshot_moves(request, start + size),
         )
+        if request.embeddings is not None:
+            span.embeddings = bytearray(request.embeddings[start : span.end].tobytes()) or None
         request.sent, request.blocks_sent = span.end, len(request.blocks)
         return Flight(request, request.epoch, span, num_guesses)
 

@@ -1,13 +1,14 @@
 """From options to a running pipeline and a scheduler for it."""
 
 from outrider import resources
-from outrider.backends import stage_devices
+from outrider.backends import require_sparse_ops, stage_devices
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
 from outrider.engine.capacity import plan_capacity, wanted_context
 from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
-from outrider.models.eagle3_source import HeadSource, open_head
+from outrider.models.eagle3_source import open_eagle3
+from outrider.models.head_source import HeadSource, open_mtp
 from outrider.models.runner import Runner
 from outrider.models.source import ModelSource, open_model
 from outrider.options import EngineOptions
@@ -35,17 +36,22 @@ def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer 
 
 def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokenizer | None) -> Draft:
     config = options.speculation()
+    if config and config.method == "mtp":
+        return open_mtp(config, target)
     if config is None or config.model is None:
         return None
     if config.method == "eagle3":
-        head = open_head(config, target, options)
-        target.taps, target.lends_embedding = head.config.taps, not head.config.has_embedding
-        return head
+        return open_eagle3(config, target, options)
     repository = Repository(config.model, config.revision)
     if tokenizer and has_tokenizer(repository):
         tokenizer.check_same_ids(Tokenizer(repository, options.trust_remote_code))
     quantization = config.quantization or options.quantization
     return open_model(repository, options.replace(hf_overrides=None, quantization=quantization))
+
+
+def settle_options(source: ModelSource, options: EngineOptions) -> EngineOptions:
+    """Fills in what was left to the model."""
+    return options.replace(block_size=options.block_size or source.declare().natural_block_size)
 
 
 def plan_stages(source: ModelSource, draft: Draft, options: EngineOptions) -> list[StageSpec]:
@@ -59,6 +65,10 @@ def plan_stages(source: ModelSource, draft: Draft, options: EngineOptions) -> li
         for rank, device in enumerate(stage_devices(options))
     ]
     specs[-1].head = draft if isinstance(draft, HeadSource) else None
+    drafting = specs[-1] if specs[-1].head else specs[0]
+    for spec in specs:
+        if source.needs_sparse_ops or (spec is drafting and draft and draft.needs_sparse_ops):
+            require_sparse_ops(options.backend, spec.device)
     return specs
 
 
@@ -84,6 +94,7 @@ def start(
         reports = pipeline.memory_reports()
     if drafting:
         reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
+        reports[0].cache_bytes_per_seat += drafting.cache_bytes_per_seat
     stages = [(spec.device, report) for spec, report in zip(specs, reports)]
     capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
     pipeline.start(capacity, grammars)

@@ -22,6 +22,7 @@ SEAM = secrets.token_hex(16)
 class Encoded(NamedTuple):
     text: str | None
     token_ids: list[int]
+    embeddings: Any = None  # a tensor with a row for each token, which is then only a stand-in
 
 
 def has_tokenizer(repository: Repository) -> bool:

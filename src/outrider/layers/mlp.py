@@ -3,7 +3,9 @@
 from torch import Tensor
 
 from outrider.backends.base import Backend
-from outrider.layers.weights import RMSNorm, Scope
+from outrider.batch import Batch
+from outrider.layers.scope import Scope
+from outrider.layers.weights import RMSNorm
 
 
 class GatedMLP:
@@ -11,7 +13,7 @@ class GatedMLP:
         self.gate_up = scope.linear(width, gate_proj=inner, up_proj=inner, gated=True, bias=bias)
         self.down = scope.linear(inner, down_proj=width, bias=bias)
 
-    def __call__(self, ops: Backend, x: Tensor, norm: RMSNorm) -> Tensor:
+    def __call__(self, ops: Backend, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """x + mlp(norm(x))"""
         inner = ops.linear(x, self.gate_up.matrix, norm.norm)
         return ops.linear(inner, self.down.matrix, residual=x)

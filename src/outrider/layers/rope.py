@@ -24,6 +24,7 @@ class RopeSettings(msgspec.Struct):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    llama_4_scaling_beta: float | None = None
     # longrope
     short_factor: list[float] = []
     long_factor: list[float] = []
@@ -31,6 +32,7 @@ class RopeSettings(msgspec.Struct):
 
 class Rope:
     table: Tensor  # [position, cosines then sines]
+    position_gains: Tensor | None = None  # on queries
 
     def __init__(self, settings: RopeSettings, head_size: int, max_positions: int) -> None:
         self._settings = settings
@@ -45,16 +47,28 @@ class Rope:
             self._trained if settings.rope_type == "longrope" else self.max_context
         )
 
+    @property
+    def score_gain(self) -> float:
+        """DeepSeek's correction of attention scores for a stretched context."""
+        stretched = self._settings.rope_type != "default"
+        return self._yarn_magnitude(self._settings.mscale_all_dim or 0) ** 2 if stretched else 1.0
+
     def tabulate(self, context: int, device: torch.device) -> None:
         frequencies, gain = self._frequencies(context)
         # Models are trained on float32 angles. Their cosines are taken in float64, so that stages
         # on different machines round to the same table.
-        angles = torch.arange(context, dtype=torch.float32)[:, None] * frequencies
-        pieces = [
-            (torch.cat([piece.double().cos(), piece.double().sin()], dim=1) * gain).float()
-            for piece in angles.split(4096)
-        ]
-        self.table = torch.cat(pieces).to(device)
+        positions, table = (
+            torch.arange(context, dtype=torch.float32),
+            torch.empty(context, self._size, dtype=torch.float32),
+        )
+        for some, rows in zip(positions.split(4096), table.split(4096)):
+            angles = (some[:, None] * frequencies).double()
+            rows[:] = torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+        self.table = table.to(device)
+        if beta := self._settings.llama_4_scaling_beta:
+            self.position_gains = (
+                (1 + beta * (positions // self._trained).double().log1p()).float().to(device)
+            )
 
     def _frequencies(self, context: int) -> tuple[Tensor, float]:
         """Radians per position for each pair of dimensions, and a gain on queries and keys."""
@@ -90,10 +104,15 @@ class Rope:
         return max(fast, 0), min(slow, self._size - 1)
 
     def _yarn_gain(self) -> float:
-        settings, growth = self._settings, 0.1 * math.log(max(self._factor, 1))
+        settings = self._settings
         if settings.mscale and settings.mscale_all_dim:
-            return (1 + growth * settings.mscale) / (1 + growth * settings.mscale_all_dim)
-        return 1 + growth
+            return self._yarn_magnitude(settings.mscale) / self._yarn_magnitude(
+                settings.mscale_all_dim
+            )
+        return self._yarn_magnitude(1)
+
+    def _yarn_magnitude(self, weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(self._factor, 1))
 
 
 def _ramp(x: Tensor, low: float, high: float) -> Tensor:

@@ -1,19 +1,20 @@
 """The loop that every family shares: embed, run some layers, and score the vocabulary."""
 
+import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 from torch import Tensor
 
-from outrider.backends.base import Backend
 from outrider.batch import Batch, Bundle
-from outrider.cache.declarations import PagedCache
+from outrider.cache.declarations import AnyCache, PagedRows
 from outrider.layers.rope import Rope
-from outrider.layers.weights import Linear, RMSNorm, Scope, Weight
+from outrider.layers.scope import Scope
+from outrider.layers.weights import Linear, Weight
 from outrider.validation import Positive
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+OUTPUT = "output of the last layer"
 
 
 def tap_name(layer: int) -> str:
@@ -21,6 +22,8 @@ def tap_name(layer: int) -> str:
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True):
+    needs_sparse_ops: ClassVar[bool] = False
+
     vocab_size: Positive
     hidden_size: Positive
     num_hidden_layers: Positive
@@ -28,29 +31,59 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     rms_norm_eps: float
     tie_word_embeddings: bool
 
+    def declare(self) -> "Decoder":
+        raise NotImplementedError
+
+    def canonical_name(self, stored: str) -> str:
+        """For a family whose tensors go by several names."""
+        return stored
+
 
 class Layer(Protocol):
-    def __call__(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, ops: Any, x: Tensor, batch: Batch, carried: Bundle) -> Tensor:
+        """`carried` holds what earlier layers left for later ones, besides `x`."""
 
 
 class Decoder:
     """A whole model, as declarations. A stage loads and runs one range of its layers."""
 
+    prefix, embedding_name, head_name = "model.", "model.embed_tokens", "lm_head"
+    streams = 1  # of the residual
+    routes_by_token = False
+
     def __init__(
-        self, config: DecoderConfig, rope: Rope, make_layer: Callable[[Scope, int], Layer]
+        self, config: DecoderConfig, ropes: list[Rope], make_layer: Callable[[Scope, int], Layer]
     ) -> None:
         self.vocab_size, self.width = config.vocab_size, config.hidden_size
-        self.rope = rope
-        self.taps: list[int] = []  # layers whose inputs travel on to the last stage
-        self.lends_embedding = False  # to a drafter on the last stage
+        self.ropes = ropes
         self.all_layers = range(config.num_hidden_layers)
-        self._scopes = [Scope(f"model.layers.{index}.") for index in self.all_layers]
+        # What a drafter on the last stage needs there
+        self.taps: list[int] = []
+        self.lends_embedding = False
+        self.lends_output = False
+
+        self._scopes = [Scope(f"{self.prefix}layers.{index}.") for index in self.all_layers]
         self._layers = [make_layer(scope, index) for index, scope in enumerate(self._scopes)]
-        # At 4 bits these two would cost more accuracy than any other matrix.
-        self.embedding = Linear({EMBEDDING: self.vocab_size}, self.width, min_bits=8)
-        untied = Linear({HEAD: self.vocab_size}, self.width, min_bits=8)
+        self.embedding = Linear({self.embedding_name: self.vocab_size}, self.width, role="delicate")
+        untied = Linear({self.head_name: self.vocab_size}, self.width, role="delicate")
         self.head = self.embedding if config.tie_word_embeddings else untied
-        self.norm = RMSNorm("model.norm", self.width, config.rms_norm_eps)
+        self._ending = Scope(self.prefix)
+        self.norm = self._ending.norm("norm", self.width, config.rms_norm_eps)
+
+    @property
+    def rope(self) -> Rope:
+        """The one that sets the context length."""
+        return self.ropes[0]
+
+    @property
+    def natural_block_size(self) -> int:
+        """The smallest in which no cache wastes a row."""
+        caches = self.caches(self.all_layers)
+        return math.lcm(16, *(cache.ratio for cache in caches if isinstance(cache, PagedRows)))
+
+    @property
+    def spare_prefixes(self) -> list[str]:
+        return [prefix for scope in self._scopes for prefix in scope.spare_prefixes]
 
     def is_last(self, layers: range) -> bool:
         return layers.stop == self.all_layers.stop
@@ -60,13 +93,13 @@ class Decoder:
         embeds = layers.start == 0 or (self.lends_embedding and self.is_last(layers))
         ends: list[Weight] = [self.embedding] if embeds else []
         if self.is_last(layers):
-            ends += [self.head, self.norm]
+            ends += [self.head, *self._ending.weights]
         return [*dict.fromkeys(ends), *(w for index in layers for w in self.layer_weights(index))]
 
     def layer_weights(self, index: int) -> list[Weight]:
         return self._scopes[index].weights
 
-    def caches(self, layers: range) -> list[PagedCache]:
+    def caches(self, layers: range) -> list[AnyCache]:
         return [cache for index in layers for cache in self._scopes[index].caches]
 
     def bundle_widths(self, cut: int) -> dict[str, int]:
@@ -74,20 +107,50 @@ class Decoder:
 
         A tap on the cut itself is the hidden state that crosses anyway, so the receiver takes it.
         """
-        taps = [tap_name(tap) for tap in self.taps if tap < cut]
-        return dict.fromkeys(["hidden", *taps], self.width) if cut > 0 else {}
+        if cut == 0:
+            return {}
+        widths = {"hidden": self.streams * self.width}
+        widths |= {tap_name(tap): self.width for tap in self.taps if tap < cut}
+        for scope in reversed(self._scopes[cut:]):  # the first layer to mention a value decides
+            widths |= scope.carried
+        return {name: width for name, width in widths.items() if width}
 
-    def forward(self, ops: Backend, layers: range, batch: Batch) -> Bundle:
-        """The bundle for the next stage; from the last one, the taps and the outputs' logits."""
-        taps = dict(batch.received)
-        x = taps.pop("hidden") if layers.start else ops.embed(batch.tokens, self.embedding.matrix)
+    def forward(
+        self, ops: Any, layers: range, batch: Batch, embedded: Tensor | None = None
+    ) -> Bundle:
+        """The bundle for the next stage; from the last one, the logits and what a drafter needs."""
+        bundle = dict(batch.received)
+        if layers.start:
+            x = bundle.pop("hidden")
+        else:
+            x = self.spread(
+                ops,
+                ops.embed(batch.tokens, self.embedding.matrix) if embedded is None else embedded,
+            )
         for index in layers:
             if index in self.taps:
-                taps[tap_name(index)] = x
-            x = self._layers[index](ops, x, batch)
+                bundle[tap_name(index)] = self.tap(ops, x)
+            x = self._layers[index](ops, x, batch, bundle)
         if not self.is_last(layers):
-            return taps | {"hidden": x}
+            bundle["hidden"] = x
+            return {name: bundle[name] for name in self.bundle_widths(layers.stop)}
         if layers.stop in self.taps:
-            taps[tap_name(layers.stop)] = x
-        outputs = ops.take_rows(x, batch.output_rows)
-        return taps | {"logits": ops.linear(outputs, self.head.matrix, self.norm.norm)}
+            bundle[tap_name(layers.stop)] = self.tap(ops, x)
+        lent = (
+            {OUTPUT: x}
+            if self.lends_output
+            else {tap_name(b): bundle[tap_name(b)] for b in self.taps}
+        )
+        outputs = self.collapse(ops, ops.take_rows(x, batch.output_rows))
+        return lent | {"logits": ops.linear(outputs, self.head.matrix, self.norm.norm)}
+
+    # Between one hidden state and the residual's streams. With one stream there is nothing to do.
+
+    def spread(self, ops: Any, x: Tensor) -> Tensor:
+        return x
+
+    def tap(self, ops: Any, x: Tensor) -> Tensor:
+        return x
+
+    def collapse(self, ops: Any, x: Tensor) -> Tensor:
+        return x

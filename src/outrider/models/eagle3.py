@@ -1,8 +1,4 @@
-"""The EAGLE-3 head: a decoder layer that drafts from three of its target's hidden states.
-
-Row i pairs a state for position i with token i + 1, and predicts token i + 2. For accepted tokens
-the state is made from the target's taps; further along a chain it is the head's own last output.
-"""
+"""The EAGLE-3 head: a decoder layer that drafts from three of its target's hidden states."""
 
 from typing import Any
 
@@ -11,11 +7,12 @@ from torch import Tensor
 
 from outrider.backends.base import Backend
 from outrider.batch import Batch, Bundle
-from outrider.layers.mlp import GatedMLP
-from outrider.layers.weights import Linear, RMSNorm, Scope, Weight
+from outrider.layers.scope import Scope
+from outrider.layers.weights import RMSNorm
+from outrider.models import family_config
+from outrider.models.block import Block, BlockConfig
 from outrider.models.decoder import Decoder, tap_name
-from outrider.models.llama import LlamaConfig, LlamaLayer
-from outrider.validation import parse
+from outrider.models.head import Head
 
 
 class Eagle3Config(msgspec.Struct, kw_only=True):
@@ -35,14 +32,16 @@ class Eagle3Config(msgspec.Struct, kw_only=True):
     logit_scale: float = 1.0
 
 
-class Eagle3Head:
+class Eagle3Head(Head):
     def __init__(self, config: Eagle3Config, target: Decoder) -> None:
-        layer = parse(config.layer, LlamaConfig, "the head's config.json")
+        layer = family_config(config.layer)
+        assert isinstance(layer, BlockConfig)
         width, epsilon, tapped = layer.hidden_size, layer.rms_norm_eps, config.target_width
         self.config, self.rope, self._target = config, layer.rope(), target
         self.input_widths = {tap_name(tap): tapped for tap in config.taps} | {"state": width}
 
-        scope = Scope("")
+        self.logit_scale = config.logit_scale
+        self.scope = scope = Scope("")
         taps = range(len(config.taps))
         self._tap_norms = [
             scope.norm(f"fc_norm.{index}", tapped, epsilon) for index in taps if config.fc_norm
@@ -56,31 +55,20 @@ class Eagle3Head:
         self._state_norm = first.norm("hidden_norm", width, epsilon)
         self._attention = layer.attention(first, self.rope, 0, inputs=2 * width)
         self._mlp_norm = first.norm("post_attention_layernorm", width, epsilon)
-        self._mlp = GatedMLP(first / "mlp", width, layer.intermediate_size, layer.mlp_bias)
+        self._mlp = layer.feed_forward(first, 0)
         self._later_layers = [
-            LlamaLayer(layer, self.rope, scope / f"layers.{index}", index)
+            Block(layer, self.rope, scope / f"layers.{index}", index)
             for index in range(1, layer.num_hidden_layers)
         ]
         self._norm = scope.norm("norm", width, epsilon)
 
-        self._embedding, self._head = target.embedding, target.head
-        self.weights: list[Weight] = scope.weights
+        self.embedding, self.output = target.embedding, target.head
         if config.has_embedding:
-            self._embedding = Linear({"embed_tokens": layer.vocab_size}, width, min_bits=8)
-            self.weights.append(self._embedding)
+            self.embedding = scope.linear(width, "delicate", embed_tokens=layer.vocab_size)
         if config.has_head:
-            self._head = Linear({"lm_head": config.draft_vocab_size}, width, min_bits=8)
-            self.weights.append(self._head)
-        self.caches = scope.caches
-
-    @property
-    def weights_read(self) -> list[Weight]:
-        """What one guess streams from memory."""
-        idle = (self._embedding, self._fc, self._head)
-        return [weight for weight in self.weights if weight not in idle] + [self._head]
+            self.output = scope.linear(width, "delicate", lm_head=config.draft_vocab_size)
 
     def absorb(self, ops: Backend, batch: Batch) -> Bundle:
-        """Writes the cache rows for the target's taps, and computes no more than that takes."""
         state = self._fuse(ops, [batch.received[tap_name(tap)] for tap in self.config.taps])
         queries = self._store(ops, state, batch)
         if self._later_layers:
@@ -90,7 +78,7 @@ class Eagle3Head:
     def draft(self, ops: Backend, batch: Batch) -> Bundle:
         state = batch.received["state"]
         x = self._finish(ops, state, self._store(ops, state, batch), batch)
-        logits = ops.linear(x, self._head.matrix, self._norm.norm)
+        logits = ops.linear(x, self.output.matrix, self._norm.norm)
         return {"logits": logits, "state": _normed(ops, x, self._norm, self.config.norm_output)}
 
     def _fuse(self, ops: Backend, taps: list[Tensor]) -> Tensor:
@@ -101,15 +89,17 @@ class Eagle3Head:
         return ops.linear(joined, self._fc.matrix, self._fc_norm.norm if self._fc_norm else None)
 
     def _store(self, ops: Backend, state: Tensor, batch: Batch) -> Tensor:
-        tokens = ops.embed(batch.tokens, self._embedding.matrix)
+        tokens = ops.embed(batch.tokens, self.embedding.matrix)
         both = ops.join((tokens, self._token_norm.norm), (state, self._state_norm.norm))
         return self._attention.store(ops, both, None, batch)
 
     def _finish(self, ops: Backend, state: Tensor, queries: Tensor, batch: Batch) -> Tensor:
         residual = _normed(ops, state, self._state_norm, self.config.norm_before_residual)
-        x = self._mlp(ops, self._attention.mix(ops, queries, residual, batch), self._mlp_norm)
+        x = self._mlp(
+            ops, self._attention.mix(ops, queries, residual, batch, {}), self._mlp_norm, batch
+        )
         for layer in self._later_layers:
-            x = layer(ops, x, batch)
+            x = layer(ops, x, batch, {})
         return x
 
 

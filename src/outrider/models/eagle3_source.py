@@ -4,7 +4,6 @@ import logging
 import re
 from typing import Any
 
-import msgspec
 import torch
 
 from outrider.checkpoint.config import complete_config
@@ -13,6 +12,7 @@ from outrider.checkpoint.tensors import Index, TensorReader, index_tensors, main
 from outrider.layers.weights import Precision
 from outrider.models.decoder import Decoder
 from outrider.models.eagle3 import Eagle3Config, Eagle3Head
+from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource, check_tensors
 from outrider.options import EngineOptions
 from outrider.speculative_config import SpeculativeConfig
@@ -32,33 +32,22 @@ EAGLE3_SWITCHES = {
 }
 
 
-class HeadSource(msgspec.Struct):
-    config: Eagle3Config
-    index: Index | None
-    target_ids: list[int] | None  # of each row of a reduced vocabulary
-    dtype: str
-    quantization: str | None
-
-    @property
-    def precision(self) -> Precision:
-        return Precision.named(self.dtype, self.quantization)
-
-    def declare(self, target: Decoder) -> Eagle3Head:
-        return Eagle3Head(self.config, target)
-
-
 def default_taps(layers: int) -> list[int]:
     return sorted(min(max(tap, 0), layers) for tap in (2, layers // 2, layers - 3))
 
 
-def open_head(wanted: SpeculativeConfig, target: ModelSource, options: EngineOptions) -> HeadSource:
+def open_eagle3(
+    wanted: SpeculativeConfig, target: ModelSource, options: EngineOptions
+) -> HeadSource:
     assert wanted.model is not None
     repository = Repository(wanted.model, wanted.revision)
     try:
         source = _read(repository, wanted, target.declare(), options)
     except ValueError as error:
         raise ValueError(f"speculative_config: the head {repository.name}: {error}") from None
-    logger.info("EAGLE-3 taps the inputs of layers %s", ", ".join(map(str, source.config.taps)))
+    assert source.eagle3 is not None
+    target.taps, target.lends_embedding = source.eagle3.taps, not source.eagle3.has_embedding
+    logger.info("EAGLE-3 taps the inputs of layers %s", ", ".join(map(str, target.taps)))
     return source
 
 
@@ -72,8 +61,12 @@ def _read(
     _check_kind(settings)
     is_speculators = "transformer_layer_config" in stored
     layer = stored["transformer_layer_config"] if is_speculators else stored
-    family = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
-    layer = complete_config(layer, {}, family)
+    if "kv_lora_rank" in layer:  # its MLP is dense, whatever the keys copied from its target say
+        layer = complete_config(layer, {"first_k_dense_replace": 10**6}, "deepseek_v3")
+    else:
+        layer = complete_config(
+            layer, {}, "qwen3" if layer.get("model_type") == "qwen3" else "llama"
+        )
     index = None if options.load_format == "dummy" else _index(repository)
     has_fc = settings.get("use_aux_hidden_state", True)
     layers = len(target.all_layers)
@@ -96,17 +89,17 @@ def _read(
     target_ids = _target_ids(config, target, index)
     head = Eagle3Head(config, target)
     if index is not None:
-        check_tensors("it", head.weights, index)
+        check_tensors("it", head.scope.weights, index)
     stored_dtype = main_dtype(index) if index else "bfloat16"
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
-    return HeadSource(config, index, target_ids, dtype, wanted.quantization or options.quantization)
+    return HeadSource(
+        index, Precision(dtype, wanted.quantization or options.quantization), config, target_ids
+    )
 
 
 def _check_kind(settings: dict[str, Any]) -> None:
     if (kind := settings.get("speculators_model_type", "eagle3")) != "eagle3":
         raise ValueError(f"its kind is {kind!r}, and only EAGLE-3 heads are supported")
-    if "kv_lora_rank" in settings:
-        raise ValueError("it uses latent attention (MLA), which is not supported")
     if checked("outrider_format", settings.get("outrider_format", 0), int) > FORMAT_VERSION:
         raise ValueError("a newer Outrider wrote it; upgrade this one")
     for name, value in EAGLE3_SWITCHES.items():

@@ -1,21 +1,25 @@
-"""Llama, and the families that differ from it by a bias, a norm or a window."""
+"""Llama, and the families that differ from it by a bias, a norm, a window or experts."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
-from torch import Tensor
-
-from outrider.backends.base import Backend
-from outrider.batch import Batch
+from outrider.backends.sparse import Routing
 from outrider.layers.attention import Attention
+from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
 from outrider.layers.mlp import GatedMLP
 from outrider.layers.rope import Rope, RopeSettings
-from outrider.layers.weights import Scope
-from outrider.models.decoder import Decoder, DecoderConfig
+from outrider.layers.scope import Scope
+from outrider.models.block import BlockConfig, FeedForward
 from outrider.validation import Positive
 
+QK_NORMS: dict[str, Literal["each head", "all heads"]] = {
+    "qwen3": "each head",
+    "qwen3_moe": "each head",
+    "minimax_m2": "all heads",
+}
 
-class LlamaConfig(DecoderConfig, kw_only=True):
-    model_type: Literal["llama", "mistral", "qwen2", "qwen3"]
+
+class LlamaConfig(BlockConfig, kw_only=True):
+    model_type: str
     hidden_act: Literal["silu", "swish"]
     intermediate_size: Positive
     num_attention_heads: Positive
@@ -32,7 +36,7 @@ class LlamaConfig(DecoderConfig, kw_only=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def window(self, layer: int) -> int | None:
-        if self.model_type == "llama":  # its configs sometimes carry the key, to no effect
+        if self.model_type in ("llama", "minimax_m2"):  # these may carry the key, to no effect
             return None
         full = self.layer_types is not None and self.layer_types[layer] == "full_attention"
         return None if full else self.sliding_window
@@ -52,23 +56,43 @@ class LlamaConfig(DecoderConfig, kw_only=True):
             head_size=self.head_size,
             qkv_bias=self.attention_bias or family == "qwen2",
             output_bias=self.attention_bias and family != "qwen2",
-            head_norm_epsilon=self.rms_norm_eps if family == "qwen3" else None,
+            qk_norm=QK_NORMS.get(family),
+            epsilon=self.rms_norm_eps,
             window=self.window(index),
         )
 
-    def declare(self) -> Decoder:
-        rope = self.rope()
-        return Decoder(self, rope, lambda scope, index: LlamaLayer(self, rope, scope, index))
+    def feed_forward(self, layer: Scope, index: int) -> FeedForward:
+        return GatedMLP(layer / "mlp", self.hidden_size, self.intermediate_size, self.mlp_bias)
 
 
-class LlamaLayer:
-    def __init__(self, config: LlamaConfig, rope: Rope, scope: Scope, index: int) -> None:
-        width, epsilon = config.hidden_size, config.rms_norm_eps
-        self.attention_norm = scope.norm("input_layernorm", width, epsilon)
-        self.attention = config.attention(scope, rope, index, inputs=width)
-        self.mlp_norm = scope.norm("post_attention_layernorm", width, epsilon)
-        self.mlp = GatedMLP(scope / "mlp", width, config.intermediate_size, config.mlp_bias)
+class Qwen3MoeConfig(LlamaConfig, kw_only=True):
+    needs_sparse_ops: ClassVar[bool] = True
 
-    def __call__(self, ops: Backend, x: Tensor, batch: Batch) -> Tensor:
-        x = self.attention(ops, x, self.attention_norm, batch)
-        return self.mlp(ops, x, self.mlp_norm)
+    num_local_experts: Positive
+    num_experts_per_tok: Positive
+    moe_intermediate_size: Positive
+    norm_topk_prob: bool
+    decoder_sparse_step: Positive
+    mlp_only_layers: list[int]
+
+    def feed_forward(self, layer: Scope, index: int) -> FeedForward:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return super().feed_forward(layer, index)
+        shape = ExpertShape(self.hidden_size, self.moe_intermediate_size, self.num_local_experts)
+        routing = Routing(self.num_experts_per_tok, "softmax", self.norm_topk_prob)
+        return MixtureOfExperts(layer / "mlp", shape, routing)
+
+
+class MiniMaxM2Config(LlamaConfig, kw_only=True):
+    needs_sparse_ops: ClassVar[bool] = True
+
+    num_local_experts: Positive
+    num_experts_per_tok: Positive
+
+    def feed_forward(self, layer: Scope, index: int) -> FeedForward:
+        scope, count = layer / "block_sparse_moe", self.num_local_experts
+        shape = ExpertShape(self.hidden_size, self.intermediate_size, count, names=NUMBERED)
+        routing = Routing(self.num_experts_per_tok, "sigmoid", normalize=True)
+        return MixtureOfExperts(
+            scope, shape, routing, scope.table("e_score_correction_bias", count)
+        )

@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
 from outrider.backends.base import Backend
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
-from outrider.cache.declarations import PagedCache
+from outrider.cache.declarations import AnyCache, Ring, Storage
 from outrider.checkpoint.tensors import Index, TensorReader
 from outrider.layers.rope import Rope
 from outrider.layers.weights import Precision, Weight
@@ -21,35 +22,40 @@ from outrider.spans import Span
 Pass = Callable[[list[Span], Bundle], Bundle]
 
 
+def cache_storage(options: EngineOptions, auto: torch.dtype, alignment: int = 1) -> Storage:
+    dtype = auto if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+    speculation = options.speculation()
+    # A span of guesses for each stage, and a head's own drafts beyond those.
+    span = speculation.num_speculative_tokens + 1 if speculation else 0
+    return Storage(dtype, options.tokens_per_block, (options.num_stages + 1) * span, alignment)
+
+
 class BaseRunner:
     """First `load`; then, once the room left for caches is known, `allocate`."""
 
     def __init__(
         self,
         weights: list[Weight],
-        caches: list[PagedCache],
-        index: Index | None,
-        precision: Precision,
+        caches: list[AnyCache],
+        source: tuple[Index | None, Precision],
         ops: Backend,
         options: EngineOptions,
     ) -> None:
-        self.ops = ops
-        self._weights, self._caches, self._index, self._precision = (
-            weights,
-            caches,
-            index,
-            precision,
-        )
+        self.ops: Any = ops  # start-up has chosen one with all the ops that the model needs
+        self._weights, self._caches = weights, caches
+        self._index, self._precision = source
         self._eager = options.enforce_eager
-        if options.kv_cache_dtype == "auto":
-            self._cache_dtype = ops.cache_dtype(precision.dtype)
-        else:
-            self._cache_dtype = getattr(torch, options.kv_cache_dtype)
+        self._rings = [cache for cache in caches if isinstance(cache, Ring)]
+        auto = ops.cache_dtype(self._precision.dtype)
+        self._storage = cache_storage(options, auto, ops.cache_alignment)
 
     @property
-    def cache_bytes_per_token(self) -> int:
-        alignment = self.ops.cache_alignment
-        return sum(cache.bytes_per_token(self._cache_dtype, alignment) for cache in self._caches)
+    def cache_bytes_per_token(self) -> float:
+        return sum(cache.bytes_per_token(self._storage) for cache in self._caches)
+
+    @property
+    def cache_bytes_per_seat(self) -> int:
+        return sum(cache.bytes_per_seat(self._storage) for cache in self._caches)
 
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
@@ -58,23 +64,37 @@ class BaseRunner:
                 weight.load(reader, self.ops, self._precision)
                 advance(weight.num_bytes(self._precision))
 
-    def _allocate(self, capacity: Capacity, rope: Rope, input_widths: dict[str, int]) -> None:
+    def _allocate(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
         for cache in self._caches:
-            cache.allocate(self.ops, capacity.blocks * capacity.block_size, self._cache_dtype)
+            cache.allocate(self.ops, capacity, self._storage)
         with torch_on_one_thread():
-            rope.tabulate(capacity.context, self.ops.device)
-        self.batches = BatchBuilder(capacity, input_widths, self.ops.device)
+            for rope in ropes:
+                rope.tabulate(capacity.context, self.ops.device)
+        self.batches = BatchBuilder(capacity, inputs, self.ops.device)
 
     def _compile(self, function: Callable[[Backend, Batch], Bundle]) -> Pass:
         batches, eager = self.batches, functools.partial(function, self.ops)
         forward = eager if self._eager else self.ops.capture(eager, batches.full)
         return lambda spans, received: forward(batches.build(spans, received))
 
+    @contextmanager
+    def _snapshots(self, spans: list[Span]) -> Iterator[None]:
+        """Restores rings before a pass over the spans, and takes snapshots of them after it."""
+        self._copy_rings([(span.restore, span.seat) for span in spans if span.restore is not None])
+        yield
+        self._copy_rings(
+            [(span.seat, span.snapshot) for span in spans if span.snapshot is not None]
+        )
+
+    def _copy_rings(self, moves: list[tuple[int, int]]) -> None:
+        for source, target in moves:
+            with torch_on_one_thread():
+                for ring in self._rings:
+                    ring.storage.copy_ring(source, target)
+
 
 class Runner(BaseRunner):
     """A range of a model's layers, or all of them."""
-
-    run: Pass
 
     def __init__(
         self, source: ModelSource, layers: range | None, ops: Backend, options: EngineOptions
@@ -82,21 +102,42 @@ class Runner(BaseRunner):
         self.model = source.declare()
         self.layers = layers or self.model.all_layers
         weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
-        super().__init__(weights, caches, source.index, source.precision, ops, options)
+        super().__init__(weights, caches, (source.index, source.precision), ops, options)
 
     def rehearse(self, options: EngineOptions) -> None:
         """Runs the largest step on a cache of one block, so that its memory can be measured."""
-        tokens, size = options.max_num_batched_tokens, options.block_size
+        tokens, size = options.max_num_batched_tokens, options.tokens_per_block
         outputs = max_outputs(tokens, options.max_num_seqs, options)
-        capacity = Capacity(tokens, options.max_num_seqs, outputs, 1, size, tokens)
-        self._allocate(capacity, self.model.rope, self.model.bundle_widths(self.layers.start))
+        capacity = Capacity(tokens, 1, outputs, 1, size, tokens)
+        self._allocate(capacity, self.model.ropes, self.model.bundle_widths(self.layers.start))
+        for rows in self.batches.full.received.values():
+            rows.zero_()  # some may be indices
         span = Span(0, 0, [0] * tokens, outputs, 0, [0] * -(-tokens // size))
         self.model.forward(self.ops, self.layers, self.batches.build([span], {}))
 
     def allocate(self, capacity: Capacity) -> None:
         model, layers = self.model, self.layers
-        self._allocate(capacity, model.rope, model.bundle_widths(layers.start))
-        self.run = self._compile(lambda ops, batch: model.forward(ops, layers, batch))
+        self._allocate(capacity, model.ropes, model.bundle_widths(layers.start))
+        self._forward = self._compile(lambda ops, batch: model.forward(ops, layers, batch))
+
+    def run(self, spans: list[Span], received: Bundle) -> Bundle:
+        with self._snapshots(spans):
+            if any(span.embeddings for span in spans):
+                return self._run_on_embeddings(spans)
+            return self._forward(spans, received)
+
+    def _run_on_embeddings(self, spans: list[Span]) -> Bundle:
+        """Uncaptured, which a prompt hardly notices. No later stage needs the embeddings."""
+        batch, row = self.batches.build(spans, {}), 0
+        embedded = self.ops.embed(batch.tokens, self.model.embedding.matrix)
+        for span in spans:
+            if span.embeddings:
+                given = torch.frombuffer(span.embeddings, dtype=torch.float32).view(
+                    -1, self.model.width
+                )
+                embedded[row : row + len(given)], span.embeddings = given, None
+            row += len(span.tokens)
+        return self.model.forward(self.ops, self.layers, batch, embedded)
 
 
 @contextmanager

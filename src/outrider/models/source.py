@@ -1,6 +1,7 @@
 """A checkpoint that has been found and checked, in a form that can be sent to a stage."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -8,34 +9,33 @@ import torch
 
 from outrider.checkpoint.config import read_config
 from outrider.checkpoint.repository import Repository
-from outrider.checkpoint.tensors import (
-    FLOAT_TYPES,
-    Index,
-    TensorReader,
-    index_tensors,
-    main_dtype,
-)
-from outrider.layers.weights import Precision, Weight
-from outrider.models import MODEL_TYPES, declare
-from outrider.models.decoder import EMBEDDING, HEAD, Decoder
+from outrider.checkpoint.tensors import Index, TensorReader, index_tensors, main_dtype, pair_scales
+from outrider.layers.weights import Precision, Table, Weight
+from outrider.models import MODEL_TYPES, family_config
+from outrider.models.decoder import Decoder
 from outrider.options import EngineOptions
+
+# Kimi-K2.5 and K2.6 wrap a text model, beside a vision tower.
+TEXT_PREFIX, VISION_PREFIXES = "language_model.", ("vision_tower.", "mm_projector.")
 
 
 class ModelSource(msgspec.Struct):
     config: dict[str, Any]
     index: Index | None  # None stands for random weights
-    dtype: str
-    quantization: str | None
+    precision: Precision
+    # What a drafter on the last stage needs of the model
     taps: list[int] = []
     lends_embedding: bool = False
+    lends_output: bool = False
 
     @property
-    def precision(self) -> Precision:
-        return Precision.named(self.dtype, self.quantization)
+    def needs_sparse_ops(self) -> bool:
+        return family_config(self.config).needs_sparse_ops or any(self.precision.stored)
 
     def declare(self) -> Decoder:
-        model = declare(self.config)
+        model = family_config(self.config).declare()
         model.taps, model.lends_embedding = self.taps, self.lends_embedding
+        model.lends_output = self.lends_output
         return model
 
     def weight_bytes(self, layers: range | None = None) -> int:
@@ -43,24 +43,54 @@ class ModelSource(msgspec.Struct):
         return self.precision.bytes_of(model.weights(layers or model.all_layers))
 
 
-def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
+def describe_model(repository: Repository, options: EngineOptions) -> ModelSource:
+    """From the config alone."""
     config = read_config(repository, options.hf_overrides or {}, MODEL_TYPES)
-    declare(config)  # refuses a bad config before the weights are downloaded
+    family_config(config).declare()  # a bad config is refused before any weights are downloaded
+    dtype = (config.get("dtype") or "bfloat16") if options.dtype == "auto" else options.dtype
+    stored = "fp8" if config.get("quantization_config") else None
+    experts = "fp4" if config.get("expert_dtype") == "fp4" else stored
+    return ModelSource(config, None, Precision(dtype, options.quantization, (stored, experts)))
+
+
+def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
+    source = describe_model(repository, options)
     if options.load_format == "dummy":
-        index, stored_dtype = None, config.get("dtype") or "bfloat16"
-    else:
-        index = index_tensors(repository)
-        _resolve_tying(config, index)
-        model = declare(config)
-        check_tensors(repository.name, model.weights(model.all_layers), index)
-        stored_dtype = main_dtype(index)
-    dtype = stored_dtype if options.dtype == "auto" else options.dtype
-    return ModelSource(config, index, dtype, options.quantization)
+        source.precision = msgspec.structs.replace(source.precision, stored=(None, None))
+        return source
+    family, scheme = family_config(source.config), source.config.get("quantization_config") or {}
+    index = {
+        family.canonical_name(name.removeprefix(TEXT_PREFIX)): stored
+        for name, stored in index_tensors(repository).items()
+        if not name.startswith(VISION_PREFIXES)
+    }
+    source.index = index = pair_scales(index, tuple(scheme.get("weight_block_size") or (128, 128)))
+    _resolve_tying(source.config, source.declare(), index)
+    model = source.declare()
+    own = {
+        name: each
+        for name, each in index.items()
+        if not _is_draft_layer(name, model, source.config)
+    }
+    check_tensors(repository.name, model.weights(model.all_layers), own, model.spare_prefixes)
+    formats = {each.dtype for each in index.values()}
+    fp8 = "fp8" if "fp8" in formats else None
+    dtype = main_dtype(index) if options.dtype == "auto" else options.dtype
+    source.precision = Precision(
+        dtype, options.quantization, (fp8, "fp4" if "fp4" in formats else fp8)
+    )
+    return source
 
 
-def _resolve_tying(config: dict[str, Any], index: Index) -> None:
+def _is_draft_layer(name: str, model: Decoder, config: dict[str, Any]) -> bool:
+    layer, count = re.match(r"model\.layers\.(\d+)\.", name), config.get("num_nextn_predict_layers")
+    beyond = int(layer[1]) - len(model.all_layers) if layer else -1
+    return name.startswith("mtp.") or 0 <= beyond < (count or 0)
+
+
+def _resolve_tying(config: dict[str, Any], model: Decoder, index: Index) -> None:
     """A tied matrix may be stored under either name, or both. Two that differ are not tied."""
-    embedding, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+    embedding, head = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
     if not config["tie_word_embeddings"] or head not in index:
         return
     index.setdefault(embedding, index[head])
@@ -71,22 +101,28 @@ def _resolve_tying(config: dict[str, Any], index: Index) -> None:
         config["tie_word_embeddings"] = False
 
 
-def check_tensors(model_name: str, weights: list[Weight], index: Index) -> None:
+def check_tensors(
+    owner: str, weights: list[Weight], index: Index, spare_prefixes: Sequence[str] = ()
+) -> None:
     expected = {name: shape for weight in weights for name, shape in weight.shapes().items()}
+    if missing := expected.keys() - index.keys():
+        raise ValueError(f"{owner} is missing tensors: {_some(missing)}")
     # Older checkpoints store RoPE's frequencies, which follow from the config.
-    stored = {name for name in index if not name.endswith(".rotary_emb.inv_freq")}
-    if missing := expected.keys() - stored:
-        raise ValueError(f"{model_name} is missing tensors: {_some(missing)}")
-    if unused := stored - expected.keys():
-        raise ValueError(f"{model_name} has tensors that its config leaves unused: {_some(unused)}")
+    if unused := [
+        name
+        for name in index.keys() - expected.keys()
+        if not (name.startswith(tuple(spare_prefixes)) or name.endswith(".rotary_emb.inv_freq"))
+    ]:
+        raise ValueError(f"{owner} has tensors that its config leaves unused: {_some(unused)}")
+    indices = {each.name for each in weights if isinstance(each, Table) and each.below}
     for name, shape in expected.items():
         if index[name].shape != shape:
             raise ValueError(
-                f"{model_name}: {name} has shape {list(index[name].shape)}, "
+                f"{owner}: {name} has shape {list(index[name].shape)}, "
                 f"but the config implies {list(shape)}"
             )
-        if index[name].dtype not in FLOAT_TYPES.values():
-            raise ValueError(f"{model_name}: {name} has the unsupported type {index[name].dtype}")
+        if not (index[name].is_float or name in indices):
+            raise ValueError(f"{owner}: {name} has the unsupported type {index[name].dtype}")
 
 
 def _some(names: Collection[str], shown: int = 5) -> str:

@@ -6,7 +6,7 @@ import msgspec
 import torch
 
 from outrider.batch import Bundle, Capacity
-from outrider.models.eagle3_source import HeadSource
+from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Vocabulary
@@ -30,7 +30,7 @@ class StageSpec(msgspec.Struct):
         own = self.source.weight_bytes(self.layers)
         if self.head is None:
             return own
-        return own + self.head.precision.bytes_of(self.head.declare(self.source.declare()).weights)
+        return own + self.head.precision.bytes_of(self.head.declare(self.source).scope.weights)
 
     @property
     def layers(self) -> range:
@@ -45,8 +45,9 @@ class Progress(msgspec.Struct, tag=True):
 
 
 class Loaded(msgspec.Struct, tag=True):
-    cache_bytes_per_token: int
+    cache_bytes_per_token: float
     cache_budget: int
+    cache_bytes_per_seat: int = 0
 
 
 class Allocated(msgspec.Struct, tag=True):

@@ -3,7 +3,7 @@
 import bisect
 from itertools import accumulate, pairwise
 
-from outrider.models.eagle3_source import HeadSource
+from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 
@@ -33,12 +33,12 @@ def partition_layers(
 def _layer_costs(source: ModelSource, draft: ModelSource | HeadSource | None) -> list[int]:
     """A decode step costs the bytes that it reads; looking up an embedding reads next to none."""
     model, precision = source.declare(), source.precision
-    costs = [precision.bytes_of(model.layer_weights(index)) for index in model.all_layers]
+    costs = [precision.bytes_read(model.layer_weights(index)) for index in model.all_layers]
     costs[-1] += model.head.num_bytes(precision)
     if isinstance(draft, ModelSource):
         costs[0] += TYPICAL_DRAFTS * draft.weight_bytes()
     elif draft:
-        costs[-1] += TYPICAL_DRAFTS * draft.precision.bytes_of(draft.declare(model).weights_read)
+        costs[-1] += TYPICAL_DRAFTS * draft.precision.bytes_read(draft.declare(source).weights_read)
     return costs
 
 

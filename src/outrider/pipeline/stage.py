@@ -12,7 +12,7 @@ from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.spans import Step, StepResult
-from outrider.speculation.eagle3 import Eagle3Drafter
+from outrider.speculation.head import HeadDrafter
 
 
 class Stage:
@@ -23,7 +23,10 @@ class Stage:
         self._options = spec.options
         self._incoming = self.runner.model.bundle_widths(spec.layers.start)
         self._outgoing = self.runner.model.bundle_widths(spec.layers.stop)
-        self.drafter = Eagle3Drafter(spec.head, self.runner, spec.options) if spec.head else None
+        self.drafter = None
+        if spec.head:
+            head = spec.head.declare(spec.source, self.runner.model)
+            self.drafter = HeadDrafter(spec.head, head, self.runner, spec.options)
         self._runners = [self.runner, self.drafter] if self.drafter else [self.runner]
         self.on_taps: Callable[[Step, Bundle], None] | None = None  # how training sees them
 
@@ -35,7 +38,8 @@ class Stage:
         budget = self.ops.cache_budget(
             self._options.gpu_memory_utilization, lambda: self.runner.rehearse(self._options)
         )
-        return Loaded(sum(runner.cache_bytes_per_token for runner in self._runners), budget)
+        per_token = sum(runner.cache_bytes_per_token for runner in self._runners)
+        return Loaded(per_token, budget, sum(each.cache_bytes_per_seat for each in self._runners))
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)

@@ -78,7 +78,9 @@ class ModelDrafter(Drafter):
         size = self._capacity.block_size
         if sequence not in self._progress:
             shared = 0
-            for block, key in zip(sequence.blocks, sequence.block_keys):
+            # It takes no snapshots, so if it has rings it has to start from the first token.
+            keys = [] if self._runner.cache_bytes_per_seat else sequence.block_keys
+            for block, key in zip(sequence.blocks, keys):
                 if self._filled.get(block) != key or shared + size >= sequence.length:
                     break
                 shared += size

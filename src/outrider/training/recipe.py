@@ -30,12 +30,13 @@ def layer_config(source: ModelSource) -> dict[str, Any]:
     """A Llama layer of the target's width. Every head has its own keys and values, because the
     new token's embedding has to pass through them."""
     target, head_size = source.config, 64
+    widest = 4 * target["hidden_size"]
     heads = max(1, target["hidden_size"] // head_size)
     return {
         "model_type": "llama",
         "num_hidden_layers": 1,
         "hidden_size": target["hidden_size"],
-        "intermediate_size": min(target["intermediate_size"], 4 * target["hidden_size"]),
+        "intermediate_size": min(target.get("intermediate_size", widest), widest),
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "head_dim": head_size,

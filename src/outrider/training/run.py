@@ -16,7 +16,9 @@ from outrider import resources
 from outrider.backends import stage_devices
 from outrider.checkpoint.repository import Repository
 from outrider.engine.engine import Engine
+from outrider.engine.startup import settle_options
 from outrider.models.eagle3_source import default_taps
+from outrider.models.runner import cache_storage
 from outrider.models.source import ModelSource, open_model
 from outrider.options import EngineOptions
 from outrider.outputs import Stats
@@ -169,8 +171,11 @@ def _sized_for_training(options: EngineOptions, source: ModelSource) -> EngineOp
     model = source.declare()
     context = options.max_model_len or min(CONTEXT, model.rope.default_context)
     slots = options.max_num_seqs * min(context, 512) + 2 * context
-    per_slot = sum(cache.bytes_per_token(torch.float16) for cache in model.caches(model.all_layers))
-    cache_bytes = options.kv_cache_memory_bytes or slots * per_slot
+    options = settle_options(source, options)
+    storage, caches = cache_storage(options, torch.float16), model.caches(model.all_layers)
+    pages = slots * sum(cache.bytes_per_token(storage) for cache in caches)
+    rings = 2 * options.max_num_seqs * sum(cache.bytes_per_seat(storage) for cache in caches)
+    cache_bytes = options.kv_cache_memory_bytes or int(pages + rings)
     return options.replace(max_model_len=context, kv_cache_memory_bytes=cache_bytes)
 
 

@@ -150,6 +150,6 @@ class CpuBackend(Backend):
 
 
 def _as_buffer(argument: Any) -> Any:
-    if isinstance(argument, Norm):
-        return argument.weight.numpy(), argument.epsilon
+    if isinstance(argument, tuple):
+        return tuple(map(_as_buffer, argument))
     return argument.numpy() if isinstance(argument, Tensor) else argument

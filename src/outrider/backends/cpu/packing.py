@@ -6,6 +6,8 @@ is one panel's part of one group:
     floats   [input][16 outputs]
     int8     [4 inputs at a time][16 outputs][4 codes], then 16 float16 scales
     int4     the same, with the next four inputs' codes in the high nibbles
+    fp8      [input][16 outputs], then 16 float32 scales
+    fp4      the same, with the next input's codes in the high nibbles and bfloat16 scales
 """
 
 from typing import NamedTuple
@@ -36,8 +38,9 @@ def format_of(dtype: torch.dtype) -> _native.Format:
 
 def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, arena: Arena) -> Matrix:
     if isinstance(weight, Quantized):
-        rows, inputs, group = len(weight.codes), weight.inputs, weight.group_size
-        stored, bytes_per_output = _native.Format[f"int{weight.bits}"], group * weight.bits // 8 + 2
+        (rows, inputs), group = weight.shape, weight.group_size
+        stored = _native.Format[f"{'fp' if weight.floating else 'int'}{weight.bits}"]
+        bytes_per_output = group * weight.bits // 8 + weight.scales.itemsize
     else:
         (rows, inputs), group = weight.shape, FLOAT_GROUP
         stored, bytes_per_output = format_of(weight.dtype), group * weight.itemsize
@@ -70,11 +73,11 @@ def _take(matrix: Tensor, indices: Tensor) -> Tensor:
 
 
 def _fill_quantized(blocks: Tensor, weight: Quantized, indices: Tensor) -> None:
-    quads = _take(weight.codes, indices).view(torch.int32)
+    items = _take(weight.codes, indices).view(torch.uint8 if weight.floating else torch.int32)
     if weight.bits == 4:
-        quads = quads[..., 0::2] | quads[..., 1::2] << 4
+        items = items[..., 0::2] | items[..., 1::2] << 4
     scale_bytes = TILE * weight.scales.itemsize
-    _interleave(blocks[..., :-scale_bytes], quads)
+    _interleave(blocks[..., :-scale_bytes], items)
     _interleave(blocks[..., -scale_bytes:], _take(weight.scales, indices))
 
 

@@ -1,5 +1,6 @@
 """Every op in float32, whatever the weights are stored in."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,11 +22,13 @@ class Matrix(NamedTuple):
     bias: Tensor | None
     gated: bool
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
     def rows(self, index: Tensor | slice) -> Tensor:
-        if isinstance(stored := self.stored, Quantized):
-            codes, scales = stored.codes[index], stored.scales[index]
-            return Quantized(codes, scales, stored.bits, stored.inputs).dequantize()
-        return stored[index].float()
+        taken = self.stored[index]
+        return taken.dequantize() if isinstance(taken, Quantized) else taken.float()
 
 
 class ReferenceBackend(Backend):
@@ -43,6 +46,10 @@ class ReferenceBackend(Backend):
     ) -> Matrix:
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, copy=True)  # lets go of the checkpoint's file
+        else:
+            weight = replace(
+                weight, codes=weight.codes.to(self.device), scales=weight.scales.to(self.device)
+            )
         return Matrix(weight, None if bias is None else bias.to(self.device), gated)
 
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
@@ -57,12 +64,12 @@ class ReferenceBackend(Backend):
         return x[indices]
 
     def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        return torch.cat([_normalize(x, norm) for x, norm in parts], dim=1)
+        return torch.cat([normalize(x, norm) for x, norm in parts], dim=1)
 
     def linear(
         self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = functional.linear(_normalize(x, norm), weight.rows(slice(None)), weight.bias)
+        y = functional.linear(normalize(x, norm), weight.rows(slice(None)), weight.bias)
         if weight.gated:
             gate, up = y.chunk(2, dim=-1)
             y = functional.silu(gate) * up
@@ -80,10 +87,9 @@ class ReferenceBackend(Backend):
         _, _, heads, size = cache.shape
         queries, keys, values = qkv.unflatten(1, (-1, size)).tensor_split([-2 * heads, -heads], 1)
         rotation = rotations[batch.positions, None]
-        rows = torch.stack([_rotate(_normalize(keys, key_norm), rotation), values], dim=1)
-        limit = torch.finfo(cache.dtype).max
-        cache[batch.slots] = rows.clamp(-limit, limit).to(cache.dtype)
-        return _rotate(_normalize(queries, query_norm), rotation).flatten(1)
+        rows = torch.stack([_rotate(normalize(keys, key_norm), rotation), values], dim=1)
+        cache[batch.slots] = rounded_to(cache.dtype, rows)
+        return _rotate(normalize(queries, query_norm), rotation).flatten(1)
 
     def attend(
         self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None = None
@@ -111,7 +117,12 @@ class ReferenceBackend(Backend):
         return logits.logsumexp(-1)
 
 
-def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+def rounded_to(dtype: torch.dtype, x: Tensor) -> Tensor:
+    """Saturates, so that one outlier cannot put an infinity in a cache."""
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight

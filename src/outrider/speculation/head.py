@@ -1,4 +1,4 @@
-"""EAGLE-3 on the last stage, where the taps arrive. remote.py is the scheduler's side of it."""
+"""An EAGLE-3 or MTP head on the last stage. remote.py is the scheduler's side of it."""
 
 import time
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from outrider.batch import Bundle, Capacity
-from outrider.models.eagle3_source import HeadSource
+from outrider.models.head import Head
+from outrider.models.head_source import HeadSource
 from outrider.models.runner import BaseRunner, Runner, torch_on_one_thread
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Grammars
@@ -27,14 +28,15 @@ class Chain:
     drafts: list[int]
 
 
-class Eagle3Drafter(BaseRunner):
+class HeadDrafter(BaseRunner):
     """Its cache has the target's block ids, and its rows are as valid as the target's."""
 
-    def __init__(self, source: HeadSource, target: Runner, options: EngineOptions) -> None:
-        self.head = source.declare(target.model)
-        head = self.head
+    def __init__(
+        self, source: HeadSource, head: Head, target: Runner, options: EngineOptions
+    ) -> None:
+        self.head, scope = head, head.scope
         super().__init__(
-            head.weights, head.caches, source.index, source.precision, target.ops, options
+            scope.weights, scope.caches, (source.index, source.precision), target.ops, options
         )
         self._vocab_size = target.model.vocab_size
         ids = source.target_ids
@@ -42,7 +44,7 @@ class Eagle3Drafter(BaseRunner):
         self._admissions: dict[int, Admission] = {}
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
-        self._allocate(capacity, self.head.rope, self.head.input_widths)
+        self._allocate(capacity, [self.head.rope], self.head.input_widths)
         self._absorb = self._compile(self.head.absorb)
         self._draft = self._compile(self.head.draft)
         self._sampler = Sampler(self.ops, capacity.context, grammars)
@@ -74,7 +76,8 @@ class Eagle3Drafter(BaseRunner):
                 )
                 rows.append(first_row + len(following) - 1)
             first_row += len(span.tokens)
-        states, rounds = self._absorb(shifted, taps)["state"], []
+        with self._snapshots(spans):
+            states, rounds = self._absorb(shifted, taps)["state"], []
         while chains:
             started = time.perf_counter()
             states = self._extend(chains, states[rows])
@@ -112,8 +115,8 @@ class Eagle3Drafter(BaseRunner):
 
     def _widen(self, logits: Tensor) -> Tensor:
         """Noise is keyed by the target's token ids, so the logits have to stand at those."""
-        if self.head.config.logit_scale != 1:
-            logits = logits * self.head.config.logit_scale
+        if self.head.logit_scale != 1:
+            logits = logits * self.head.logit_scale
         if self._target_ids is None:
             return logits
         wide = logits.new_full((len(logits), self._vocab_size), -torch.inf)

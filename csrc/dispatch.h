@@ -1,0 +1,24 @@
+// Every op, and the kernels that run them.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "ops.h"
+#include "sparse_ops.h"
+#include "team.h"
+
+namespace outrider {
+
+using Op = std::variant<Embed, TakeRows, Place, Linear, RotateAndStore, Attend, Sample, LogSumExp,
+                        Quantize, Stream, PlaceHeads, Route, RoutedLinear, Combine, StoreRows,
+                        KeepRows, Compress, SelectTop, AttendRows, HyperGates, HyperMerge>;
+
+// Runs one op on a whole team: every worker calls it, and it returns after a barrier.
+using Kernels = void (*)(const Op&, Worker&);
+
+// The instruction sets that this build has and this processor runs, fastest first.
+std::vector<std::string> instruction_sets();
+Kernels kernels_for(const std::string& instruction_set);
+
+}  // namespace outrider

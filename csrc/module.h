@@ -1,0 +1,65 @@
+// What the bindings share. They check buffers at the door, and turn them into ops.
+//
+// A program keeps addresses, not references. Its caller keeps the buffers alive, and the row
+// counts and indices in them within bounds.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "dispatch.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace outrider {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Ints = Array<int32_t, 1>;
+using Rows = Array<float, 2>;
+using OptionalNorm = std::optional<std::pair<Array<float, 1>, double>>;
+
+inline void require(bool condition, const char* otherwise) {
+  if (!condition) throw std::invalid_argument(otherwise);
+}
+
+inline void require_shape(const Rows& array, size_t rows, size_t width) {
+  require(array.shape(0) == rows && array.shape(1) == width, "a buffer has the wrong shape");
+}
+
+inline Norm to_norm(const OptionalNorm& norm, size_t width) {
+  if (!norm) return {nullptr, 0};
+  require(norm->first.size() == width, "a norm has the wrong width");
+  return {norm->first.data(), float(norm->second)};
+}
+
+inline size_t bits(Format format) {
+  if (format == Format::int4 || format == Format::fp4) return 4;
+  if (format == Format::int8 || format == Format::fp8) return 8;
+  return format == Format::float32 ? 32 : 16;
+}
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+// Without this, nanobind would hand an op a temporary copy of a buffer of the wrong type.
+inline auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+// Makes `function` a method of Program, with every argument exact.
+template <class... Arguments>
+void def_op(nb::class_<Program>& program, const char* name,
+            void (*function)(Program&, Arguments...)) {
+  program.def(name, function, ((void)sizeof(Arguments), nb::arg().noconvert().none())...);
+}
+
+void bind_sparse_ops(nb::module_& m, nb::class_<Program>& program);
+
+}  // namespace outrider

@@ -1,0 +1,235 @@
+"""The definitions of the sparse ops, a token at a time where that reads best."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outrider.backends.base import Norm
+from outrider.backends.pages import untouched_zeros
+from outrider.backends.reference.backend import Matrix, ReferenceBackend, normalize, rounded_to
+from outrider.backends.sparse import HyperMix, Part, Rotation, Routing, Rows, SparseBackend
+from outrider.batch import Batch
+
+
+@dataclass
+class Token:
+    batch: Batch
+    row: int
+    position: int
+    seat: int
+    span: range  # of rows
+
+    def find(self, cache: Rows, start: int, stop: int) -> Tensor:
+        """Where the request's rows are: positions in a ring, entries in a paged cache."""
+        indices, size = (
+            torch.arange(max(0, start), stop).to(cache.data.device),
+            self.batch.block_size,
+        )
+        if cache.ring:
+            rows = self.row - (self.position - indices)
+            in_ring = self.seat * cache.ring + indices % cache.ring
+            return torch.where(rows >= self.span.start, cache.fresh + rows, in_ring)
+        completed_by = (indices + 1) * cache.ratio - 1
+        blocks = self.batch.block_tables[self.seat, completed_by // size]
+        return blocks * -(-size // cache.ratio) + completed_by % size // cache.ratio
+
+    def last(self, cache: Rows, count: int | None = None) -> Tensor:
+        """The newest `count` rows that it can see, or all of them."""
+        visible = (self.position + 1) // cache.ratio
+        return self.find(cache, visible - (count or visible), visible)
+
+
+def _tokens(batch: Batch) -> Iterator[Token]:
+    positions = batch.positions.tolist()
+    for seat, ends in zip(batch.seats.tolist(), pairwise(batch.span_starts.tolist())):
+        yield from (Token(batch, row, positions[row], seat, range(*ends)) for row in range(*ends))
+
+
+class SparseReferenceBackend(ReferenceBackend, SparseBackend):
+    def stack(self, matrices: list[Matrix]) -> list[Matrix]:
+        return matrices
+
+    def allocate_rows(
+        self, count: int, dtype: torch.dtype, width: int, ratio: int, ring: int, fresh: int
+    ) -> Rows:
+        data = untouched_zeros(count, width, dtype=dtype).to(self.device)
+        return Rows(data, width, ratio, ring, fresh)
+
+    def join_heads(self, batch: Batch, heads: int, *parts: Part) -> Tensor:
+        return torch.cat([_shape(part, heads, batch.positions) for part in parts], dim=-1).flatten(
+            1
+        )
+
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        batch: Batch,
+        bias: Tensor | None = None,
+        table: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        match routing.scoring:
+            case "softmax":
+                scores = logits.softmax(-1)
+            case "sigmoid":
+                scores = logits.sigmoid()
+            case "sqrtsoftplus":
+                scores = functional.softplus(logits).sqrt()
+        if table is None:
+            choices = _choose(scores if bias is None else scores + bias, routing)
+        else:
+            choices = table[batch.tokens].long()
+        weights = scores.gather(1, choices)
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return choices.float(), weights * routing.scale
+
+    def routed_linear(
+        self, x: Tensor, stack: list[Matrix], choices: Tensor | None = None, limit: float = math.inf
+    ) -> Tensor:
+        if choices is None:
+            choices = torch.arange(len(stack), device=self.device).expand(len(x), -1)
+        outputs, width = stack[0].shape
+        inputs = x.unflatten(1, (-1, width)).expand(*choices.shape, width)
+        y = x.new_empty(*choices.shape, outputs)
+        for index in choices.unique().long().tolist():
+            y[choices == index] = inputs[choices == index] @ stack[index].rows(slice(None)).T
+        if stack[0].gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+        return y.flatten(1)
+
+    def combine(
+        self, x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        parts = x.unflatten(1, (count, -1))
+        y = parts.mean(1) if weights is None else (parts * weights[..., None]).sum(1)
+        return y if residual is None else y + residual
+
+    def store_rows(self, x: Tensor, cache: Rows, batch: Batch) -> None:
+        for token in _tokens(batch):
+            cache.data[token.last(cache, 1)] = rounded_to(cache.data.dtype, x[token.row])
+
+    def keep_rows(self, cache: Rows, batch: Batch) -> None:
+        for token in _tokens(batch):
+            place = token.seat * cache.ring + token.position % cache.ring
+            cache.data[place] = cache.data[cache.fresh + token.row]
+
+    def compress(
+        self,
+        states: Rows,
+        position_bias: Tensor,
+        norm: Norm | None,
+        rotation: Rotation,
+        entries: Rows,
+        batch: Batch,
+    ) -> None:
+        ratio, width = entries.ratio, entries.width
+        for token in _tokens(batch):
+            if (token.position + 1) % ratio:
+                continue
+            groups = states.data[token.last(states, ratio * states.width // (2 * width))]
+            values, logits = groups.unflatten(0, (-1, ratio)).chunk(2, dim=-1)
+            values, logits = (
+                torch.cat([x[:-1, :, :width], x[-1:, :, -width:]]).flatten(0, 1)
+                for x in (values, logits + position_bias)
+            )
+            entry = normalize((logits.softmax(0) * values).sum(0), norm)
+            entry = _rotate(entry, rotation, rotation.table[token.position + 1 - ratio])
+            entries.data[token.last(entries, 1)] = rounded_to(entries.data.dtype, entry)
+
+    def select_top(
+        self, queries: Tensor, weights: Tensor, keys: Rows, count: int, batch: Batch
+    ) -> Tensor:
+        selected = queries.new_full((len(queries), count), -1)
+        for token in _tokens(batch):
+            dots = queries[token.row].view(-1, keys.width) @ keys.data[token.last(keys)].float().T
+            best = _top(weights[token.row] @ dots.relu(), count).sort().values
+            selected[token.row, : len(best)] = best
+        return selected
+
+    def attend_rows(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        scale: float,
+        value_width: int,
+        *,
+        recent: Rows | None = None,
+        window: int = 0,
+        entries: Rows | None = None,
+        selected: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        outputs = []
+        for token in _tokens(batch):
+            found = [recent.data[token.last(recent, window)]] if recent else []
+            if entries:
+                places = token.last(entries)
+                if selected is not None:
+                    places = places[selected[token.row][selected[token.row] >= 0].long()]
+                found.append(entries.data[places])
+            rows = torch.cat(found).float()
+            scores = queries[token.row].view(-1, rows.shape[1]) @ rows.T * scale
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None]], dim=1)
+            outputs.append(scores.softmax(-1)[:, : len(rows)] @ rows[:, :value_width])
+        return torch.stack(outputs).flatten(1)
+
+    def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
+        return _mix_logits(mix, 0, slice(streams)).sigmoid() + mix.epsilon
+
+    def hyper_merge(
+        self, streams: Tensor, update: Tensor, mix: HyperMix, iterations: int
+    ) -> Tensor:
+        n, epsilon = streams.shape[1] // update.shape[1], mix.epsilon
+        gates = 2 * _mix_logits(mix, 1, slice(n, 2 * n)).sigmoid()
+        matrix = _mix_logits(mix, 2, slice(2 * n, None)).unflatten(1, (n, n)).softmax(-1) + epsilon
+        for iteration in range(iterations):
+            if iteration:
+                matrix = matrix / (matrix.sum(-1, keepdim=True) + epsilon)
+            matrix = matrix / (matrix.sum(-2, keepdim=True) + epsilon)
+        mixed = matrix.mT @ streams.unflatten(1, (n, -1))
+        return (mixed + gates[..., None] * update[:, None]).flatten(1)
+
+
+def _mix_logits(mix: HyperMix, part: int, columns: slice) -> Tensor:
+    return mix.mix[:, columns] * mix.scale[part] + mix.base[columns]
+
+
+def _top(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _choose(scores: Tensor, routing: Routing) -> Tensor:
+    if routing.groups > 1:
+        groups = scores.unflatten(1, (routing.groups, -1))
+        ranked = _top(groups.topk(routing.ranked_by).values.sum(-1), routing.groups)
+        dropped = ranked.argsort(-1) >= routing.groups_kept
+        scores = groups.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    return _top(scores, routing.chosen)
+
+
+def _shape(part: Part, heads: int, positions: Tensor) -> Tensor:
+    x = part.x.unflatten(1, (heads, -1))[..., part.columns]
+    if part.bias is None:
+        x = normalize(x, part.norm)
+    else:
+        x = normalize(x - x.mean(-1, keepdim=True), part.norm) + part.bias
+    if part.rotation:
+        x = _rotate(x, part.rotation, part.rotation.table[positions, None])
+    return x if part.gains is None else x * part.gains[positions, None, None]
+
+
+def _rotate(x: Tensor, rotation: Rotation, turns: Tensor) -> Tensor:
+    cos, sin = turns.chunk(2, dim=-1)
+    sin, x = -sin if rotation.inverse else sin, x.clone()
+    turned = x[..., rotation.offset : rotation.offset + turns.shape[-1]]
+    a, b = (turned[..., 0::2], turned[..., 1::2]) if rotation.interleaved else turned.chunk(2, -1)
+    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+    return x

@@ -1,0 +1,63 @@
+"""What each stage of a model would hold, worked out from its config alone."""
+
+from dataclasses import dataclass
+
+from outrider.backends.base import sixteen_bits_or_float32
+from outrider.checkpoint.repository import Repository
+from outrider.engine import startup
+from outrider.models.runner import cache_storage
+from outrider.models.source import ModelSource, describe_model
+from outrider.options import EngineOptions
+from outrider.pipeline.partition import partition_layers
+
+
+@dataclass
+class StageSize:
+    first_layer: int
+    num_layers: int
+    weight_bytes: int = 0
+    cache_bytes_per_token: float = 0
+    cache_bytes_per_request: int = 0
+
+
+@dataclass
+class Sizes:
+    parameters: int
+    active_parameters: int  # that one token uses
+    max_model_len: int
+    stages: list[StageSize]
+
+
+def size_up(options: EngineOptions) -> Sizes:
+    source = describe_model(Repository(options.model, options.revision), options)
+    draft = startup.open_drafter(source, options.replace(load_format="dummy"), None)
+    options, model = startup.settle_options(source, options), source.declare()
+    stages = []
+    for layers in partition_layers(source, draft, options):
+        parts = [(source.precision, model.weights(layers), model.caches(layers))]
+        if isinstance(draft, ModelSource):
+            small = draft.declare()
+            if layers.start == 0:
+                parts.append(
+                    (
+                        draft.precision,
+                        small.weights(small.all_layers),
+                        small.caches(small.all_layers),
+                    )
+                )
+        elif draft and model.is_last(layers):
+            scope = draft.declare(source).scope
+            parts.append((draft.precision, scope.weights, scope.caches))
+        stages.append(stage := StageSize(layers.start, len(layers)))
+        for precision, weights, caches in parts:
+            storage = cache_storage(options, sixteen_bits_or_float32(precision.dtype))
+            stage.weight_bytes += precision.bytes_of(weights)
+            stage.cache_bytes_per_token += sum(cache.bytes_per_token(storage) for cache in caches)
+            stage.cache_bytes_per_request += sum(cache.bytes_per_seat(storage) for cache in caches)
+    weights = model.weights(model.all_layers)
+    return Sizes(
+        sum(weight.num_parameters for weight in weights),
+        round(sum(weight.num_parameters * weight.share_used for weight in weights)),
+        options.max_model_len or model.rope.default_context,
+        stages,
+    )

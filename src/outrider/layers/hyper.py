@@ -1,0 +1,43 @@
+"""Hyper-connections: a residual of several streams, which each block reads a blend of."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from outrider.backends.sparse import HyperMix, SparseBackend
+from outrider.layers.scope import Scope
+from outrider.layers.weights import Linear
+
+
+@dataclass
+class HyperShape:
+    width: int
+    streams: int
+    iterations: int
+    epsilon: float
+    norm_epsilon: float
+
+
+class HyperConnection:
+    """One that only `reads` collapses the streams at the end of the model."""
+
+    def __init__(
+        self, scope: Scope, name: str, shape: HyperShape, only_reads: bool = False
+    ) -> None:
+        n, self._shape = shape.streams, shape
+        size, parts = (n, 1) if only_reads else (2 * n + n * n, 3)
+        outputs = {f"{scope.prefix}{name}_fn": size}
+        self._mixer = scope.add(Linear(outputs, n * shape.width, role="exact", suffix=""))
+        self._norm = scope.norm(None, n * shape.width, shape.norm_epsilon)
+        self._base, self._scale = (
+            scope.table(f"{name}_base", size),
+            scope.table(f"{name}_scale", parts),
+        )
+
+    def read(self, ops: SparseBackend, streams: Tensor) -> tuple[Tensor, HyperMix]:
+        logits, n = ops.linear(streams, self._mixer.matrix, self._norm.norm), self._shape.streams
+        mix = HyperMix(logits, self._base.values, self._scale.values, self._shape.epsilon)
+        return ops.combine(streams, n, ops.hyper_gates(mix, n)), mix
+
+    def write(self, ops: SparseBackend, streams: Tensor, update: Tensor, mix: HyperMix) -> Tensor:
+        return ops.hyper_merge(streams, update, mix, self._shape.iterations)

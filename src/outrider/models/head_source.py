@@ -1,0 +1,53 @@
+"""A head that has been found and checked, in a form that can be sent to the last stage."""
+
+import msgspec
+
+from outrider.checkpoint.tensors import Index
+from outrider.layers.weights import Precision
+from outrider.models import family_config
+from outrider.models.decoder import Decoder
+from outrider.models.eagle3 import Eagle3Config, Eagle3Head
+from outrider.models.head import Head
+from outrider.models.mtp import declare_mtp
+from outrider.models.source import ModelSource, check_tensors
+from outrider.speculative_config import SpeculativeConfig
+
+
+class HeadSource(msgspec.Struct):
+    index: Index | None
+    precision: Precision
+    eagle3: Eagle3Config | None = None  # without it, the target's own MTP layer
+    target_ids: list[int] | None = None  # of each row of a reduced vocabulary
+
+    @property
+    def needs_sparse_ops(self) -> bool:
+        return self.eagle3 is None or family_config(self.eagle3.layer).needs_sparse_ops
+
+    def declare(self, target: ModelSource, model: Decoder | None = None) -> Head:
+        """`model` is the target's declaration, if its weights are to be borrowed."""
+        model = model or target.declare()
+        if self.eagle3:
+            return Eagle3Head(self.eagle3, model)
+        if head := declare_mtp(family_config(target.config), model):
+            return head
+        raise ValueError(
+            f"speculative_config: {target.config['model_type']} models have no MTP layer"
+        )
+
+
+def open_mtp(wanted: SpeculativeConfig, target: ModelSource) -> HeadSource:
+    """Of several draft layers, the first serves for every step."""
+    quantization = wanted.quantization or target.precision.quantization
+    source = HeadSource(None, msgspec.structs.replace(target.precision, quantization=quantization))
+    scope = source.declare(target).scope
+    if any(key.startswith("dspark_") for key in target.config):
+        raise ValueError("speculative_config: this model's drafter is DSpark, not MTP")
+    if target.index is not None:
+        source.index = {k: v for k, v in target.index.items() if k.startswith(scope.prefix)}
+        if not source.index:
+            raise ValueError(
+                f"speculative_config: the checkpoint has no MTP layer ({scope.prefix}*)"
+            )
+        check_tensors("the MTP layer", scope.weights, source.index, scope.spare_prefixes)
+    target.lends_embedding = target.lends_output = True
+    return source
