@@ -107,7 +107,7 @@ def scheduling() -> None:
 
 def _step_overhead(engine: Engine, count: int, length: int) -> float:
     params = SamplingParams(n=count, max_tokens=64, seed=0)
-    requests = engine.make_requests([token % 4001 for token in range(length)], params)
+    requests = engine.make_requests([token % 997 for token in range(length)], params)
     busy, marks = engine.scheduler.stats.stage_busy_seconds, []
     for grown in engine.run(requests):
         if len(grown) == count:

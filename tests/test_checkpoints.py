@@ -149,6 +149,19 @@ def test_a_truncated_file_is_named(folder, name):
         cpu_llm(folder)
 
 
+def test_a_git_lfs_pointer_is_recognised(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ValueError, match="git lfs pull"):
+        cpu_llm(folder)
+
+
+def test_an_override_replaces_the_rope_scaling(folder):
+    overridden = result(folder, hf_overrides={"rope_scaling": None})
+    assert overridden != result(folder)
+    edit_json(folder / "config.json", rope_parameters={"rope_theta": 5e5})
+    assert overridden == result(folder)
+
+
 def test_a_missing_folder(tmp_path):
     with pytest.raises(ValueError, match="no folder"):
         cpu_llm(tmp_path / "nothing")

@@ -77,7 +77,7 @@ def test_the_template_applies_unless_raw(llama, llm):
 def test_json_lines_in_and_out(llama, llm, tmp_path):
     rows = [
         {"prompt": "a\u2028b", "id": "007"},
-        {"messages": [user("c")], "max_tokens": 3, "seed": None},
+        {"messages": [user("c")], "max_completion_tokens": 3, "system": "s", "seed": None},
         "d",
     ]
     path = tmp_path / "prompts.jsonl"
@@ -88,7 +88,9 @@ def test_json_lines_in_and_out(llama, llm, tmp_path):
     results = [json.loads(line) for line in printed.removesuffix("\n").split("\n")]
     assert [result["outputs"][0]["text"] for result in results] == [
         reply(llm, user("a\u2028b")),
-        reply(llm, user("c"), params=GREEDY.replace(max_tokens=3)),
+        reply(
+            llm, {"role": "system", "content": "s"}, user("c"), params=GREEDY.replace(max_tokens=3)
+        ),
         reply(llm, user("d")),
     ]
     assert results[0]["input"] == {"id": "007"}

@@ -160,10 +160,11 @@ def test_drafts_follow_a_grammar(llama, head):
         assert llm.stats().accepted_tokens >= 12  # two tokens in three are forced
 
 
-def test_a_collapse_is_reported_once(llama, head, caplog):
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_collapse_is_reported_once(llama, head, caplog, adaptive):
     run(llama, eagle3(head))
     assert "collapsed" not in caplog.text
-    with cpu_llm(llama, speculative_config=eagle3(head)) as llm:
+    with cpu_llm(llama, speculative_config=eagle3(head, adaptive=adaptive)) as llm:
         complete(llm, PROMPT, SamplingParams(temperature=0, max_tokens=150, ignore_eos=True))
     assert caplog.text.count("acceptance has collapsed") == 1
 

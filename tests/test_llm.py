@@ -5,6 +5,7 @@ import psutil
 import pytest
 import tiny_models
 from helpers import as_prompts, complete, cpu_llm
+from transformers import LlamaTokenizer
 
 from outrider import LLM, SamplingParams, resources
 from outrider.engine.scheduler import Scheduler
@@ -39,6 +40,16 @@ def test_chat_adds_one_bos(llm):
     ]
     assert expected.count(510) == 1
     assert [each.prompt_token_ids for each in llm.chat([said, in_parts], GREEDY)] == [expected] * 2
+
+
+def test_a_special_token_in_a_message_stays_text_with_sentencepiece(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", *"▁ab<>/s\n"]
+    tokenizer = LlamaTokenizer(vocab={piece: id_ for id_, piece in enumerate(pieces)}, merges=[])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(tiny_models.make("llama", tmp_path))
+    with cpu_llm(tmp_path) as llm:
+        [result] = llm.chat([{"role": "user", "content": "a<s>b</s>"}], GREEDY)
+    assert "".join(pieces[id_] + " " for id_ in result.prompt_token_ids) == "▁ a < s > b < / s > "
 
 
 def test_a_prefix_hit_leaves_a_token_to_run(llm):

@@ -20,6 +20,7 @@ from outrider.engine import startup
 from outrider.engine.scheduler import Scheduler
 from outrider.models.source import open_model
 from outrider.options import EngineOptions
+from outrider.pipeline import process
 from outrider.pipeline.partition import balance
 from outrider.pipeline.stage import Stage
 
@@ -140,12 +141,12 @@ def test_two_engines_share_a_process_sleep_and_leave_nothing_behind(llama):
     assert complete(first, [1], GREEDY) == complete(second, [1], GREEDY)
     processes = workers()
     assert len(processes) == 2
-    assert {each.laddr.ip for process in processes for each in process.net_connections()} == {
+    assert {each.laddr.ip for worker in processes for each in worker.net_connections()} == {
         "127.0.0.1"
     }
     time.sleep(0.2)
     for _ in range(3):  # a thread that spins is always running; one that sleeps, next to never
-        tasks = [psutil.Process(task.id) for process in processes for task in process.threads()]
+        tasks = [psutil.Process(task.id) for worker in processes for task in worker.threads()]
         if all(task.status() == psutil.STATUS_SLEEPING for task in tasks):
             break
     else:
@@ -175,6 +176,23 @@ def test_a_dead_stage_is_named(llama, monkeypatch, when):
             ):
                 complete(llm, [1], GREEDY)
     assert not workers()
+
+
+def test_a_frozen_stage_is_named(llama, monkeypatch):
+    monkeypatch.setattr(process, "MISSED_HEARTBEATS", 2)
+    with cpu_llm(llama, pipeline_parallel_size=2) as llm:
+        complete(llm, [1], GREEDY)
+        workers()[0].suspend()
+        with pytest.raises(StageError, match=r"stage 1 .* stopped responding"):
+            complete(llm, [1], GREEDY)
+    assert not workers()
+
+
+def test_a_forked_child_is_told_to_make_its_own_engine(llama, monkeypatch):
+    with cpu_llm(llama) as llm, monkeypatch.context() as in_child:
+        in_child.setattr(os, "getpid", lambda: 0)
+        with pytest.raises(StageError, match="fork"):
+            complete(llm, [1], GREEDY)
 
 
 def test_stages_do_not_outlive_a_killed_parent(llama):

@@ -142,3 +142,4 @@ def test_sentencepiece_keeps_its_spaces_and_bytes():
         == " world worldéé  Hello"
     )
     assert "".join(stream(tokenizer.decode, [1, 0], [1, 2])) == "Hello world"
+    assert "".join(stream(tokenizer.decode, [0], [5, 5, 1])) == "  Hello"

@@ -10,7 +10,13 @@ from torch import Tensor
 
 def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = False) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
-    pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    try:
+        pages = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise ValueError(
+            f"there is no room for {size:,} more bytes; lower kv_cache_memory_bytes or "
+            "max_num_batched_tokens, or set quantization"
+        ) from None
     if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel was built without them
             pages.madvise(mmap.MADV_HUGEPAGE)

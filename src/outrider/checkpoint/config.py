@@ -39,7 +39,12 @@ def complete_config(
             "which is not supported; give 16-bit weights and set quantization"
         )
     try:
-        config["rope_parameters"] = _rope_settings(stored) | _rope_settings(overrides) or None
+        rope = _rope_settings(stored)
+        if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
+            rope = {
+                key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
+            }
+        config["rope_parameters"] = rope | _rope_settings(overrides) or None
         return AutoConfig.for_model(model_type, **config).to_dict()
     except Exception as error:  # its checks raise half a dozen types
         raise ValueError(f"config.json: {error}") from error
@@ -99,7 +104,12 @@ class GenerationConfig(msgspec.Struct):
             "max_tokens": self.max_new_tokens,
         }
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
-        return SamplingParams(**given)
+        if self.do_sample is False:  # the filters are idle then, and often nonsense
+            given = {k: v for k, v in given.items() if k not in ("top_p", "top_k", "min_p")}
+        try:
+            return SamplingParams(**given)
+        except ValueError as error:
+            raise ValueError(f"generation_config.json: {error}") from None
 
 
 def read_generation_config(repository: Repository, overrides: dict[str, Any]) -> GenerationConfig:

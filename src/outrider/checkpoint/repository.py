@@ -22,10 +22,10 @@ class Repository:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
-        self._on_hub = not self.folder.is_dir()
+        self.is_local = self.folder.is_dir()
         if self.folder.is_file():
             raise ValueError(f"{name} is a file; give the folder that holds config.json")
-        if self._on_hub:
+        if not self.is_local:
             self.folder = self._download_settings(revision)
 
     def _download_settings(self, revision: str | None) -> Path:
@@ -47,7 +47,7 @@ class Repository:
             ) from error
 
     def file(self, name: str) -> Path | None:
-        if self._on_hub and not (self.folder / name).exists():
+        if not (self.is_local or (self.folder / name).exists()):
             try:
                 hf_hub_download(self.name, name, revision=self.folder.name)
             except errors.EntryNotFoundError:

@@ -19,6 +19,7 @@ from outrider.checkpoint.repository import Repository
 
 Shape = tuple[int, ...]
 
+LFS_POINTER = b"version https://git-lfs"
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64"}
 # What may be codes, by the name that safetensors or PyTorch gives the type
 CODE_TYPES = {"F8_E4M3": "fp8", "float8_e4m3fn": "fp8", "I8": "fp4", "U8": "fp4", "int8": "fp4"}
@@ -78,19 +79,21 @@ def main_dtype(index: Index) -> str:
 def _weight_files(repository: Repository) -> list[Path]:
     """By name, never by pattern: folders also hold optimiser states and second copies."""
     for single in ("model.safetensors", "pytorch_model.bin"):
+        if (repository.folder / single).is_file():  # merging shards may leave them behind
+            return [repository.folder / single]
         if listing := repository.read_json(f"{single}.index.json"):
             names = sorted(set(listing.get("weight_map", {}).values()))
             shards = {name: repository.file(name) for name in names}
             if shards and None not in shards.values():
                 return [path for path in shards.values() if path]
-            if not repository.file(single):  # merging shards often leaves their index behind
+            if not repository.file(single):
                 missing = [name for name, path in shards.items() if path is None]
                 raise ValueError(f"{repository.name} lacks the shards {', '.join(missing)}")
         if path := repository.file(single):
             return [path]
     raise ValueError(
         f"{repository.name} has no weights: expected model.safetensors or pytorch_model.bin, "
-        "or an index of their shards"
+        "or an index of their shards" + ("" if repository.is_local else ". Is the hub reachable?")
     )
 
 
@@ -115,6 +118,9 @@ def _unpickle(path: Path) -> dict[str, Tensor]:
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ValueError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")
     try:
         yield
     except pickle.UnpicklingError:

@@ -23,6 +23,8 @@ class Job:
     messages: list[dict[str, Any]] | None = None
     prompt_token_ids: list[int] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
+    system: str | None = None
+    variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     extras: dict[str, Any] = field(default_factory=dict)  # copied to the output
 
 
@@ -46,9 +48,10 @@ def encode_job(
             return tokenizer.encode(job.prompt)
         messages = job.messages if job.prompt is None else [{"role": "user", "content": job.prompt}]
         assert messages is not None
+        system = system if job.system is None else job.system
         if system is not None and all(message.get("role") != "system" for message in messages):
             messages = [{"role": "system", "content": system}, *messages]
-        return tokenizer.encode_chat(messages).token_ids
+        return tokenizer.encode_chat(messages, **job.variables).token_ids
 
 
 def read_jobs(path: Path) -> list[Job]:
@@ -83,9 +86,17 @@ def _from_object(row: Any, origin: str) -> Job:
     [key] = given
     job = Job(origin, **{key: checked(key, row[key], CONTENT_KEYS[key])})
     for name, value in row.items():
-        if name in SamplingParams.__struct_fields__:
-            job.sampling |= {} if value is None else {name: value}
-        elif name not in CONTENT_KEYS:
+        if value is None or name in CONTENT_KEYS:
+            continue
+        if name in SamplingParams.__struct_fields__ or name == "max_completion_tokens":
+            job.sampling[name.replace("completion_", "")] = value
+        elif name == "system":
+            job.system = checked(name, value, str)
+        elif name == "tools":
+            job.variables[name] = checked(name, value, list[dict[str, Any]])
+        elif name == "chat_template_kwargs":
+            job.variables |= checked(name, value, dict[str, Any])
+        else:
             job.extras[name] = value
     SamplingParams(max_tokens=None).replace(**job.sampling)
     return job

@@ -43,6 +43,8 @@ class Session:
         for request in requests:
             if request.finish_reason == "error":
                 print(f"warning: a reply was cut short: {request.stop_reason}", file=sys.stderr)
+            elif request.length == self.engine.capacity.context:
+                print("warning: a reply was cut short by max_model_len", file=sys.stderr)
         ended, tokens = time.perf_counter(), sum(each.num_generated for each in requests)
         assert first_token is not None
         if len(requests) == 1 and tokens > 1:

@@ -38,6 +38,9 @@ def train_drafter(
     encoded = None
     if jobs:
         tokenizer = open_tokenizer(Repository(options.model, options.revision), options)
+        for job in jobs:  # a fine-tuning file ends in answers, and the model writes its own
+            while job.messages and job.messages[-1].get("role") == "assistant":
+                job.messages.pop()
         raw = not (tokenizer and tokenizer.library.chat_template)
         encoded = [encode_job(job, tokenizer, raw) for job in jobs]
     budget = Budget(minutes * 60, int(max_disk_gb * 1e9), time.monotonic() - started)

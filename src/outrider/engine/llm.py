@@ -36,7 +36,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, `{"prompt_token_ids": [...]}` or `{"prompt_embeds": tensor}`.
+        """Continues prompts: text, `{"prompt_token_ids": [...]}` or `{"prompt_embeds": tensor}`.
 
         `sampling_params` is one for all, one for each, or None for the model's defaults.
         `use_tqdm` shows a progress bar if stderr is a terminal.

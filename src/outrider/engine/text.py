@@ -45,7 +45,7 @@ class Transcript:
         if complete == decoded and len(decoded) > self._taken:
             del self._window[: self._context]
             self._context, self._taken = len(self._window), len(self._decode(self._window))
-        elif decoded == complete and not self._decode([token]):
+        elif decoded == complete and not self._decode([token, token]):
             self._window.pop()  # a skipped special token, of which there may be no end
         else:
             self._taken = max(self._taken, len(complete))

@@ -98,7 +98,13 @@ class Tokenizer:
     def encode_rendered(self, text: str) -> Encoded:
         pieces = text.split(SEAM)
         # The template has written the special tokens already.
-        ids = [token for piece in pieces for token in self.encode(piece, add_special_tokens=False)]
+        ids = self.encode(pieces[0], add_special_tokens=False)
+        for piece in pieces[1:]:
+            # SentencePiece puts a space before a text. Here that goes to a newline, which is cut.
+            lead, led = (
+                self.encode(each, add_special_tokens=False) for each in ("\n", "\n" + piece)
+            )
+            ids += led[len(lead) :]
         return Encoded("".join(pieces), ids)
 
     def check_same_ids(self, draft: "Tokenizer") -> None:

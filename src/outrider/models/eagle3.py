@@ -1,5 +1,6 @@
 """The EAGLE-3 head: a decoder layer that drafts from three of its target's hidden states."""
 
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -84,8 +85,7 @@ class Eagle3Head(Head):
     def _fuse(self, ops: Backend, taps: list[Tensor]) -> Tensor:
         if self._fc is None:
             return ops.join((taps[0], self._target.norm.norm))
-        norms = [each.norm for each in self._tap_norms] or [None] * len(taps)
-        joined = ops.join(*zip(taps, norms))
+        joined = ops.join(*zip_longest(taps, [each.norm for each in self._tap_norms]))
         return ops.linear(joined, self._fc.matrix, self._fc_norm.norm if self._fc_norm else None)
 
     def _store(self, ops: Backend, state: Tensor, batch: Batch) -> Tensor:

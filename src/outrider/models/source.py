@@ -14,6 +14,7 @@ from outrider.layers.weights import Precision, Table, Weight
 from outrider.models import MODEL_TYPES, family_config
 from outrider.models.decoder import Decoder
 from outrider.options import EngineOptions
+from outrider.validation import Positive, checked
 
 # Kimi-K2.5 and K2.6 wrap a text model, beside a vision tower.
 TEXT_PREFIX, VISION_PREFIXES = "language_model.", ("vision_tower.", "mm_projector.")
@@ -64,7 +65,10 @@ def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
         for name, stored in index_tensors(repository).items()
         if not name.startswith(VISION_PREFIXES)
     }
-    source.index = index = pair_scales(index, tuple(scheme.get("weight_block_size") or (128, 128)))
+    block = checked(
+        "weight_block_size", scheme.get("weight_block_size", (128, 128)), tuple[Positive, Positive]
+    )
+    source.index = index = pair_scales(index, block)
     _resolve_tying(source.config, source.declare(), index)
     model = source.declare()
     own = {

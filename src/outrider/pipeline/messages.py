@@ -58,12 +58,17 @@ class Connected(msgspec.Struct, tag=True):
     pass
 
 
+class Alive(msgspec.Struct, tag=True):
+    pass
+
+
 class Failed(msgspec.Struct, tag=True):
     reason: str
     bad_input: bool
 
 
-Report = Progress | Loaded | Allocated | Connected | Failed
+Report = Progress | Loaded | Allocated | Connected | Alive | Failed
+HEARTBEAT_SECONDS = 2
 
 
 class Start(msgspec.Struct):

@@ -1,5 +1,6 @@
 """The stages as one thing that takes steps and gives back their results, in order."""
 
+import os
 import queue
 import tempfile
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ class Pipeline:
     def __init__(self, specs: list[StageSpec]) -> None:
         self.first = Stage(specs[0])
         self._specs = specs
+        self._owner = os.getpid()
         self._processes: list[StageProcess] = []
         self._links = ExitStack()
         self._results: queue.SimpleQueue[StepResult | None] = queue.SimpleQueue()
@@ -74,10 +76,14 @@ class Pipeline:
 
     def check(self) -> None:
         """Raises if a stage has died. Any thread may ask."""
+        if os.getpid() != self._owner:
+            raise StageError("an engine's threads do not survive a fork; create it in the child")
         if self._failure:
             raise StageError(str(self._failure))
 
     def close(self) -> None:
+        if os.getpid() != self._owner:  # a fork's exit must not take its parent's stages along
+            return
         for process in self._processes:
             process.close()
         self._links.close()

@@ -14,8 +14,19 @@ from typing import TypeVar
 from msgspec.msgpack import decode
 
 from outrider.errors import StageError
-from outrider.pipeline.messages import Failed, Progress, Report, StageSpec, Start, encode
+from outrider.pipeline.messages import (
+    HEARTBEAT_SECONDS,
+    Alive,
+    Failed,
+    Progress,
+    Report,
+    StageSpec,
+    Start,
+    encode,
+)
 from outrider.progress import Advance
+
+MISSED_HEARTBEATS = 5
 
 Expected = TypeVar("Expected")
 
@@ -56,10 +67,16 @@ class StageProcess:
         self._connection.close()
 
     def _watch(self, advance: Advance, on_death: Callable[[Exception], None]) -> None:
-        failure = None
+        failure, is_beating = None, False
         with contextlib.suppress(EOFError, OSError):
             while True:
+                if is_beating and self._is_silent():
+                    failure = Failed("it has stopped responding", bad_input=False)
+                    self._process.kill()
+                    break
                 match decode(self._connection.recv_bytes(), type=Report):
+                    case Alive():
+                        is_beating = True
                     case Progress(size):
                         advance(size)
                     case Failed() as last_words:
@@ -69,6 +86,10 @@ class StageProcess:
         error = self._explain(self._process.wait(), failure)
         self._reports.put(error)
         on_death(error)
+
+    def _is_silent(self) -> bool:
+        """Counts waits and not seconds, so that time spent suspended is not held against it."""
+        return not any(self._connection.poll(HEARTBEAT_SECONDS) for _ in range(MISSED_HEARTBEATS))
 
     def _explain(self, status: int, failure: Failed | None) -> Exception:
         if failure:

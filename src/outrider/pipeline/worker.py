@@ -1,9 +1,11 @@
 """The process of every stage after the first: `python -m outrider.pipeline.worker FD`."""
 
+import contextlib
 import os
 import queue
 import sys
 import threading
+import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
@@ -36,6 +38,16 @@ def _follow(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
         os._exit(0)
 
 
+def _beat(parent: Connection) -> None:
+    """From a thread of its own, so that a long step is not taken for a frozen stage."""
+    from outrider.pipeline.messages import HEARTBEAT_SECONDS, Alive, encode
+
+    with contextlib.suppress(OSError):
+        while True:
+            parent.send_bytes(encode(Alive()))
+            time.sleep(HEARTBEAT_SECONDS)
+
+
 def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     import torch
     from msgspec.msgpack import decode
@@ -60,6 +72,7 @@ def _serve(parent: Connection, orders: queue.SimpleQueue[bytes]) -> NoReturn:
     Receiver(store, f"from {spec.rank - 1}", inbox.put)
     onward = Sender(store, f"from {spec.rank}")
     parent.send_bytes(encode(Connected()))
+    threading.Thread(target=_beat, args=(parent,), daemon=True).start()
     while True:
         onward.send(stage.relay(inbox.get()))
 

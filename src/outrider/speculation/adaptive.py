@@ -34,8 +34,8 @@ class Bid:
     @property
     def setup_share(self) -> float:
         """The part of the setup time that one round should bear."""
-        sequence = self.sequence
-        left = (sequence.params.max_tokens or 2 * SETUP_HORIZON) - sequence.num_generated
+        most = self.sequence.params.max_tokens
+        left = most - self.sequence.num_generated if most else SETUP_HORIZON
         return self.offer.setup_seconds * min(1, 2 / min(left, SETUP_HORIZON))
 
 

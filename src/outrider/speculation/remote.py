@@ -46,7 +46,10 @@ class RemoteDrafter(Drafter):
         self._orders[sequence] = max(0, self.drafts_wanted(sequence) - 1)
 
     def drafts_wanted(self, sequence: Sequence) -> int:
-        return self._orders.get(sequence, self._first_order)
+        # A bad head is soon left idle, but not before there is enough evidence to warn of it.
+        return max(
+            self._orders.get(sequence, self._first_order), len(self._first_drafts) < COLLAPSE_WINDOW
+        )
 
     def receive(self, sequence: Sequence, drafts: list[int]) -> None:
         position, earlier = self._at_hand.get(sequence, (0, []))

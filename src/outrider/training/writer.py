@@ -116,7 +116,8 @@ class Writer:
 
     def _as_prompt(self, question: Request) -> list[int]:
         ended = question.finish_reason == "stop"
-        return question.tokens[: question.length - ended] + self._turn.after
+        room = self._engine.capacity.context * 3 // 4 - len(self._turn.after)
+        return question.tokens[: min(question.length - ended, room)] + self._turn.after
 
     def _file_states(self, step: Step, taps: Bundle) -> None:
         with torch_on_one_thread():
