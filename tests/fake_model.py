@@ -1,13 +1,15 @@
 """A pipeline with no tensors. A cache row is a hash of the tokens up to it, and the next token is a
 hash of every row read, so one stale, missing or misplaced row changes the text."""
 
-from collections import deque
+from collections import defaultdict, deque
 
 from outrider.spans import SpanResult, StepResult
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 VOCAB = 12
 EOS = 0
+WINDOW = 3
+RING = WINDOW + 4 * 7  # the slack for four stages with six guesses each
 
 
 def next_token(rows, noise_key):
@@ -33,6 +35,7 @@ class FakePipeline:
         self.capacity, self.stages, self.step_seconds = capacity, stages, step_seconds
         self.slots, self.tables, self.requests = {}, {}, {}
         self.results = deque()
+        self.rings = defaultdict(dict)
 
     def submit(self, step):
         spans, capacity = step.spans, self.capacity
@@ -40,7 +43,13 @@ class FakePipeline:
         assert sum(span.num_outputs for span in spans) <= capacity.outputs
         assert len({span.seat for span in spans}) == len(spans)
         busy = [self.step_seconds(step.num_tokens) / self.stages] * self.stages
+        for span in spans:
+            if span.restore is not None:
+                self.rings[span.seat] = dict(self.rings[span.restore])
         self.results.append(StepResult(step.number, [self.run(span) for span in spans], busy))
+        for span in spans:
+            if span.snapshot is not None:
+                self.rings[span.snapshot] = dict(self.rings[span.seat])
         assert len(self.results) <= self.stages
 
     def run(self, span):
@@ -55,6 +64,8 @@ class FakePipeline:
             self.slots[slots[position]] = hash(
                 (self.slots[slots[position - 1]] if position else 0, token)
             )
+            if self.capacity.snapshots:
+                self.check_ring(self.rings[span.seat], position, slots)
             contradicted |= result.tokens[-1:] not in ([], [token])
             if position < span.end - span.num_outputs or contradicted:
                 continue
@@ -64,6 +75,12 @@ class FakePipeline:
                 rows = [self.slots[slot] for slot in slots[: position + 1]]
                 result.tokens.append(next_token(rows, request.noise_key))
         return result
+
+    def check_ring(self, ring, position, slots):
+        """A ring of the last few rows has to agree with the pages."""
+        ring[position % RING] = self.slots[slots[position]]
+        for earlier in range(max(0, position - WINDOW), position):
+            assert ring[earlier % RING] == self.slots[slots[earlier]]
 
 
 class FakeDrafter(Drafter):

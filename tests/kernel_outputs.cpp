@@ -40,16 +40,19 @@ int main(int argc, char** argv) {
   Team team(3);
   const auto run = [&](const Op& op) { team.run([&](Worker& worker) { kernels(op, worker); }); };
 
-  struct Layout {
+  struct Packing {
     Format format;
     int group, code_bytes, float_bytes;
   };
-  for (const auto [format, group, code_bytes, float_bytes] : {Layout{Format::float32, 32, 0, 2048},
+  for (const auto [format, group, code_bytes, float_bytes] : {Packing{Format::float32, 32, 0, 2048},
                                                               {Format::bfloat16, 32, 0, 1024},
                                                               {Format::float16, 32, 0, 1024},
                                                               {Format::int8, 64, 1024, 32},
                                                               {Format::int8, 32, 512, 32},
-                                                              {Format::int4, 32, 256, 32}}) {
+                                                              {Format::int4, 32, 256, 32},
+                                                              {Format::fp8, 32, 512, 64},
+                                                              {Format::fp8, 128, 2048, 64},
+                                                              {Format::fp4, 32, 256, 32}}) {
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
       Matrix matrix{nullptr, format, 41, 150, group, rows % 2 == 0};
       const auto stored = blocks(2 * matrix.panels() * matrix.groups(), code_bytes, float_bytes);
@@ -60,6 +63,10 @@ int main(int argc, char** argv) {
       const int32_t one = 1, token = 40;
       run(Embed{&one, &token, matrix, x.data()});
       emit(x);
+      const std::vector<Matrix> stack(2, matrix);
+      out.resize(2 * out.size());
+      run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, 0.5f, out.data()});
+      emit(out);
     }
   }
 
@@ -83,6 +90,45 @@ int main(int argc, char** argv) {
                        queries.data()});
     run(Attend{&spans, queries.data(), 3, cache, starts, &seat, positions.data(), table, 1, 160,
                0.5f, 140, out.data()});
+    emit(out);
+  }
+
+  {
+    const int32_t rows = 150, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
+    std::vector<int32_t> positions(rows);
+    for (int row = 0; row < rows; ++row) positions[row] = row;
+    const Layout layout{&rows, &spans, starts, &seat, positions.data(), table, 1, 160};
+    std::vector<float> ring((8 + rows) * 96), pages(40 * 32), selected(rows * 5),
+        out(rows * 18 * 24);
+    const RowCache states{ring.data(), Format::float32, 96, 1, 8, 8};
+    const RowCache entries{pages.data(), Format::float16, 24, 4, 0, 0};
+    const auto x = floats(out.size());
+    run(StoreRows{layout, x.data(), states});
+    run(Compress{
+        layout, states, x.data(), {x.data(), 1e-6f}, {x.data(), 8, 16, true, false}, entries});
+    run(SelectTop{layout, x.data(), x.data(), 18, entries, 5, selected.data()});
+    run(AttendRows{layout,
+                   x.data(),
+                   18,
+                   24,
+                   24,
+                   0.5f,
+                   {},
+                   0,
+                   entries,
+                   selected.data(),
+                   5,
+                   x.data(),
+                   out.data()});
+    emit(selected);
+    emit(out);
+    run(HyperMerge{&rows,
+                   {x.data(), x.data(), x.data(), 24, 4, 1e-6f},
+                   20,
+                   21,
+                   x.data(),
+                   x.data(),
+                   out.data()});
     emit(out);
   }
 

@@ -79,7 +79,7 @@ def test_a_completion_with_no_limit_keeps_drafting():
     run = Run(dense, accuracy=0.9)
     run.scheduler.add(request := Request([1], SamplingParams(max_tokens=None), 0, (), 600))
     run.seconds(rounds=1)
-    assert request.num_generated == 599 and run.stats.accepted_tokens > 450
+    assert request.num_generated == 599 and run.stats.steps < 599 / 2
 
 
 def test_a_model_drafter_takes_a_long_ngram_match():

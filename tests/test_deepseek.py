@@ -13,7 +13,7 @@ from torch.testing import assert_close
 from transformers.modeling_layers import MtpModel
 
 from outrider import SamplingParams
-from outrider.engine import residency
+from outrider.engine import capacity, residency
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
 LONG = tiny_models.prompt(300)
@@ -77,13 +77,11 @@ def test_chunks_hits_threads_and_drafts_change_nothing(models, family):
     check(folder, quantization="int4", dtype="bfloat16", enforce_eager=True, block_size=24)
 
 
-@pytest.mark.parametrize(
-    ("family", "room"), [("deepseek_v32", 1_100_000), ("deepseek_v4", 2_400_000)]
-)
-def test_preemption_and_running_ahead(models, family, room, monkeypatch):
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_preemption_and_running_ahead(models, family, monkeypatch):
     monkeypatch.setattr(residency, "SNAPSHOT_INTERVAL", 64)
-    tight = {"kv_cache_memory_bytes": room, "block_size": 4}
-    stats = check(models(family), pipeline_parallel_size=2, speculative_config=NGRAM, **tight)
+    monkeypatch.setattr(capacity, "MAX_SLOTS", 384)  # few blocks, with rings for everyone
+    stats = check(models(family), pipeline_parallel_size=2, speculative_config=NGRAM, block_size=4)
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
 
 
@@ -185,14 +183,14 @@ def test_mtp_needs_a_draft_layer(models, llama):
 
 def latent_head(folder):
     """An EAGLE-3 head with MLA. Returns the attention of transformers that has its weights."""
-    Head().save(folder, "specforge")
+    Head([2, 3, 3]).save(folder, "nvidia")
     model = tiny_models.build("deepseek_v3", num_hidden_layers=1, rms_norm_eps=1e-5)
     attention = model.model.layers[0].self_attn
     for name in ("q_a_proj", "kv_a_proj_with_mqa"):
         projection = getattr(attention, name)
         projection.weight.data = draw(name, (projection.out_features, 128))
     tensors = {k: v for k, v in tiny_deepseek.read(folder).items() if "self_attn" not in k}
-    tiny_deepseek.write(folder, tensors | attention.state_dict(prefix="midlayer.self_attn."))
+    tiny_deepseek.write(folder, tensors | attention.state_dict(prefix="layers.0.self_attn."))
     edit_json(
         folder / "config.json",
         ["head_dim", "rope_theta"],
@@ -202,7 +200,7 @@ def latent_head(folder):
 
 
 def test_an_eagle3_head_with_latent_attention(models, tmp_path, draft_logits, monkeypatch):
-    oracle, head, folder = latent_head(tmp_path), Head(), models("deepseek_v3")
+    oracle, head, folder = latent_head(tmp_path), Head(taps=[2, 3, 3]), models("deepseek_v3")
 
     def attend(both):
         turns = oracle.rotary_emb(both, torch.arange(len(both))[None])

@@ -57,7 +57,9 @@ def simulate(seed):
         random.choice([1, 5, 16, 200]),
     )
     blocks = -(-context // size) * random.choice([1, 1, 2, 9])
-    capacity = Capacity(tokens, random.randint(1, 6), tokens, blocks, size, context)
+    shares = random.random() < 0.8
+    snapshots = random.choice([0, 0, 1, 3]) * shares
+    capacity = Capacity(tokens, random.randint(1, 6), tokens, blocks, size, context, snapshots)
     stages, drafter = random.randint(1, 4), FakeDrafter(random, random.choice([0, 0.6, 0.9, 1]))
     speculator = random.choice(
         [None, FixedSpeculator(drafter), AdaptiveSpeculator([drafter, NgramDrafter(range(1, 4))])]
@@ -65,7 +67,7 @@ def simulate(seed):
     speculation = speculator and Speculation(
         speculator, random.randint(1, 6), random.random() < 0.7
     )
-    scheduler = Scheduler(capacity, stages, random.random() < 0.8, speculation)
+    scheduler = Scheduler(capacity, stages, shares, speculation)
     pipeline = FakePipeline(capacity, stages)
     requests = [random_request(random, capacity) for _ in range(20)]
     arrived = 0

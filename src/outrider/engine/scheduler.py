@@ -38,6 +38,7 @@ class Plan:
     """A step in the making."""
 
     budget: int
+    held_for_guesses: int = 0
     decodes: list[Request] = field(default_factory=list)
     chunks: dict[Request, int] = field(default_factory=dict)
 
@@ -128,13 +129,17 @@ class Scheduler:
     def _add_decodes(self, plan: Plan) -> None:
         decoding = [each for each in self.residency.running if not each.is_prefilling]
         # An even share: one big step would leave the other stages idle.
-        share = min(plan.budget, -(-len(decoding) // self._stages))
+        rows_each, speculation = 1, self._speculation
+        if speculation and not speculation.speculator.yields_to_prompts:
+            rows_each = min(plan.budget, 1 + speculation.max_guesses)
+        share = min(plan.budget // rows_each, -(-len(decoding) // self._stages))
         for request in decoding:
             if len(plan.decodes) < share and request.sent < request.length:
                 self.residency.make_room(request, request.length)
                 if request in self.residency.running:
                     plan.decodes.append(request)
         plan.budget -= len(plan.decodes)
+        plan.held_for_guesses = len(plan.decodes) * (rows_each - 1)
 
     def _add_prompt_chunks(self, plan: Plan) -> None:
         prefilling = [each for each in self.residency.running if each.is_prefilling]
@@ -143,7 +148,8 @@ class Scheduler:
             prefilling.append(new)
             pending += new.prefill_end - new.sent
         # Chunks shrink towards the end of the work, so that the pipeline drains quickly.
-        share = min(plan.budget, max(MIN_CHUNK, -(-pending // (2 * self._stages - 1))))
+        share = max(MIN_CHUNK, -(-pending // (2 * self._stages - 1)))
+        share = min(share, plan.budget - plan.held_for_guesses)
         scores = MAX_SCORED_ROWS
         for request in prefilling:
             size = min(share, self.residency.next_pause(request) - request.sent)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import queue
+import signal
 import sys
 import threading
 import time
@@ -12,6 +13,8 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    # A service manager signals every process, but the parent needs its stages while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     parent = Connection(int(sys.argv[1]))
     orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_follow, args=(parent, orders), daemon=True).start()

@@ -75,7 +75,7 @@ class CompletionReply(ChoicesReply):
         return Encoded(prompt, self.model.tokenizer.encode(prompt, self._body.add_special_tokens))
 
     def _prompt_text(self, index: int, kept_ids: list[int]) -> str:
-        text, ids = self._prompts[index // self._body.n]
+        text, ids, _ = self._prompts[index // self._body.n]
         if text is not None and len(ids) == len(kept_ids):
             return text
         tokenizer = self.model.engine.tokenizer

@@ -10,6 +10,7 @@ class Speculator(ABC):
     """All that the scheduler knows of speculation."""
 
     drafter: Drafter  # the one that the user asked for
+    yields_to_prompts = True  # its guesses take only the rows that prompt chunks leave
 
     @abstractmethod
     def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
@@ -27,6 +28,8 @@ class Speculator(ABC):
 
 class FixedSpeculator(Speculator):
     """Always takes all that the drafter has."""
+
+    yields_to_prompts = False
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
