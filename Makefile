@@ -9,10 +9,10 @@ demo: .venv/installed
 	    --quantization int8 --pipeline-parallel-size 2 \
 	    --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'
 
-test: .venv/installed
-	$(BIN)/pytest
+test: .venv/installed .venv/tools
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-lint: .venv/installed
+lint: .venv/installed .venv/tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -20,18 +20,18 @@ lint: .venv/installed
 	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 # Compiles llama.cpp for this processor, which takes several minutes the first time.
-bench: .venv/installed
+bench: .venv/installed .venv/tools
 	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
-.venv/tools: requirements-dev.txt
+.venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0  # an oracle; its pins are not needed
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
-.venv/installed: .venv/tools pyproject.toml $(NATIVE)
-	$(BIN)/pip install --quiet --editable .
+.venv/tools: requirements-dev.txt | .venv/installed
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0  # an oracle; its pins are not needed
 	touch $@
 
 -include gpu.mk

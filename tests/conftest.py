@@ -1,10 +1,12 @@
 import pytest
 import tiny_models
+import torch
 from transformers.utils import logging
 
 from outrider.speculation.head import HeadDrafter
 
 logging.disable_progress_bar()
+torch.set_num_threads(1)  # on tiny tensors, more threads only spin against the other test process
 
 
 @pytest.fixture(scope="session")
