@@ -3,7 +3,7 @@
 import pytest
 import tiny_models
 import torch
-from outrider.speculation.eagle3 import Eagle3Drafter
+from outrider.speculation.head import HeadDrafter
 from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
@@ -47,9 +47,9 @@ def test_a_drafter_changes_nothing(device, tmp_path):
 
 
 def test_an_eagle3_head_drafts_from_the_same_logits(device, llama, tmp_path, monkeypatch):
-    seen, widen = [], Eagle3Drafter._widen
+    seen, widen = [], HeadDrafter._widen
     monkeypatch.setattr(
-        Eagle3Drafter, "_widen", lambda self, x: seen.append(x.cpu().clone()) or widen(self, x)
+        HeadDrafter, "_widen", lambda self, x: seen.append(x.cpu().clone()) or widen(self, x)
     )
     head = {"method": "eagle3", "model": str(Head().save(tmp_path)), "adaptive": False}
     config = head | {"num_speculative_tokens": 2}
