@@ -21,13 +21,19 @@ CONFIG = {
 def main(folder: str) -> None:
     Path(folder, "config.json").write_text(json.dumps(CONFIG))
     common = EngineOptions(
-        model=folder, load_format="dummy", skip_tokenizer_init=True, device="cpu", quantization="int8"
+        model=folder,
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        device="cpu",
+        quantization="int8",
     )
     params = SamplingParams(temperature=0, max_tokens=17, ignore_eos=True)
     for threads in (n for n in (1, 2, 4, 8, 16, 32, 64) if n <= resources.usable_cores()):
         engine = Engine(common.replace(num_threads=threads))
         prompts = [random_prompt(engine, 512, Random(seed)) for seed in range(2)]
-        _, timing = (time_requests(engine, [prompt], params) for prompt in prompts)  # one to warm up
+        _, timing = (
+            time_requests(engine, [prompt], params) for prompt in prompts
+        )  # one to warm up
         rate, ceiling = timing.decode_rate, engine.pipeline.first.ops.read_bandwidth()
         print(
             f"{threads} threads: prefill {512 / timing.first_token_seconds:.0f} tok/s, decode "

@@ -85,6 +85,15 @@ def test_preemption_and_running_ahead(models, family, monkeypatch):
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
 
 
+def test_v4_learns_to_resume_where_prompts_part(models):
+    prompts = [LONG[:130] + [number] * 140 for number in range(3)]
+    with open_llm(models("deepseek_v4")) as llm:
+        results = [llm.generate(as_prompts(each), PARAMS[0])[0] for each in prompts]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 128]
+    with open_llm(models("deepseek_v4")) as llm:
+        assert complete(llm, prompts[2], PARAMS[0]) == results[2].outputs[0]
+
+
 def test_v4_drafts_for_itself(models):
     stats = check(folder := models("deepseek_v4"), speculative_config=draft_model(folder))
     assert stats.accepted_tokens == stats.draft_tokens > 200

@@ -37,6 +37,7 @@ class Request(Sequence):
         self.computed = 0  # from accepted tokens, in steps whose results are back
         self.prefill_end = 0  # the length at admission
         self.blocks_sent = 0
+        self.shared_until = 0  # how far its prompt was found in published blocks
         self.restore: int | None = None  # the snapshot that its first span starts from
         self.embeddings: np.ndarray | None = None  # of its prompt, if that was given so
         self.salt = b""  # keeps its blocks apart from others with the same token ids

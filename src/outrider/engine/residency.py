@@ -98,7 +98,9 @@ class Residency:
         )
         if self.snapshots is None or start > last:
             return None
-        return min(start + -start % interval, last)
+        # Where it parts from an earlier prompt, later ones are likely to as well.
+        shared = request.shared_until if start <= request.shared_until else last
+        return min(start + -start % interval, shared, last)
 
     def _unpin(self, request: Request) -> None:
         if self.snapshots and request.restore is not None:
@@ -143,6 +145,7 @@ class Residency:
             for other in self.running
         ):
             return None
+        request.shared_until = len(hits) * self._block_size
         while self.snapshots and hits and keys[len(hits) - 1] not in self.snapshots:
             hits.pop()
         return hits

@@ -13,7 +13,13 @@ from outrider.sampling.grammar import Grammars, Vocabulary
 
 Message = Mapping[str, Any]
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+)
 # Put inside a special token that a message spells out. The text is tokenized in pieces between
 # seams, so such a token stays text, and cannot end a turn or forge one.
 SEAM = secrets.token_hex(16)

@@ -42,6 +42,8 @@ def open_mtp(wanted: SpeculativeConfig, target: ModelSource) -> HeadSource:
     scope = source.declare(target).scope
     if any(key.startswith("dspark_") for key in target.config):
         raise ValueError("speculative_config: this model's drafter is DSpark, not MTP")
+    if target.config.get("num_nextn_predict_layers") == 0:
+        raise ValueError("speculative_config: the model has no MTP layer, as its config says")
     if target.index is not None:
         source.index = {k: v for k, v in target.index.items() if k.startswith(scope.prefix)}
         if not source.index:
