@@ -38,10 +38,7 @@ class Recording:
         later ops can have its memory. All layers end up sharing a few buffers, warm in the cache.
         """
         spare = self._spare[len(like), width]
-        if not spare:
-            # On small pages, each row that a kernel writes a panel of would miss the TLB.
-            spare.append(untouched_zeros(len(like), width, dtype=torch.float32, huge=True))
-        memory = spare.pop()
+        memory = spare.pop() if spare else untouched_zeros(len(like), width, dtype=torch.float32)
         lease = memory.numpy()
         weakref.finalize(lease, spare.append, memory)
         self._counters[memory.data_ptr()] = self.rows_of(like)
