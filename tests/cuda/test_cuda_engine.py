@@ -3,10 +3,10 @@
 import pytest
 import tiny_models
 import torch
-from outrider.speculation.head import HeadDrafter
 from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
+from outrider.speculation.head import HeadDrafter
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
