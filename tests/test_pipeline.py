@@ -27,12 +27,20 @@ from outrider.pipeline.stage import Stage
 GREEDY = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 
+earlier_children = set()
+
+
+@pytest.fixture(autouse=True)
+def ignore_earlier_children():
+    """The server that other tests share has a stage too."""
+    earlier_children.update(psutil.Process().children())
+
 
 def workers(parent=None):
     children = [
         each
         for each in psutil.Process(parent).children()
-        if "outrider.pipeline.worker" in each.cmdline()
+        if each not in earlier_children and "outrider.pipeline.worker" in each.cmdline()
     ]
     return sorted(children, key=lambda each: each.pid)
 

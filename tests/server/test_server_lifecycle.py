@@ -19,6 +19,9 @@ LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
 @contextmanager
 def paused(server):
     """Holds the engine before its next step, so that a test need not race it."""
+    # A request left over from another test would get to the pause first, and block all orders.
+    server.wait_for("vllm:num_requests_waiting", 0)
+    server.wait_for("vllm:num_requests_running", 0)
     engine, resume = server.steps.engine, threading.Event()
     step = engine.step
     engine.step = lambda: resume.wait() and step()
@@ -36,8 +39,8 @@ def aborted(server):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt", [[1], [7, 8, 9] * 300], ids=["decode", "prefill"])
 def test_hanging_up_frees_the_cache(server, stream, prompt):
-    before = aborted(server)
     with paused(server), closing(server.send(TEXT, LONG | {"prompt": prompt, "stream": stream})):
+        before = aborted(server)
         server.wait_for("vllm:num_requests_waiting", 1)
     server.wait_for("vllm:num_requests_waiting", 0)
     server.wait_for("vllm:num_requests_running", 0)
