@@ -92,12 +92,10 @@ class Residency:
 
     def _next_snapshot(self, request: Request, start: int) -> int | None:
         size = self._block_size
-        interval, last = (
-            self._blocks_for(SNAPSHOT_INTERVAL) * size,
-            (request.prefill_end - 1) // size * size,
-        )
+        last = (request.prefill_end - 1) // size * size
         if self.snapshots is None or start > last:
             return None
+        interval = self._blocks_for(SNAPSHOT_INTERVAL) * size
         # Where it parts from an earlier prompt, later ones are likely to as well.
         shared = request.shared_until if start <= request.shared_until else last
         return min(start + -start % interval, shared, last)

@@ -83,10 +83,8 @@ def start(
     model = pipeline.first.runner.model
     total, drafting = sum(spec.weight_bytes for spec in specs), None
     if isinstance(draft, ModelSource):
-        total, drafting = (
-            total + draft.weight_bytes(),
-            Runner(draft, None, pipeline.first.ops, options),
-        )
+        total += draft.weight_bytes()
+        drafting = Runner(draft, None, pipeline.first.ops, options)
     with progress_bar("Loading", total) as advance:
         pipeline.load(advance)
         if drafting:

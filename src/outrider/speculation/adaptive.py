@@ -88,10 +88,8 @@ class AdaptiveSpeculator(Speculator):
         odds.judge(sequence)
         if offer.free_guesses:
             odds.note(sequence, offer.free_guesses, offer.kinds)
-        rates, footing = (
-            odds.rates(sequence, offer.kinds),
-            math.prod(self._rates_in_flight(sequence)),
-        )
+        rates = odds.rates(sequence, offer.kinds)
+        footing = math.prod(self._rates_in_flight(sequence))
         chances = list(accumulate(rates, operator.mul, initial=footing))[1:]
         return Bid(sequence, drafter, offer, rates, chances)
 
