@@ -1,21 +1,10 @@
 // The Python module, and bindings for the ops of ops.h.
 #include "module.h"
 
+#include "matrix_module.h"
+
 namespace outrider {
 namespace {
-
-void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outputs, int inputs,
-                 int group, bool gated) {
-  require(group == 32 || (group == 64 && format == Format::int8) ||
-              (group == 128 && format == Format::fp8),
-          "no kernel has this group size");
-  const Matrix matrix{blocks.data(), format, outputs, inputs, group, gated};
-  const size_t scale_bytes = format == Format::fp8 ? 4 : bits(format) <= 8 ? 2 : 0;
-  require(int(blocks.shape(0)) == 2 * matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
-              blocks.shape(2) == kTile * (group * bits(format) / 8 + scale_bytes),
-          "the blocks do not match the matrix");
-  new (self) Matrix(matrix);
-}
 
 void make_cache(Cache* self, Array<uint8_t, 3> tiles, Format format, int head_size) {
   const Cache cache{tiles.data(), format, int(tiles.shape(1)), head_size};
@@ -130,21 +119,7 @@ NB_MODULE(_native, m) {
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);
 
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("bfloat16", Format::bfloat16)
-      .value("float16", Format::float16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("fp8", Format::fp8)
-      .value("fp4", Format::fp4);
-
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", make_matrix, exact("blocks"), "format"_a, "outputs"_a, "inputs"_a, "group"_a,
-           "gated"_a, nb::keep_alive<1, 2>())
-      .def_ro("outputs", &Matrix::outputs)
-      .def_ro("inputs", &Matrix::inputs);
-
+  bind_matrix(m);
   nb::class_<Cache>(m, "Cache")
       .def("__init__", make_cache, exact("tiles"), "format"_a, "head_size"_a,
            nb::keep_alive<1, 2>())

@@ -40,12 +40,6 @@ inline Norm to_norm(const OptionalNorm& norm, size_t width) {
   return {norm->first.data(), float(norm->second)};
 }
 
-inline size_t bits(Format format) {
-  if (format == Format::int4 || format == Format::fp4) return 4;
-  if (format == Format::int8 || format == Format::fp8) return 8;
-  return format == Format::float32 ? 32 : 16;
-}
-
 struct Program {
   std::vector<Op> ops;
 };

@@ -8,29 +8,10 @@
 #include <cstdint>
 #include <vector>
 
+#include "matrix.h"
 #include "team.h"
 
 namespace outrider {
-
-constexpr int kTile = 16;  // lanes of the logical vector that all kernels are written for
-
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
-constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-
-enum class Format { float32, bfloat16, float16, int8, int4, fp8, fp4 };
-
-// A weight matrix as [half][panel of 16 outputs][group of inputs] blocks, in the order that the
-// kernel reads them. backends/cpu/packing.py lays out the inside of a block.
-struct Matrix {
-  const uint8_t* blocks;
-  Format format;
-  int outputs, inputs;
-  int group;   // inputs per block
-  bool gated;  // the first half holds the gate rows, and the second the up rows
-
-  int groups() const { return ceil_div(inputs, group); }
-  int panels() const { return ceil_div(outputs, gated ? kTile : 2 * kTile); }  // in a half
-};
 
 // Optional RMS normalisation: absent when `weight` is null.
 struct Norm {

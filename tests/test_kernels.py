@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from outrider.backends.base import DRAW, Norm, Quantized
+from outrider.backends.base import DRAW, Norm
 from outrider.backends.cpu import _native
 from outrider.backends.cpu.backend import CpuBackend
+from outrider.backends.quantized import Quantized
 from outrider.backends.reference.backend import ReferenceBackend
 from outrider.batch import BatchBuilder, Capacity
 from outrider.spans import Span

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from outrider.kv_transfer_config import KVTransferConfig
 from outrider.speculative_config import Quantization, SpeculativeConfig
-from outrider.validation import Positive, Settings, doc
+from outrider.validation import Count, Positive, Settings, doc
 
 FloatType = Literal["auto", "float32", "bfloat16", "float16"]
 DEVICE = re.compile(r"auto|cpu|(cuda|npu)(:[0-9]+)?")
@@ -16,7 +17,7 @@ CPU_CACHE_SHARE = 0.5
 
 
 class EngineOptions(Settings, kw_only=True):
-    model: Annotated[str, doc("A Hugging Face model name, or a folder.")]
+    model: Annotated[str, doc("A Hugging Face model name, a folder, a .gguf file, or NAME:Q4_K_M.")]
     tokenizer: Annotated[str | None, doc("Take the tokenizer from this model instead.")] = None
     revision: Annotated[str | None, doc("A branch, tag or commit on the hub.")] = None
     trust_remote_code: Annotated[bool, doc("Run a tokenizer's own code.")] = False
@@ -31,7 +32,9 @@ class EngineOptions(Settings, kw_only=True):
         "auto"
     )
     quantization: Annotated[Quantization | None, doc("Quantise the weights at load.")] = None
-    kv_cache_dtype: Annotated[FloatType, doc("auto: 16 bits, unless dtype is float32.")] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal[FloatType, "int8"], doc("auto: 16 bits, unless dtype is float32.")
+    ] = "auto"
 
     device: Annotated[
         list[str] | str,
@@ -60,14 +63,42 @@ class EngineOptions(Settings, kw_only=True):
     ] = 0.9
     enable_prefix_caching: Annotated[bool, doc("Reuse the cache of shared prefixes.")] = True
 
-    pipeline_parallel_size: Annotated[Positive | None, doc("Pipeline stages. Unset: one.")] = None
+    pipeline_parallel_size: Annotated[
+        Positive | None, doc("Pipeline stages. Unset: one for each node.")
+    ] = None
     pipeline_layer_partition: Annotated[
         list[int] | None, doc("Layers in each stage. Unset: balanced by cost.")
     ] = None
+    tensor_parallel_size: Annotated[Positive, doc("Ranks that share each layer's weights.")] = 1
+    prefill_context_parallel_size: Annotated[
+        Positive, doc("Ranks that share a prompt's tokens.")
+    ] = 1
+    decode_context_parallel_size: Annotated[Positive, doc("Ranks that share the cache.")] = 1
+    cp_kv_cache_interleave_size: Annotated[
+        Positive, doc("Tokens in a row that go to one decode-context rank.")
+    ] = 1
+
+    nnodes: Annotated[Positive | None, doc("Machines. Unset: what torchrun says, or one.")] = None
+    node_rank: Annotated[Count | None, doc("This machine's number. Node 0 takes the requests.")] = (
+        None
+    )
+    master_addr: Annotated[str | None, doc("Node 0's address. Unset: 127.0.0.1.")] = None
+    master_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None, doc("Where node 0 listens. Unset: 29501.")
+    ] = None
+    recovery_timeout: Annotated[
+        float,
+        Meta(ge=0, le=1e9),
+        doc("Seconds that requests wait for a lost stage. 0: they fail at once."),
+    ] = 120
 
     speculative_config: Annotated[
         dict[str, Any] | None,
         doc('The drafter, such as {"method": "ngram", "num_speculative_tokens": 4}.'),
+    ] = None
+    kv_transfer_config: Annotated[
+        dict[str, Any] | None,
+        doc('A store for computed prompts, such as {"kv_connector": "disk"}.'),
     ] = None
 
     def __post_init__(self) -> None:
@@ -82,6 +113,7 @@ class EngineOptions(Settings, kw_only=True):
                     f"pipeline_parallel_size is {self.num_stages}; give one entry for each stage"
                 )
         self.speculation()  # a bad config is refused now, not after a download
+        self.kv_transfer()
 
     @property
     def tokens_per_block(self) -> int:
@@ -90,7 +122,19 @@ class EngineOptions(Settings, kw_only=True):
 
     @property
     def num_stages(self) -> int:
-        return self.pipeline_parallel_size or max([1, *map(len, self._per_stage().values())])
+        return self.pipeline_parallel_size or max(
+            [self.nnodes or 1, *map(len, self._per_stage().values())]
+        )
+
+    @property
+    def ranks_per_stage(self) -> int:
+        contexts = self.prefill_context_parallel_size * self.decode_context_parallel_size
+        return self.tensor_parallel_size * contexts
+
+    def kv_transfer(self) -> KVTransferConfig | None:
+        if self.kv_transfer_config is None:
+            return None
+        return KVTransferConfig.from_keywords(self.kv_transfer_config, "kv_transfer_config key")
 
     def speculation(self) -> SpeculativeConfig | None:
         if self.speculative_config is None:

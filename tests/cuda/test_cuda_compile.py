@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from outrider.backends import create_backend, cuda
-from outrider.backends.base import DRAW, Norm, Quantized
+from outrider.backends.base import DRAW, Norm
+from outrider.backends.quantized import Quantized
 from outrider.batch import BatchBuilder, Capacity
 
 triton = pytest.importorskip("triton")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.backends.base import Quantized
+from outrider.backends.quantized import Quantized
 
 FP4_GROUP = 32
 

@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from outrider.backends.base import Quantized
+from outrider.backends.quantized import Quantized
 from outrider.checkpoint.minifloats import FP4_GROUP, from_fp4, from_fp8
 from outrider.checkpoint.repository import Repository
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Quantized
+from outrider.backends.quantized import Quantized
 from outrider.backends.sparse import Part, Rotation, SparseBackend
 from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import PagedRows, Ring

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider.backends.base import Norm, Quantized
+from outrider.backends.base import Norm
+from outrider.backends.quantized import Quantized
 from outrider.backends.sparse import Part, Rotation, SparseBackend
 from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import PagedRows

@@ -14,7 +14,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from outrider.backends.base import GROUP_SIZES, Backend, Matrix, Norm, Quantized
+from outrider.backends.base import Backend, Matrix, Norm
+from outrider.backends.quantized import GROUP_SIZES, Quantized
 from outrider.backends.sparse import SparseBackend, Stack
 from outrider.checkpoint.tensors import Shape, TensorReader
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -15,6 +16,8 @@ from outrider.layers.weights import Linear, Weight
 from outrider.validation import Positive
 
 OUTPUT = "output of the last layer"
+
+AroundLayer = Callable[[int], AbstractContextManager[object]]
 
 
 def tap_name(layer: int) -> str:
@@ -116,7 +119,12 @@ class Decoder:
         return {name: width for name, width in widths.items() if width}
 
     def forward(
-        self, ops: Any, layers: range, batch: Batch, embedded: Tensor | None = None
+        self,
+        ops: Any,
+        layers: range,
+        batch: Batch,
+        embedded: Tensor | None = None,
+        around_layer: AroundLayer = nullcontext,
     ) -> Bundle:
         """The bundle for the next stage; from the last one, the logits and what a drafter needs."""
         bundle = dict(batch.received)
@@ -130,7 +138,8 @@ class Decoder:
         for index in layers:
             if index in self.taps:
                 bundle[tap_name(index)] = self.tap(ops, x)
-            x = self._layers[index](ops, x, batch, bundle)
+            with around_layer(index):
+                x = self._layers[index](ops, x, batch, bundle)
         if not self.is_last(layers):
             bundle["hidden"] = x
             return {name: bundle[name] for name in self.bundle_widths(layers.stop)}

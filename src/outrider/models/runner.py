@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from outrider.backends.base import Backend
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
@@ -13,6 +14,7 @@ from outrider.cache.declarations import AnyCache, Ring, Storage
 from outrider.checkpoint.tensors import Index, TensorReader
 from outrider.layers.rope import Rope
 from outrider.layers.weights import Precision, Weight
+from outrider.models.decoder import AroundLayer
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 from outrider.progress import Advance
@@ -42,20 +44,20 @@ class BaseRunner:
         options: EngineOptions,
     ) -> None:
         self.ops: Any = ops  # start-up has chosen one with all the ops that the model needs
-        self._weights, self._caches = weights, caches
+        self._weights, self.caches = weights, caches
         self._index, self._precision = source
         self._eager = options.enforce_eager
         self._rings = [cache for cache in caches if isinstance(cache, Ring)]
         auto = ops.cache_dtype(self._precision.dtype)
-        self._storage = cache_storage(options, auto, ops.cache_alignment)
+        self.storage = cache_storage(options, auto, ops.cache_alignment)
 
     @property
     def cache_bytes_per_token(self) -> float:
-        return sum(cache.bytes_per_token(self._storage) for cache in self._caches)
+        return sum(cache.bytes_per_token(self.storage) for cache in self.caches)
 
     @property
     def cache_bytes_per_seat(self) -> int:
-        return sum(cache.bytes_per_seat(self._storage) for cache in self._caches)
+        return sum(cache.bytes_per_seat(self.storage) for cache in self.caches)
 
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
@@ -65,8 +67,8 @@ class BaseRunner:
                 advance(weight.num_bytes(self._precision))
 
     def _allocate(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
-        for cache in self._caches:
-            cache.allocate(self.ops, capacity, self._storage)
+        for cache in self.caches:
+            cache.allocate(self.ops, capacity, self.storage)
         with torch_on_one_thread():
             for rope in ropes:
                 rope.tabulate(capacity.context, self.ops.device)
@@ -120,16 +122,23 @@ class Runner(BaseRunner):
         self._allocate(capacity, model.ropes, model.bundle_widths(layers.start))
         self._forward = self._compile(lambda ops, batch: model.forward(ops, layers, batch))
 
-    def run(self, spans: list[Span], received: Bundle) -> Bundle:
+    def run(
+        self, spans: list[Span], received: Bundle, around_layer: AroundLayer | None = None
+    ) -> Bundle:
         with self._snapshots(spans):
-            if any(span.embeddings for span in spans):
-                return self._run_on_embeddings(spans)
-            return self._forward(spans, received)
+            embeds = any(span.embeddings for span in spans)
+            if not (embeds or around_layer):
+                return self._forward(spans, received)
+            # Uncaptured, which a prompt hardly notices.
+            batch = self.batches.build(spans, received)
+            embedded = self._embed(spans, batch) if embeds else None
+            return self.model.forward(
+                self.ops, self.layers, batch, embedded, around_layer or nullcontext
+            )
 
-    def _run_on_embeddings(self, spans: list[Span]) -> Bundle:
-        """Uncaptured, which a prompt hardly notices. No later stage needs the embeddings."""
-        batch, row = self.batches.build(spans, {}), 0
-        embedded = self.ops.embed(batch.tokens, self.model.embedding.matrix)
+    def _embed(self, spans: list[Span], batch: Batch) -> Tensor:
+        """Takes the embeddings out of the spans, as no later stage needs them."""
+        row, embedded = 0, self.ops.embed(batch.tokens, self.model.embedding.matrix)
         for span in spans:
             if span.embeddings:
                 given = torch.frombuffer(span.embeddings, dtype=torch.float32).view(
@@ -137,7 +146,7 @@ class Runner(BaseRunner):
                 )
                 embedded[row : row + len(given)], span.embeddings = given, None
             row += len(span.tokens)
-        return self.model.forward(self.ops, self.layers, batch, embedded)
+        return embedded
 
 
 @contextmanager

@@ -24,9 +24,7 @@ class Scoring(Enum):
 class Matrix:
     outputs: int
     inputs: int
-    def __init__(
-        self, blocks: Any, format: Format, outputs: int, inputs: int, group: int, gated: bool
-    ) -> None: ...
+    def __init__(self, blocks: Any, format: Format, *layout: Any) -> None: ...
 
 class Cache:
     heads: int

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.backends.base import GROUP_SIZES, Backend, Forward, Norm, Quantized
+from outrider.backends.base import Backend, Forward, Norm
 from outrider.backends.cpu import _native, packing
 from outrider.backends.cpu._native import Cache, Program
 from outrider.backends.cpu.packing import TILE, Matrix
 from outrider.backends.cpu.recording import Counter, Recording
 from outrider.backends.pages import Arena, untouched_zeros
+from outrider.backends.quantized import GROUP_SIZES, Quantized
 from outrider.batch import Batch
 
 QUANTIZED_ROWS_AT_A_TIME = 256
@@ -74,6 +75,12 @@ class CpuBackend(Backend):
         finally:
             self._recording = None
         return recording
+
+    def host(self, op: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recording:
+            self._recording.pause_for(op, tensors)
+        else:
+            op(*tensors)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return self._map_rows(Program.embed, tokens, table.native.inputs, table.native)

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.backends.base import Quantized
 from outrider.backends.cpu import _native
 from outrider.backends.pages import Arena
+from outrider.backends.quantized import Quantized
 
 TILE = _native.TILE
 FLOAT_GROUP = 32

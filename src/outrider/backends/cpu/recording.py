@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,8 +18,12 @@ Counter = NDArray[np.int32]
 
 
 class Recording:
+    """Native programs with host ops between them. Most passes are one program."""
+
     def __init__(self, executor: _native.Executor, full: Batch) -> None:
         self.program = _native.Program()
+        self._earlier: list[tuple[_native.Program, Callable[[], None]]] = []
+        self._buffers: dict[int, Tensor] = {}
         self.outputs: Bundle = {}
         self._executor = executor
         self._counts = np.zeros(3, np.int32)
@@ -42,9 +47,19 @@ class Recording:
         lease = memory.numpy()
         weakref.finalize(lease, spare.append, memory)
         self._counters[memory.data_ptr()] = self.rows_of(like)
+        self._buffers[memory.data_ptr()] = memory
         return torch.from_numpy(lease)
+
+    def pause_for(self, op: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+        # The memory and not the lease, which would keep later ops from using it.
+        held = [(self._buffers.get(x.data_ptr(), x), self.rows_of(x)) for x in tensors]
+        self._earlier.append((self.program, lambda: op(*(x[: rows.item()] for x, rows in held))))
+        self.program = _native.Program()
 
     def __call__(self, batch: Batch) -> Bundle:
         self._counts[:] = batch.tokens.shape[0], batch.seats.shape[0], batch.output_rows.shape[0]
+        for program, host_op in self._earlier:
+            self._executor.run(program)
+            host_op()
         self._executor.run(self.program)
         return {name: rows[: self.rows_of(rows).item()] for name, rows in self.outputs.items()}

@@ -5,10 +5,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.backends.base import Backend, Forward, Norm, Quantized
+from outrider.backends.base import Backend, Forward, Norm
 from outrider.backends.cuda import attention, linear, rope, rows, sampling, weights
 from outrider.backends.cuda.graphs import Graphs, Recorder
 from outrider.backends.cuda.weights import Matrix
+from outrider.backends.quantized import Quantized
 from outrider.backends.reference.quantize import quantize
 from outrider.batch import Batch
 

@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.backends.base import Quantized
 from outrider.backends.cuda.launch import launch
+from outrider.backends.quantized import Quantized
 
 
 @dataclass(frozen=True)

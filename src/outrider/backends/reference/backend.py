@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.backends.base import Backend, Norm, Quantized
+from outrider.backends.base import Backend, Norm
 from outrider.backends.pages import untouched_zeros
+from outrider.backends.quantized import Quantized
 from outrider.backends.reference.quantize import quantize
 from outrider.backends.reference.sampling import sample
 from outrider.batch import Batch

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.backends.base import GROUP_SIZES, Quantized
+from outrider.backends.quantized import GROUP_SIZES, Quantized
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:
