@@ -5,18 +5,20 @@ import importlib.util
 import pytest
 import torch
 
-from outrider.backends import stage_devices
+from outrider.backends import rank_devices
 from outrider.options import EngineOptions
 
 
 @pytest.fixture
 def place(monkeypatch):
-    def place(gpus=0, packages=("triton",), **options):
+    def place(gpus=0, packages=("triton",), stages=None, **keywords):
         with monkeypatch.context() as machine:
             machine.setattr(torch.cuda, "is_available", lambda: gpus > 0)
             machine.setattr(torch.cuda, "device_count", lambda: gpus)
             machine.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
-            return stage_devices(EngineOptions(model="any", **options))
+            options = EngineOptions(model="any", **keywords)
+            devices = rank_devices(options, stages or range(options.num_stages))
+            return [" ".join(ranks) for ranks in devices]
 
     return place
 
@@ -31,6 +33,13 @@ def place(monkeypatch):
         ({"gpus": 2, "device": "cuda, cpu,cuda"}, ["cuda:0", "cpu", "cuda:1"]),
         ({"gpus": 2, "device": ["cuda:1", "cpu"]}, ["cuda:1", "cpu"]),
         ({"backend": "cuda", "device": "cpu"}, ["cpu"]),
+        ({"tensor_parallel_size": 2}, ["cpu cpu"]),
+        (
+            {"gpus": 4, "pipeline_parallel_size": 2, "tensor_parallel_size": 2},
+            ["cuda:0 cuda:1", "cuda:2 cuda:3"],
+        ),
+        ({"gpus": 4, "device": "cuda:1", "tensor_parallel_size": 2}, ["cuda:1 cuda:2"]),
+        ({"gpus": 2, "device": "cuda:7,cuda,cpu", "stages": range(1, 3)}, ["cuda:0", "cpu"]),
     ],
 )
 def test_placement(place, options, expected):
@@ -46,6 +55,7 @@ def test_placement(place, options, expected):
         ({"device": "cuda"}, "sees 0 cuda devices"),
         ({"backend": "cuda"}, "sees 0 cuda devices"),
         ({"gpus": 1, "device": "cuda:1"}, "no 'cuda:1'"),
+        ({"gpus": 2, "device": "cuda:1", "tensor_parallel_size": 2}, "no 'cuda:2'"),
         ({"gpus": 1, "device": "cuda", "backend": "cpu"}, "cannot run on device 'cuda'"),
         ({"gpus": 1, "packages": ()}, r"pip install 'outrider\[cuda\]'"),
         ({"device": "npu"}, "needs torch_npu"),

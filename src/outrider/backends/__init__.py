@@ -13,14 +13,16 @@ from outrider.options import EngineOptions
 RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
 
 
-def stage_devices(options: EngineOptions) -> list[str]:
-    """Each stage's torch device. Stages that name no index take their kind's cards in turn."""
-    names = options.device
-    if isinstance(names, str):
-        names = [names] * options.num_stages
+def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
+    """The torch device of each rank of these stages, all of which run on this machine.
+
+    Ranks that name no index take their kind's cards in turn; "cuda:2" means 2, 3 and so on.
+    """
+    names, ranks = options.device, options.ranks_per_stage
     turns: Counter[str] = Counter()
     devices = []
-    for name in names:
+    for stage in stages:
+        name = names if isinstance(names, str) else names[stage]
         kind, _, index = (_best_kind(options.backend) if name == "auto" else name).partition(":")
         if kind not in RUNS_ON.get(options.backend, (kind,)):
             raise ValueError(
@@ -29,17 +31,24 @@ def stage_devices(options: EngineOptions) -> list[str]:
         if _backend_for(options.backend, kind) == "cuda":
             _require("triton", "backend 'cuda'", "pip install 'outrider[cuda]'")
         if kind == "cpu":
-            devices.append(kind)
+            devices.append([kind] * ranks)
             continue
         count = _count_cards(kind)
-        if int(index or 0) >= count:
+        last = int(index) + ranks - 1 if index else 0
+        if last >= count:
+            missing = f"{kind}:{last}" if index else kind
             raise ValueError(
-                f"device: there is no {name!r}, as PyTorch sees {count} {kind} devices; "
+                f"device: there is no {missing!r}, as PyTorch sees {count} {kind} devices; "
                 "name one that it sees, or 'cpu'"
             )
-        devices.append(f"{kind}:{int(index or turns[kind] % count)}")
-        turns[kind] += 1
+        first = int(index or turns[kind])
+        devices.append([f"{kind}:{(first + rank) % count}" for rank in range(ranks)])
+        turns[kind] += ranks
     return devices
+
+
+def stage_devices(options: EngineOptions) -> list[str]:
+    return [ranks[0] for ranks in rank_devices(options, range(options.num_stages))]
 
 
 def require_sparse_ops(name: str, device: str) -> None:
