@@ -57,6 +57,8 @@ class Step(msgspec.Struct, array_like=True):
     number: int
     spans: list[Span]
     busy_seconds: list[float] = []  # each stage adds its own
+    ahead: bool = False  # it holds only guesses, and may be dropped once they are known to be wrong
+    voids: list[int] = []  # earlier such steps that are now known to be
 
     @property
     def num_tokens(self) -> int:
