@@ -19,6 +19,7 @@ from torch import Tensor
 
 from outrider import resources
 from outrider.backends.quantized import Quantized
+from outrider.backends.regions import Indices, Region, whole_blocks
 from outrider.batch import Batch, Bundle
 from outrider.options import CPU_CACHE_SHARE
 
@@ -66,6 +67,11 @@ class Backend(ABC):
     @abstractmethod
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
         """Room for a key and a value for each slot and head."""
+
+    def locate_blocks(self, cache: Cache, blocks: Indices, size: int) -> list[Region]:
+        """Where blocks of `size` slots lie. By default, a cache is a tensor with a row for each
+        slot, or a tuple of those."""
+        return whole_blocks([cache] if isinstance(cache, Tensor) else list(cache), blocks, size)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """What `kv_cache_dtype="auto"` means."""

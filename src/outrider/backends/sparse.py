@@ -75,9 +75,14 @@ class Rows:
     fresh: int = 0
     native: Any = None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.data]
+
     def copy_ring(self, source: int, target: int) -> None:
-        rings = self.data[: self.fresh].unflatten(0, (-1, self.ring))
-        rings[target] = rings[source]
+        for tensor in self.tensors:
+            rings = tensor[: self.fresh].unflatten(0, (-1, self.ring))
+            rings[target] = rings[source]
 
 
 class SparseBackend(Backend):

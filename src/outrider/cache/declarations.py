@@ -1,11 +1,16 @@
 """What a layer says that it must remember. Memory is sized from these alone."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from outrider.backends import regions
 from outrider.backends.base import Backend, Cache
+from outrider.backends.regions import Bytes, Indices, Region
 from outrider.backends.sparse import Rows, SparseBackend
 from outrider.batch import Capacity
 
@@ -30,35 +35,63 @@ class Declaration:
         return 0
 
 
+class Paged(Declaration, ABC):
+    """A block's bytes fit any other block, given the same backend, dtype and block size."""
+
+    @abstractmethod
+    def bytes_per_block(self, storage: Storage) -> int: ...
+
+    def bytes_per_token(self, storage: Storage) -> float:
+        return self.bytes_per_block(storage) / storage.block_size
+
+    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
+        """A copy of each block, as a row of `bytes_per_block`."""
+        return regions.read(self._locate(np.array(blocks, np.int64)))
+
+    def write_blocks(self, blocks: Sequence[int], contents: Bytes) -> None:
+        regions.write(self._locate(np.array(blocks, np.int64)), contents)
+
+    @abstractmethod
+    def _locate(self, blocks: Indices) -> list[Region]: ...
+
+
 @dataclass(eq=False)
-class PagedCache(Declaration):
+class PagedCache(Paged):
     """A key and a value for each token and head, kept for as long as the request lives."""
 
     heads: int
     head_size: int
     storage: Cache = None
 
-    def bytes_per_token(self, storage: Storage) -> float:
-        return 2 * self.heads * storage.row_bytes(self.head_size)
+    def bytes_per_block(self, storage: Storage) -> int:
+        return storage.block_size * 2 * self.heads * storage.row_bytes(self.head_size)
 
     def allocate(self, ops: Backend, capacity: Capacity, storage: Storage) -> None:
-        slots = capacity.blocks * capacity.block_size
+        self._ops, self._slots = ops, capacity.block_size
+        slots = capacity.blocks * self._slots
         self.storage = ops.allocate_cache(slots, self.heads, self.head_size, storage.dtype)
+
+    def _locate(self, blocks: Indices) -> list[Region]:
+        return self._ops.locate_blocks(self.storage, blocks, self._slots)
 
 
 @dataclass(eq=False)
-class PagedRows(Declaration):
+class PagedRows(Paged):
     """A row that all heads share for every `ratio` tokens, kept as long as the request lives."""
 
     width: int
     ratio: int = 1
 
-    def bytes_per_token(self, storage: Storage) -> float:
-        return self._per_block(storage) * storage.row_bytes(self.width) / storage.block_size
+    def bytes_per_block(self, storage: Storage) -> int:
+        return self._per_block(storage) * storage.row_bytes(self.width)
 
     def allocate(self, ops: SparseBackend, capacity: Capacity, storage: Storage) -> None:
-        count = capacity.blocks * self._per_block(storage)
+        self._rows = self._per_block(storage)
+        count = capacity.blocks * self._rows
         self.storage: Rows = ops.allocate_rows(count, storage.dtype, self.width, self.ratio, 0, 0)
+
+    def _locate(self, blocks: Indices) -> list[Region]:
+        return regions.whole_blocks(self.storage.tensors, blocks, self._rows)
 
     def _per_block(self, storage: Storage) -> int:
         return -(-storage.block_size // self.ratio)
@@ -81,6 +114,24 @@ class Ring(Declaration):
         fresh = (capacity.seats + capacity.snapshots) * ring
         count = fresh + capacity.tokens
         self.storage: Rows = ops.allocate_rows(count, dtype, self.width, 1, ring, fresh)
+
+    def live_bytes(self, storage: Storage) -> int:
+        return self.live * storage.row_bytes(self.width, self.dtype)
+
+    def read_live(self, seat: int, position: int) -> Bytes:
+        """The `live_bytes` that a span from `position` on needs, whatever the slack: the rows
+        before it, oldest first, after zeros where there are too few."""
+        rows = regions.read(self._locate(seat, position))
+        return np.pad(rows, ((self.live - len(rows), 0), (0, 0))).reshape(-1)
+
+    def write_live(self, seat: int, position: int, contents: Bytes) -> None:
+        rows = contents.reshape(self.live, -1)[max(0, self.live - position) :]
+        regions.write(self._locate(seat, position), rows)
+
+    def _locate(self, seat: int, position: int) -> list[Region]:
+        ring = self.storage.ring
+        rows = seat * ring + np.arange(max(0, position - self.live), position) % ring
+        return [Region(tensor, (rows,)) for tensor in self.storage.tensors]
 
 
 AnyCache = PagedCache | PagedRows | Ring

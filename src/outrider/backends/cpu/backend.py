@@ -11,11 +11,13 @@ from torch import Tensor
 
 from outrider.backends.base import Backend, Forward, Norm
 from outrider.backends.cpu import _native, packing
-from outrider.backends.cpu._native import Cache, Program
+from outrider.backends.cpu._native import Program
+from outrider.backends.cpu.cache import Cache
 from outrider.backends.cpu.packing import TILE, Matrix
 from outrider.backends.cpu.recording import Counter, Recording
 from outrider.backends.pages import Arena, untouched_zeros
 from outrider.backends.quantized import GROUP_SIZES, Quantized
+from outrider.backends.regions import Indices, Region
 from outrider.batch import Batch
 
 QUANTIZED_ROWS_AT_A_TIME = 256
@@ -59,9 +61,10 @@ class CpuBackend(Backend):
         return packing.pack(weight, bias, gated, self._arena)
 
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
-        tile_bytes = 2 * TILE * (head_size + -head_size % TILE) * dtype.itemsize
-        tiles = untouched_zeros(-(-slots // TILE), heads, tile_bytes, huge=True)
-        return Cache(tiles.numpy(), packing.format_of(dtype), head_size)
+        return Cache(slots, heads, head_size, dtype)
+
+    def locate_blocks(self, cache: Cache, blocks: Indices, size: int) -> list[Region]:
+        return cache.locate_blocks(blocks, size)
 
     def _reader(self, size: int) -> Callable[[], object]:
         data = untouched_zeros(size, huge=True).numpy()
@@ -110,8 +113,8 @@ class CpuBackend(Backend):
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> Tensor:
-        width = qkv.shape[1] - 2 * cache.heads * cache.head_size
-        arguments = (query_norm, key_norm, rotations, batch.positions, batch.slots, cache)
+        width = qkv.shape[1] - 2 * cache.native.heads * cache.native.head_size
+        arguments = (query_norm, key_norm, rotations, batch.positions, batch.slots, cache.native)
         return self._map_rows(Program.rotate_and_store, qkv, width, *arguments)
 
     def attend(
@@ -120,9 +123,8 @@ class CpuBackend(Backend):
         out = self._allocate(queries, queries.shape[1])
         spans = self._rows_of(batch.seats)
         layout = (batch.span_starts, batch.seats, batch.positions, batch.block_tables)
-        self._issue(
-            Program.attend, spans, queries, cache, *layout, batch.block_size, scale, window, out
-        )
+        arguments = (queries, cache.native, *layout, batch.block_size, scale, window)
+        self._issue(Program.attend, spans, *arguments, out)
         return out
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:

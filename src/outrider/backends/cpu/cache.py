@@ -1,0 +1,30 @@
+"""Keys and values in tiles of 16 slots, as `Cache` in csrc/ops.h lays them out."""
+
+import numpy as np
+import torch
+
+from outrider.backends.cpu import _native
+from outrider.backends.cpu.packing import TILE, format_of
+from outrider.backends.pages import untouched_zeros
+from outrider.backends.regions import Indices, Region
+
+
+class Cache:
+    def __init__(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> None:
+        self._width = head_size + -head_size % TILE
+        tile = 2 * TILE * self._width
+        self._tiles = untouched_zeros(-(-slots // TILE), heads, tile, dtype=dtype, huge=True)
+        as_bytes = self._tiles.view(torch.uint8).numpy()
+        self.native = _native.Cache(as_bytes, format_of(dtype), head_size)
+
+    def locate_blocks(self, blocks: Indices, size: int) -> list[Region]:
+        if size % TILE == 0:
+            return [Region(self._tiles.unflatten(0, (-1, size // TILE)), (blocks,))]
+        # Blocks share tiles, so each slot is picked out of its own.
+        keys, values = self._tiles.split(TILE * self._width, dim=2)
+        by_slot = [
+            keys.unflatten(2, (-1, TILE)).movedim(3, 1),
+            values.unflatten(2, (TILE, -1)).movedim(2, 1),
+        ]
+        index = np.divmod(blocks[:, None] * size + np.arange(size), TILE)
+        return [Region(part, index) for part in by_slot]
