@@ -12,11 +12,13 @@ from outrider.backends.base import Backend
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
 from outrider.cache.declarations import AnyCache, Ring, Storage
 from outrider.checkpoint.tensors import Index, TensorReader
+from outrider.distributed.group import Group
 from outrider.layers.rope import Rope
 from outrider.layers.weights import Precision, Weight
 from outrider.models.decoder import AroundLayer
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
+from outrider.parallel.plan import shard_name
 from outrider.progress import Advance
 from outrider.spans import Span
 
@@ -50,6 +52,10 @@ class BaseRunner:
         self._rings = [cache for cache in caches if isinstance(cache, Ring)]
         auto = ops.cache_dtype(self._precision.dtype)
         self.storage = cache_storage(options, auto, ops.cache_alignment)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._precision.bytes_of(self._weights)
 
     @property
     def cache_bytes_per_token(self) -> float:
@@ -99,9 +105,15 @@ class Runner(BaseRunner):
     """A range of a model's layers, or all of them."""
 
     def __init__(
-        self, source: ModelSource, layers: range | None, ops: Backend, options: EngineOptions
+        self,
+        source: ModelSource,
+        layers: range | None,
+        ops: Backend,
+        options: EngineOptions,
+        group: Group | None = None,
     ) -> None:
         self.model = source.declare()
+        self.shard = shard_name(group.rank, options) if group else ""
         self.layers = layers or self.model.all_layers
         weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
         super().__init__(weights, caches, (source.index, source.precision), ops, options)

@@ -1,0 +1,111 @@
+"""Two ways for ranks to sum and gather tensors. Either gives every rank the same bits."""
+
+import importlib
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+
+from outrider.distributed.mesh import Mesh
+
+dist: Any = distributed  # its stubs leave out the process groups' constructors
+
+# A longer tensor goes through in rounds, each of which stays in the processor's cache.
+ROUND_BYTES = 1 << 20
+
+Array = NDArray[Any]
+Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process group
+
+
+class Collectives(Protocol):
+    def all_reduce(self, x: Tensor) -> None: ...
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class SharedMemory:
+    """Each rank writes to an outbox that the others have mapped. It has no name to leave behind.
+
+    Rounds alternate between its two halves. A rank that has passed one round's barrier knows that
+    all have finished reading the round before, so one barrier for each round is enough.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh, self._half = mesh, 0
+        files = {mesh.rank: os.memfd_create("outrider")}
+        try:
+            os.ftruncate(files[mesh.rank], 2 * ROUND_BYTES)
+            files |= mesh.swap_files(files[mesh.rank])
+            outboxes = [mmap.mmap(files[rank], 2 * ROUND_BYTES) for rank in range(mesh.size)]
+        finally:
+            for file in files.values():
+                os.close(file)
+        self._outboxes = [np.frombuffer(each, np.uint8).reshape(2, -1) for each in outboxes]
+
+    def all_reduce(self, x: Tensor) -> None:
+        values = x.view(-1).numpy()
+        for where, parts in self._rounds(values):
+            _add(parts, values[where])
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        results = out.view(len(out), x.numel()).view(torch.uint8).numpy()
+        for where, parts in self._rounds(x.view(-1).view(torch.uint8).numpy()):
+            for result, part in zip(results, parts):
+                result[where] = part
+
+    def abort(self) -> None:
+        """It only ever waits on the mesh."""
+
+    def _rounds(self, values: Array) -> Iterator[tuple[slice, list[Array]]]:
+        """Each stretch of `values`, as every rank has it."""
+        most = ROUND_BYTES // values.itemsize
+        for start in range(0, len(values), most):
+            where = slice(start, start + most)
+            self._half ^= 1
+            size = values[where].nbytes
+            parts = [outbox[self._half, :size].view(values.dtype) for outbox in self._outboxes]
+            parts[self._mesh.rank][:] = values[where]
+            self._mesh.barrier(values.nbytes)
+            yield where, parts
+
+
+def _add(parts: list[Array], out: Array) -> None:
+    with np.errstate(all="ignore"):
+        np.add(parts[0], parts[1], out=out)
+        for part in parts[2:]:
+            out += part
+
+
+class ProcessGroup:
+    """A private group of torch.distributed, so that several engines can share a process."""
+
+    def __init__(self, library: Library, path: str, rank: int, size: int) -> None:
+        self._group = library(dist.FileStore(path, -1), rank, size)
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._group.allreduce([x]).wait()
+
+    def all_gather(self, x: Tensor, out: Tensor) -> None:
+        self._group._allgather_base(out.view(-1), x.view(-1)).wait()
+
+    def abort(self) -> None:
+        self._group.abort()
+
+
+def _nccl(store: Any, rank: int, size: int) -> Any:
+    return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+
+
+def _hccl(store: Any, rank: int, size: int) -> Any:
+    kind = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
+    return kind(store, rank, size, kind.Options())
+
+
+LIBRARIES: dict[str, Library] = {"cuda": _nccl, "npu": _hccl}  # by the type of device
