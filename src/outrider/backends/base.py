@@ -159,5 +159,12 @@ class Backend(ABC):
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         """A token for each row, with one DRAW each."""
 
+    def sample_on_device(
+        self, logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None
+    ) -> Tensor:
+        """`sample`, as int32 that the host need not wait for. Row i takes draw `picks[i]`."""
+        tokens = self.sample(logits, draws if picks is None else draws[picks.cpu().numpy()])
+        return torch.tensor(tokens, dtype=torch.int32, device=self.device)
+
     @abstractmethod
     def log_sum_exp(self, logits: Tensor) -> Tensor: ...

@@ -81,6 +81,7 @@ class PagedRows(Paged):
 
     width: int
     ratio: int = 1
+    indexes: bool = False  # an indexer's keys, all of which every rank must see
 
     def bytes_per_block(self, storage: Storage) -> int:
         return self._per_block(storage) * storage.row_bytes(self.width)
