@@ -165,8 +165,7 @@ def concatenate(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
     coded = [part for part in parts if isinstance(part, Quantized)]
     layout = common_layout([part.layout for part in coded]) if len(coded) == len(parts) else None
     if layout is None or not all(share_inputs(coded[0], part) for part in coded):
-        floats = [part.dtype for part in parts if isinstance(part, Tensor)]
-        return torch.cat([dense(part).to(floats[0] if floats else torch.float16) for part in parts])
+        return torch.cat([dense(part) for part in parts])
     coded = [part.in_layout(layout) for part in coded]
     offsets = [part.offsets for part in coded if part.offsets is not None]
     return replace(

@@ -18,8 +18,21 @@ def read_config(
     if stored is None:
         raise ValueError(f"{repository.name} has no config.json")
     if stored.get("model_type") == "kimi_k25":  # only its text model runs
-        stored = {"architectures": ["DeepseekV3ForCausalLM"]} | stored["text_config"]
+        outer = {"quantization_config": stored.get("quantization_config")}
+        stored = {"architectures": ["DeepseekV3ForCausalLM"]} | outer | stored["text_config"]
+    if not stored.get("quantization_config"):
+        stored = stored | _older_quantization_config(repository)
     return complete_config(stored, overrides, _model_type(stored | overrides, model_types))
+
+
+def _older_quantization_config(repository: Repository) -> dict[str, Any]:
+    """AutoGPTQ and AutoAWQ once wrote it to files of their own."""
+    if gptq := repository.read_json("quantize_config.json"):
+        return {"quantization_config": {"quant_method": "gptq"} | gptq}
+    if awq := repository.read_json("quant_config.json"):
+        sizes = {"bits": awq.get("w_bit", 4), "group_size": awq.get("q_group_size", 128)}
+        return {"quantization_config": {"quant_method": "awq"} | sizes | awq}
+    return {}
 
 
 def complete_config(
@@ -31,13 +44,9 @@ def complete_config(
     config = {
         k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
     }
+    scheme = {"quantization_config": config.pop("quantization_config", None)}
     if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
         config["compress_ratios"] = [ratio if ratio > 1 else 0 for ratio in ratios]
-    if (scheme := config.get("quantization_config")) and scheme.get("quant_method") != "fp8":
-        raise ValueError(
-            f"config.json: the weights are already quantised ({scheme.get('quant_method')}), "
-            "which is not supported; give 16-bit weights and set quantization"
-        )
     try:
         rope = _rope_settings(stored)
         if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
@@ -45,7 +54,7 @@ def complete_config(
                 key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
             }
         config["rope_parameters"] = rope | _rope_settings(overrides) or None
-        return AutoConfig.for_model(model_type, **config).to_dict()
+        return AutoConfig.for_model(model_type, **config).to_dict() | scheme
     except Exception as error:  # its checks raise half a dozen types
         raise ValueError(f"config.json: {error}") from error
 

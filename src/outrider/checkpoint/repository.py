@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
+
+from outrider.checkpoint.origin import Origin
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 
@@ -27,6 +29,9 @@ class Repository:
             raise ValueError(f"{name} is a file; give the folder that holds config.json")
         if not self.is_local:
             self.folder = self._download_settings(revision)
+        self.origin = (
+            Origin(str(self.folder.absolute())) if self.is_local else Origin(name, self.folder.name)
+        )
 
     def _download_settings(self, revision: str | None) -> Path:
         try:
@@ -45,14 +50,6 @@ class Repository:
             raise ValueError(
                 f"{self.name!r} is not a folder, and the hub did not provide it: {error}"
             ) from error
-
-    def file(self, name: str) -> Path | None:
-        if not (self.is_local or (self.folder / name).exists()):
-            try:
-                hf_hub_download(self.name, name, revision=self.folder.name)
-            except errors.EntryNotFoundError:
-                return None
-        return self.folder / name if (self.folder / name).is_file() else None
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         path = self.folder / name

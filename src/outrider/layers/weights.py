@@ -5,9 +5,10 @@ cut into stages before a byte is read.
 """
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -15,19 +16,45 @@ import torch
 from torch import Tensor
 
 from outrider.backends.base import Backend, Matrix, Norm
-from outrider.backends.quantized import GROUP_SIZES, Quantized
+from outrider.backends.quantized import (
+    GROUP_SIZES,
+    Layout,
+    Quantized,
+    common_layout,
+    concatenate,
+    dense,
+)
 from outrider.backends.sparse import SparseBackend, Stack
+from outrider.checkpoint.coded import cut
 from outrider.checkpoint.tensors import Shape, TensorReader
+
+__all__ = [
+    "Blocks",
+    "Experts",
+    "Linear",
+    "Precision",
+    "RMSNorm",
+    "Role",
+    "Table",
+    "Weight",
+    "dense",
+]
 
 # What a matrix does decides how few bits it can stand. Embeddings and output heads lose more at
 # 4 bits than any other; routers and stream mixers steer everything else, and are tiny.
 Role = Literal["projection", "expert", "delicate", "exact"]
 
 
+def layout_key(name: str) -> str:
+    """A layer's experts are stored alike."""
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name)
+
+
 class Precision(msgspec.Struct, frozen=True):
     dtype_name: str
     quantization: str | None = None  # applied at load
-    stored: tuple[str | None, str | None] = (None, None)  # the projections' format, the experts'
+    layouts: dict[str, Layout] = {}  # of the matrices stored in few bits, by `layout_key`
+    reordered: bool = False  # their groups are scattered over the inputs
 
     @property
     def dtype(self) -> torch.dtype:
@@ -38,13 +65,20 @@ class Precision(msgspec.Struct, frozen=True):
             return None
         return 8 if role == "delicate" else int(self.quantization.removeprefix("int"))
 
-    def bytes_per_weight(self, role: Role) -> float:
-        stored = dict(zip(("projection", "expert"), self.stored)).get(role)
-        if stored == "fp4":
-            return 1 / 2 + 2 / 32
-        if bits := self.bits(role):
-            return bits / 8 + 2 / GROUP_SIZES[bits]
-        return 1 + 4 / 128 if stored else 4 if role == "exact" else self.dtype.itemsize
+    def stored_layout(self, name: str) -> Layout | None:
+        return self.layouts.get(layout_key(name))
+
+    def layout(self, stored: Layout | None, role: Role) -> Layout | None:
+        """In memory. What was stored in few bits stays so, unless fewer are asked for."""
+        bits = self.bits(role)
+        if role == "exact":
+            return None
+        if bits is None or (stored and stored.bits <= (4 if stored.floating else bits)):
+            return stored
+        return Layout(bits, GROUP_SIZES[bits])
+
+    def bytes_per_weight(self, layout: Layout | None, role: Role) -> float:
+        return layout.bytes_per_weight if layout else self._float_type(role).itemsize
 
     def bytes_of(self, weights: "Iterable[Weight]") -> int:
         return sum(weight.num_bytes(self) for weight in weights)
@@ -53,16 +87,20 @@ class Precision(msgspec.Struct, frozen=True):
         """By a step with one token."""
         return int(sum(weight.num_bytes(self) * weight.share_used for weight in weights))
 
-    def convert(self, weight: Tensor | Quantized, role: Role, ops: Backend) -> Tensor | Quantized:
-        """What was stored in few bits stays so, and is quantised anew only if that was asked."""
-        bits = self.bits(role)
-        if isinstance(weight, Quantized):
-            if role != "exact" and (bits is None or weight.bits == 4):
-                return weight
-            weight = weight.dequantize()
-        if bits:
-            return ops.quantize(weight, bits)
-        return weight.to(torch.float32 if role == "exact" else self.dtype)
+    def convert(
+        self, weight: Tensor | Quantized, role: Role, ops: Backend, nearest: Layout | None = None
+    ) -> Tensor | Quantized:
+        """`nearest` is for floats that come from a format that no backend has."""
+        stored = weight.layout if isinstance(weight, Quantized) else nearest
+        layout = self.layout(stored, role)
+        if layout is None or (layout.floating and isinstance(weight, Tensor)):
+            return dense(weight).to(self._float_type(role))
+        if isinstance(weight, Quantized) and layout == stored:
+            return weight
+        return ops.quantize(dense(weight), layout.bits)
+
+    def _float_type(self, role: Role) -> torch.dtype:
+        return torch.float32 if role == "exact" else self.dtype
 
 
 class Declared(ABC):
@@ -78,7 +116,10 @@ class Declared(ABC):
 
 @dataclass(eq=False)
 class Linear(Declared):
-    """One or more of the checkpoint's matrices, stacked so that one op multiplies by them all."""
+    """One or more of the checkpoint's matrices, stacked so that one op multiplies by them all.
+
+    `rows`, `columns` and `adds_bias` make it a shard. The other fields describe what is stored.
+    """
 
     outputs: dict[str, int]  # by name
     inputs: int
@@ -87,37 +128,71 @@ class Linear(Declared):
     role: Role = "projection"
     suffix: str = ".weight"
     matrix: Matrix = None
+    rows: dict[str, range] | None = None  # by name; a name that is absent keeps all its rows
+    columns: range | None = None
+    adds_bias: bool = True
 
     def shapes(self) -> dict[str, Shape]:
-        return self._shapes(self.suffix, self.inputs) | (self._shapes(".bias") if self.bias else {})
+        shapes: dict[str, Shape] = {}
+        for name, rows in self.outputs.items():
+            shapes[name + self.suffix] = (rows, self.inputs)
+        return shapes | {f"{name}.bias": (n,) for name, n in self.outputs.items() if self.bias}
+
+    def column_multiple(self, precision: Precision) -> int:
+        """Where `columns` begins at a multiple of this, a shard has the whole matrix's values."""
+        multiple = 1
+        for name in self.outputs:
+            stored = precision.stored_layout(name + self.suffix)
+            if layout := precision.layout(stored, self.role):
+                size = min(layout.group_size, 32) if layout == stored else layout.group_size
+                multiple = math.lcm(multiple, size)
+        return multiple
 
     def num_bytes(self, precision: Precision) -> int:
-        return int(sum(self.outputs.values()) * self.inputs * precision.bytes_per_weight(self.role))
+        layouts = [self._layout(name, precision) for name in self.outputs]
+        if self.gated:
+            layouts = [common_layout(layouts)] * len(layouts)
+        per_input = sum(
+            len(self._rows(name)) * precision.bytes_per_weight(layout, self.role)
+            for name, layout in zip(self.outputs, layouts)
+        )
+        return int(per_input * len(self.columns or range(self.inputs)))
 
     def read(self, reader: TensorReader) -> Tensor | Quantized:
-        shapes = self._shapes(self.suffix, self.inputs)
-        return _concatenate([reader.read_matrix(*entry) for entry in shapes.items()])
+        return concatenate([self._read(name, reader) for name in self.outputs])
 
     def load(self, reader: TensorReader, ops: Backend, precision: Precision) -> None:
-        biases = [reader.read(*entry) for entry in self._shapes(".bias").items() if self.bias]
-        weight = precision.convert(self.read(reader), self.role, ops)
-        self.matrix = ops.pack(weight, torch.cat(biases).float() if biases else None, self.gated)
+        parts = [
+            precision.convert(
+                self._read(name, reader),
+                self.role,
+                ops,
+                precision.stored_layout(name + self.suffix),
+            )
+            for name in self.outputs
+        ]
+        weight = precision.convert(concatenate(parts), self.role, ops)
+        self.matrix = ops.pack(weight, self._read_bias(reader), self.gated)
 
-    def _shapes(self, suffix: str, *rest: int) -> dict[str, Shape]:
-        return {name + suffix: (rows, *rest) for name, rows in self.outputs.items()}
+    def _rows(self, name: str) -> range:
+        return (self.rows or {}).get(name, range(self.outputs[name]))
 
+    def _layout(self, name: str, precision: Precision) -> Layout | None:
+        stored = precision.stored_layout(name + self.suffix)
+        if stored and self.columns and len(self.columns) < self.inputs:
+            scattered = Layout(8, GROUP_SIZES[8])
+            stored = scattered if precision.reordered else stored.cut_at(self.columns.start)
+        return precision.layout(stored, self.role)
 
-def _concatenate(parts: list[Any]) -> Tensor | Quantized:
-    if len(parts) == 1:
-        return parts[0]
-    if all(isinstance(part, Quantized) and part.bits == parts[0].bits for part in parts):
-        codes, scales = zip(*((part.codes, part.scales) for part in parts))
-        return replace(parts[0], codes=torch.cat(codes), scales=torch.cat(scales))
-    return torch.cat([dense(part) for part in parts])
+    def _read(self, name: str, reader: TensorReader) -> Tensor | Quantized:
+        shape = (self.outputs[name], self.inputs)
+        return reader.read_matrix(name + self.suffix, shape, self._rows(name), self.columns)
 
-
-def dense(weight: Tensor | Quantized) -> Tensor:
-    return weight.dequantize() if isinstance(weight, Quantized) else weight
+    def _read_bias(self, reader: TensorReader) -> Tensor | None:
+        if not (self.bias and self.adds_bias):
+            return None
+        biases = {name: reader.read(f"{name}.bias", (n,)) for name, n in self.outputs.items()}
+        return torch.cat([cut(bias, self._rows(name)) for name, bias in biases.items()]).float()
 
 
 @dataclass(eq=False)
@@ -168,17 +243,20 @@ class Table(Declared):
     name: str | None
     shape: Shape
     below: int | None = None  # if it holds indices: their bound
+    rows: range | None = None  # of a shard
 
     def shapes(self) -> dict[str, Shape]:
         return {self.name: self.shape} if self.name else {}
 
     def num_bytes(self, precision: Precision) -> int:
-        return math.prod(self.shape) * torch.float32.itemsize
+        rows = len(self.rows) if self.rows else self.shape[0]
+        return rows * math.prod(self.shape[1:]) * torch.float32.itemsize
 
     def load(self, reader: TensorReader, ops: Backend, precision: Precision) -> None:
         stored = (
             reader.read(self.name, self.shape, self.below) if self.name else torch.ones(self.shape)
         )
+        stored = cut(stored, self.rows) if self.rows else stored
         self.values: Tensor = stored.to(ops.device, torch.float32, copy=True).contiguous()
 
 

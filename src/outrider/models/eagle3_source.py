@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from outrider.checkpoint.config import complete_config
+from outrider.checkpoint.listing import index_tensors, main_dtype
 from outrider.checkpoint.repository import Repository
-from outrider.checkpoint.tensors import Index, TensorReader, index_tensors, main_dtype
+from outrider.checkpoint.schemes import read_scheme
+from outrider.checkpoint.tensors import Index, TensorReader
 from outrider.layers.weights import Precision
 from outrider.models.decoder import Decoder
 from outrider.models.eagle3 import Eagle3Config, Eagle3Head
 from outrider.models.head_source import HeadSource
-from outrider.models.source import ModelSource, check_tensors
+from outrider.models.source import ModelSource, check_tensors, fetch_tensors
 from outrider.options import EngineOptions
 from outrider.speculative_config import SpeculativeConfig
 from outrider.validation import checked, parse
@@ -67,7 +69,7 @@ def _read(
         layer = complete_config(
             layer, {}, "qwen3" if layer.get("model_type") == "qwen3" else "llama"
         )
-    index = None if options.load_format == "dummy" else _index(repository)
+    index = None if options.load_format == "dummy" else _index(repository, stored)
     has_fc = settings.get("use_aux_hidden_state", True)
     layers = len(target.all_layers)
     taps = wanted.eagle_aux_hidden_state_layer_ids or _taps(stored, layers)
@@ -88,13 +90,13 @@ def _read(
     _check_fit(config, target, index)
     target_ids = _target_ids(config, target, index)
     head = Eagle3Head(config, target)
-    if index is not None:
-        check_tensors("it", head.scope.weights, index)
+    layouts = check_tensors("it", head.scope.weights, index) if index else {}
+    if (options.nnodes or 1) == 1:
+        fetch_tensors(head.scope.weights, index)
     stored_dtype = main_dtype(index) if index else "bfloat16"
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
-    return HeadSource(
-        index, Precision(dtype, wanted.quantization or options.quantization), config, target_ids
-    )
+    precision = Precision(dtype, wanted.quantization or options.quantization, layouts)
+    return HeadSource(index, precision, config, target_ids)
 
 
 def _check_kind(settings: dict[str, Any]) -> None:
@@ -107,12 +109,13 @@ def _check_kind(settings: dict[str, Any]) -> None:
             raise ValueError(f"it is not an EAGLE-3 head: {name} is {settings[name]}")
 
 
-def _index(repository: Repository) -> Index:
-    index = {
-        re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")): stored
-        for name, stored in index_tensors(repository).items()
-        if name != "t2d" and not name.startswith("verifier_")  # these serve only training
-    }
+def _index(repository: Repository, config: dict[str, Any]) -> Index:
+    def declared_name(name: str) -> str | None:
+        if name == "t2d" or name.startswith("verifier_"):  # these serve only training
+            return None
+        return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
+
+    index = index_tensors(repository, read_scheme(config)).renamed(declared_name)
     if "mask_hidden" in index:
         raise ValueError("it is a parallel drafter (P-EAGLE), which is not supported")
     if "layers.0.hidden_norm.weight" not in index:
@@ -157,8 +160,8 @@ def _check_fit(config: Eagle3Config, target: Decoder, index: Index | None) -> No
         differences.append(
             f"it taps layers {config.taps}, and the model has {len(target.all_layers)}"
         )
-    if index and "fc.weight" in index and config.has_fc:
-        expected = index["fc.weight"].shape[-1] // config.target_width
+    if index and "fc.weight" in index.tensors and config.has_fc:
+        expected = index.tensors["fc.weight"].shape[-1] // config.target_width
         if expected != len(config.taps):
             differences.append(f"it takes {expected} taps, and {len(config.taps)} are named")
     if differences:
@@ -169,10 +172,10 @@ def _target_ids(config: Eagle3Config, target: Decoder, index: Index | None) -> l
     """`d2t` holds each draft id's distance to its target id."""
     size, ids = config.draft_vocab_size, torch.arange(config.draft_vocab_size)
     if index and "d2t" in index:
-        if index["d2t"].shape != (size,):
+        if index.tensors["d2t"].shape != (size,):
             raise ValueError(f"d2t does not have one entry for each of its {size} tokens")
-        ids = ids + TensorReader(index).read("d2t", (size,)).long()
-        del index["d2t"]
+        ids = ids + TensorReader(index).read_integers("d2t", (size,)).long()
+        del index.tensors["d2t"]
     if size == target.vocab_size:
         return None
     if ids.min() < 0 or ids.max() >= target.vocab_size:

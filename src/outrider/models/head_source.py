@@ -23,6 +23,11 @@ class HeadSource(msgspec.Struct):
     def needs_sparse_ops(self) -> bool:
         return self.eagle3 is None or family_config(self.eagle3.layer).needs_sparse_ops
 
+    def relocate(self, model: str) -> None:
+        """As for a model. An MTP layer is in the target's files, an EAGLE-3 head in its own."""
+        if self.index:
+            self.index.origin = self.index.origin.on_this_machine(model)
+
     def declare(self, target: ModelSource, model: Decoder | None = None) -> Head:
         """`model` is the target's declaration, if its weights are to be borrowed."""
         model = model or target.declare()
@@ -45,11 +50,14 @@ def open_mtp(wanted: SpeculativeConfig, target: ModelSource) -> HeadSource:
     if target.config.get("num_nextn_predict_layers") == 0:
         raise ValueError("speculative_config: the model has no MTP layer, as its config says")
     if target.index is not None:
-        source.index = {k: v for k, v in target.index.items() if k.startswith(scope.prefix)}
-        if not source.index:
+        source.index = target.index.renamed(lambda n: n if n.startswith(scope.prefix) else None)
+        if not source.index.tensors:
             raise ValueError(
                 f"speculative_config: the checkpoint has no MTP layer ({scope.prefix}*)"
             )
-        check_tensors("the MTP layer", scope.weights, source.index, scope.spare_prefixes)
+        layouts = check_tensors("the MTP layer", scope.weights, source.index, scope.spare_prefixes)
+        source.precision = msgspec.structs.replace(
+            source.precision, layouts=target.precision.layouts | layouts
+        )
     target.lends_embedding = target.lends_output = True
     return source

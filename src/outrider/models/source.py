@@ -1,23 +1,27 @@
 """A checkpoint that has been found and checked, in a form that can be sent to a stage."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import torch
 
+from outrider.backends.quantized import Layout
 from outrider.checkpoint.config import read_config
+from outrider.checkpoint.listing import index_tensors, main_dtype
 from outrider.checkpoint.repository import Repository
-from outrider.checkpoint.tensors import Index, TensorReader, index_tensors, main_dtype, pair_scales
-from outrider.layers.weights import Precision, Table, Weight
+from outrider.checkpoint.schemes import read_scheme
+from outrider.checkpoint.tensors import Index, TensorReader, stored_form
+from outrider.layers.weights import Blocks, Experts, Linear, Precision, Table, Weight, layout_key
 from outrider.models import MODEL_TYPES, family_config
 from outrider.models.decoder import Decoder
 from outrider.options import EngineOptions
-from outrider.validation import Positive, checked
 
 # Kimi-K2.5 and K2.6 wrap a text model, beside a vision tower.
 TEXT_PREFIX, VISION_PREFIXES = "language_model.", ("vision_tower.", "mm_projector.")
+# RoPE's frequencies follow from the config, and the cache has scales of its own.
+SPARE_SUFFIXES = (".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".kv_scale")
 
 
 class ModelSource(msgspec.Struct):
@@ -31,7 +35,13 @@ class ModelSource(msgspec.Struct):
 
     @property
     def needs_sparse_ops(self) -> bool:
-        return family_config(self.config).needs_sparse_ops or any(self.precision.stored)
+        floating = any(layout.floating for layout in self.precision.layouts.values())
+        return family_config(self.config).needs_sparse_ops or floating
+
+    def relocate(self, model: str) -> None:
+        """On another machine than node 0: `model` is the name or path that it was given."""
+        if self.index:
+            self.index.origin = self.index.origin.on_this_machine(model)
 
     def declare(self) -> Decoder:
         model = family_config(self.config).declare()
@@ -47,43 +57,71 @@ class ModelSource(msgspec.Struct):
 def describe_model(repository: Repository, options: EngineOptions) -> ModelSource:
     """From the config alone."""
     config = read_config(repository, options.hf_overrides or {}, MODEL_TYPES)
-    family_config(config).declare()  # a bad config is refused before any weights are downloaded
+    # A bad config is refused before any weights are downloaded.
+    scheme, model = read_scheme(config), family_config(config).declare()
     dtype = (config.get("dtype") or "bfloat16") if options.dtype == "auto" else options.dtype
-    stored = "fp8" if config.get("quantization_config") else None
-    experts = "fp4" if config.get("expert_dtype") == "fp4" else stored
-    return ModelSource(config, None, Precision(dtype, options.quantization, (stored, experts)))
+    layouts = {
+        layout_key(name): layout
+        for name in _projections(model.weights(model.all_layers))
+        if (layout := scheme.planned_layout(name))
+    }
+    precision = Precision(dtype, options.quantization, layouts, scheme.reordered)
+    return ModelSource(config, None, precision)
+
+
+def _projections(weights: Iterable[Weight]) -> Iterator[str]:
+    """What quantisers take on, with one expert standing for its layer's."""
+    for weight in weights:
+        if isinstance(weight, Experts | Blocks):
+            weight = weight.members[0] if isinstance(weight, Experts) else weight.whole
+        if isinstance(weight, Linear) and weight.role in ("projection", "expert"):
+            yield from (name + weight.suffix for name in weight.outputs)
 
 
 def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
     source = describe_model(repository, options)
     if options.load_format == "dummy":
-        source.precision = msgspec.structs.replace(source.precision, stored=(None, None))
+        source.precision = Precision(source.precision.dtype_name, options.quantization)
         return source
-    family, scheme = family_config(source.config), source.config.get("quantization_config") or {}
-    index = {
-        family.canonical_name(name.removeprefix(TEXT_PREFIX)): stored
-        for name, stored in index_tensors(repository).items()
-        if not name.startswith(VISION_PREFIXES)
-    }
-    block = checked(
-        "weight_block_size", scheme.get("weight_block_size", (128, 128)), tuple[Positive, Positive]
-    )
-    source.index = index = pair_scales(index, block)
-    _resolve_tying(source.config, source.declare(), index)
+    family, is_alone = family_config(source.config), (options.nnodes or 1) == 1
+
+    def declared_name(name: str) -> str | None:
+        is_text = not name.startswith(VISION_PREFIXES)
+        return family.canonical_name(name.removeprefix(TEXT_PREFIX)) if is_text else None
+
+    index = index_tensors(repository, read_scheme(source.config)).renamed(declared_name)
+    _resolve_tying(source.config, source.declare(), index, is_alone)
     model = source.declare()
-    own = {
-        name: each
-        for name, each in index.items()
-        if not _is_draft_layer(name, model, source.config)
+    own = index.renamed(lambda name: None if _is_draft_layer(name, model, source.config) else name)
+    weights = model.weights(model.all_layers)
+    layouts = check_tensors(repository.name, weights, own, model.spare_prefixes)
+    if index.scheme.method in ("awq", "gptq") and not any(".qweight" in n for n in index.tensors):
+        raise ValueError(
+            f"{repository.name} has no quantised tensors, though its config.json says "
+            f"{index.scheme.method}; remove the quantization_config"
+        )
+    if is_alone:  # otherwise each stage fetches what it loads
+        fetch_tensors(weights, index)
+    unseen = {
+        key: layout
+        for key, layout in source.precision.layouts.items()
+        if any(index.tensors[part].dtype is None for part in index.parts(_a_name(key)).values())
     }
-    check_tensors(repository.name, model.weights(model.all_layers), own, model.spare_prefixes)
-    formats = {each.dtype for each in index.values()}
-    fp8 = "fp8" if "fp8" in formats else None
     dtype = main_dtype(index) if options.dtype == "auto" else options.dtype
+    source.index = index
     source.precision = Precision(
-        dtype, options.quantization, (fp8, "fp4" if "fp4" in formats else fp8)
+        dtype, options.quantization, unseen | layouts, index.scheme.reordered
     )
     return source
+
+
+def _a_name(key: str) -> str:
+    return key.replace(".experts.", ".experts.0.")
+
+
+def fetch_tensors(weights: Iterable[Weight], index: Index | None) -> None:
+    """Downloads the files that hold these weights, and refuses any that is absent or cut short."""
+    TensorReader(index).fetch(name for weight in weights for name in weight.shapes())
 
 
 def _is_draft_layer(name: str, model: Decoder, config: dict[str, Any]) -> bool:
@@ -92,41 +130,49 @@ def _is_draft_layer(name: str, model: Decoder, config: dict[str, Any]) -> bool:
     return name.startswith("mtp.") or 0 <= beyond < (count or 0)
 
 
-def _resolve_tying(config: dict[str, Any], model: Decoder, index: Index) -> None:
+def _resolve_tying(config: dict[str, Any], model: Decoder, index: Index, is_alone: bool) -> None:
     """A tied matrix may be stored under either name, or both. Two that differ are not tied."""
     embedding, head = f"{model.embedding_name}.weight", f"{model.head_name}.weight"
     if not config["tie_word_embeddings"] or head not in index:
         return
-    index.setdefault(embedding, index[head])
-    reader = TensorReader(index)
-    if torch.equal(*(reader.read(name, index[name].shape) for name in (embedding, head))):
-        del index[head]
+    if embedding not in index and head in index.tensors:
+        index.tensors[embedding] = index.tensors.pop(head)
+        return
+    reader, shape = TensorReader(index), (model.vocab_size, model.width)
+    # Comparing them on node 0 of several would fetch a shard that it has no other use for.
+    comparable = is_alone and embedding in index and head in index.tensors
+    if comparable and torch.equal(*(reader.read(name, shape) for name in (embedding, head))):
+        for part in index.parts(head).values():
+            del index.tensors[part]
     else:
         config["tie_word_embeddings"] = False
 
 
 def check_tensors(
     owner: str, weights: list[Weight], index: Index, spare_prefixes: Sequence[str] = ()
-) -> None:
+) -> dict[str, Layout]:
+    """Returns the layouts of those that are stored in few bits."""
     expected = {name: shape for weight in weights for name, shape in weight.shapes().items()}
-    if missing := expected.keys() - index.keys():
+    if missing := [name for name in expected if name not in index]:
         raise ValueError(f"{owner} is missing tensors: {_some(missing)}")
-    # Older checkpoints store RoPE's frequencies, which follow from the config.
+    used = {part for name in expected for part in index.parts(name).values()}
+    # AutoGPTQ writes a bias of zeros for a module that has none.
+    used |= {name.removesuffix("qweight") + "bias" for name in used if name.endswith(".qweight")}
     if unused := [
         name
-        for name in index.keys() - expected.keys()
-        if not (name.startswith(tuple(spare_prefixes)) or name.endswith(".rotary_emb.inv_freq"))
+        for name in index.tensors.keys() - used
+        if not (name.startswith(tuple(spare_prefixes)) or name.endswith(SPARE_SUFFIXES))
     ]:
         raise ValueError(f"{owner} has tensors that its config leaves unused: {_some(unused)}")
-    indices = {each.name for each in weights if isinstance(each, Table) and each.below}
+    indices, layouts = {each.name for each in weights if isinstance(each, Table) and each.below}, {}
     for name, shape in expected.items():
-        if index[name].shape != shape:
-            raise ValueError(
-                f"{owner}: {name} has shape {list(index[name].shape)}, "
-                f"but the config implies {list(shape)}"
-            )
-        if not (index[name].is_float or name in indices):
-            raise ValueError(f"{owner}: {name} has the unsupported type {index[name].dtype}")
+        try:
+            form = stored_form(index, name, shape, name in indices)
+        except ValueError as error:
+            raise ValueError(f"{owner}: {error}") from None
+        if form and form.layout:
+            layouts[layout_key(name)] = form.layout
+    return layouts
 
 
 def _some(names: Collection[str], shown: int = 5) -> str:

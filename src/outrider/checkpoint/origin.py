@@ -1,0 +1,80 @@
+"""Where a model's files are: in a folder, or on the Hugging Face hub."""
+
+import re
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import errors, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+# The end of the name of one part of a split GGUF file
+PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+HUB_TIMEOUT_SECONDS = 60
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """Files are named relative to it, so each machine can find them in its own way."""
+
+    name: str  # a hub name, or the path of a folder or a GGUF file
+    revision: str | None = None  # the hub's commit; None for a path
+
+    def on_this_machine(self, model: str) -> "Origin":
+        """`model` is what this machine was given. A hub name keeps the commit, if there is one."""
+        name, _ = split_tag(model)
+        if (path := Path(name).expanduser()).exists():
+            return Origin(str(path.absolute()))
+        if self.revision is None:
+            raise ValueError(
+                f"there is no folder {name!r}; node 0 reads the model from its disk, so every "
+                "node needs a copy of the files that it runs"
+            )
+        return Origin(name, self.revision)
+
+    def find(self, file: str) -> Path | None:
+        """Downloads nothing."""
+        if self.revision:
+            cached = try_to_load_from_cache(self.name, file, revision=self.revision)
+            return Path(cached) if isinstance(cached, str) else None
+        root = Path(self.name)
+        if root.is_file():
+            path = root.with_name(Path(file).name) if PART.search(file) else root
+        else:
+            path = root / file
+        return path if path.is_file() else None
+
+    def fetch(self, file: str) -> Path | None:
+        if (path := self.find(file)) or not self.revision:
+            return path
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except errors.EntryNotFoundError:
+            return None
+
+    def read_start(self, file: str, size: int) -> bytes | None:
+        """Up to `size` bytes. A file on the hub is not downloaded for that."""
+        if path := self.find(file):
+            with path.open("rb") as opened:
+                return opened.read(size)
+        if not self.revision:
+            return None
+        try:
+            response = get_session().get(
+                hf_hub_url(self.name, file, revision=self.revision),
+                headers=build_hf_headers() | {"range": f"bytes=0-{size - 1}"},
+                timeout=HUB_TIMEOUT_SECONDS,
+            )
+            hf_raise_for_status(response)
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # the HTTP client's errors share no base with the hub's
+            raise ValueError(f"the hub did not provide {file} of {self.name}: {error}") from error
+        return response.content
+
+    def describe(self, file: str) -> str:
+        return str(self.find(file) or f"{self.name}/{file}")
+
+
+def split_tag(model: str) -> tuple[str, str | None]:
+    """NAME:Q4_K_M names one of a repository's GGUF files."""
+    name, _, tag = model.rpartition(":")
+    return (name, tag) if name and tag and not Path(model).expanduser().exists() else (model, None)
