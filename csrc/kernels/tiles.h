@@ -39,7 +39,7 @@ OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_st
     OUTRIDER_UNROLL
     for (int within = 0; within < kPerLine; ++within) step(k + within);
   }
-  if (k < depth) step(k);
+  for (int left = 1; left < kPerLine && k < depth; ++left) step(k++);
 }
 
 // Calls body<Element>() with the C++ type of a float format.

@@ -24,6 +24,10 @@ inline Vector widen(const BFloat16* p) {
   return Vector(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((__m128i*)p)), 16));
 }
 
+inline Vector widen(const int8_t* p) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((__m128i*)p)));
+}
+
 inline WordVector widen_bytes(const uint8_t* p) {
   return WordVector(_mm_cvtepu8_epi16(_mm_loadl_epi64((__m128i*)p)));
 }

@@ -23,6 +23,10 @@ inline Vector widen(const BFloat16* p) {
   return Vector(_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((__m256i*)p)), 16));
 }
 
+inline Vector widen(const int8_t* p) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((__m128i*)p)));
+}
+
 inline WordVector widen_bytes(const uint8_t* p) {
   return WordVector(_mm256_cvtepu8_epi16(_mm_loadu_si128((__m128i*)p)));
 }

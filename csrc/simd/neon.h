@@ -23,6 +23,12 @@ inline Vector widen(const Float16* p) {
 
 inline Vector widen(const BFloat16* p) { return Vector(vshll_n_u16(vld1_u16(&p->bits), 16)); }
 
+inline Vector widen(const int8_t* p) {
+  int8x8_t bytes = {};
+  std::memcpy(&bytes, p, kLanes);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes))));
+}
+
 inline WordVector widen_bytes(const uint8_t* p) {
   uint8x8_t bytes = {};
   std::memcpy(&bytes, p, kLanes);

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import msgspec
 from huggingface_hub import errors, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+)
 
 # The end of the name of one part of a split GGUF file
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")

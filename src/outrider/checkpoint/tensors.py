@@ -110,7 +110,7 @@ class TensorReader:
             return self._unpickled[1][stored.key].detach()
         if stored.dtype not in TORCH_TYPES.values():
             raise ValueError(f"{stored.key} has the unsupported type {stored.dtype}")
-        return _map(path, stored.offset, stored.shape, getattr(torch, stored.dtype))
+        return _map(path, stored.offset, stored.shape, getattr(torch, str(stored.dtype)))
 
 
 def _complete(index: Index, file: str) -> None:
