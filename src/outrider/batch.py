@@ -107,7 +107,7 @@ class BatchBuilder:
         for buffer, column in zip(self._columns, columns):
             buffer[: len(column)] = column
         if self._on_device is not self._staged:
-            self._on_device.copy_(self._staged)
+            self._on_device.copy_(self._staged, non_blocking=True)
         batch = self.full.cut(len(tokens), len(spans), len(output_rows))
         for name, rows in received.items():
             batch.received[name].copy_(rows)
@@ -118,5 +118,5 @@ class BatchBuilder:
         if span.new_blocks:
             table[span.first_new_block :] = span.new_blocks
             grown = self.full.block_tables[span.seat, span.first_new_block : len(table)]
-            grown.copy_(torch.tensor(span.new_blocks))
+            grown.copy_(torch.tensor(span.new_blocks), non_blocking=True)
         return table

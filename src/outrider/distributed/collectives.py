@@ -17,6 +17,8 @@ dist: Any = distributed  # its stubs leave out the process groups' constructors
 
 # A longer tensor goes through in rounds, each of which stays in the processor's cache.
 ROUND_BYTES = 1 << 20
+# From here on it pays to pass a second barrier, so that each rank adds up only a part.
+SCATTER_BYTES = 1 << 18
 
 Array = NDArray[Any]
 Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process group
@@ -26,6 +28,8 @@ class Collectives(Protocol):
     def all_reduce(self, x: Tensor) -> None: ...
 
     def all_gather(self, x: Tensor, out: Tensor) -> None: ...
+
+    def reduce_scatter(self, x: Tensor, out: Tensor) -> None: ...
 
     def abort(self) -> None: ...
 
@@ -50,30 +54,40 @@ class SharedMemory:
         self._outboxes = [np.frombuffer(each, np.uint8).reshape(2, -1) for each in outboxes]
 
     def all_reduce(self, x: Tensor) -> None:
-        values = x.view(-1).numpy()
-        for where, parts in self._rounds(values):
-            _add(parts, values[where])
+        ranks = self._mesh.size
+        if ranks > 2 and x.nbytes >= SCATTER_BYTES and x.numel() % ranks == 0:
+            parts = x.view(ranks, -1)
+            self.reduce_scatter(parts, parts[self._mesh.rank])
+            self.all_gather(parts[self._mesh.rank], parts)
+            return
+        values = x.view(1, -1).numpy()
+        for where, outboxes in self._rounds(values):
+            _add([outbox[0] for outbox in outboxes], values[0, where])
+
+    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
+        results = out.view(-1).numpy()
+        for where, outboxes in self._rounds(x.view(len(x), -1).numpy()):
+            _add([outbox[self._mesh.rank] for outbox in outboxes], results[where])
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         results = out.view(len(out), x.numel()).view(torch.uint8).numpy()
-        for where, parts in self._rounds(x.view(-1).view(torch.uint8).numpy()):
-            for result, part in zip(results, parts):
-                result[where] = part
+        for where, outboxes in self._rounds(x.view(1, -1).view(torch.uint8).numpy()):
+            for result, outbox in zip(results, outboxes):
+                result[where] = outbox[0]
 
     def abort(self) -> None:
         """It only ever waits on the mesh."""
 
     def _rounds(self, values: Array) -> Iterator[tuple[slice, list[Array]]]:
-        """Each stretch of `values`, as every rank has it."""
-        most = ROUND_BYTES // values.itemsize
-        for start in range(0, len(values), most):
-            where = slice(start, start + most)
+        """Each stretch of the columns of `values`, as every rank has it."""
+        most = ROUND_BYTES // (len(values) * values.itemsize)
+        for start in range(0, values.shape[1], most):
+            own = values[:, start : start + most]
             self._half ^= 1
-            size = values[where].nbytes
-            parts = [outbox[self._half, :size].view(values.dtype) for outbox in self._outboxes]
-            parts[self._mesh.rank][:] = values[where]
+            parts = [np.ndarray(own.shape, own.dtype, each[self._half]) for each in self._outboxes]
+            parts[self._mesh.rank][:] = own
             self._mesh.barrier(values.nbytes)
-            yield where, parts
+            yield slice(start, start + most), parts
 
 
 def _add(parts: list[Array], out: Array) -> None:
@@ -95,11 +109,16 @@ class ProcessGroup:
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._group._allgather_base(out.view(-1), x.view(-1)).wait()
 
+    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
+        self._group._reduce_scatter_base(out.view(-1), x.view(-1)).wait()
+
     def abort(self) -> None:
         self._group.abort()
 
 
 def _nccl(store: Any, rank: int, size: int) -> Any:
+    # PyTorch's watchdog would end this process when a peer dies, and with it the recovery.
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
     return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
 
 

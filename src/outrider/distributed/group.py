@@ -110,6 +110,16 @@ class Group:
             self._collectives.all_gather(x.contiguous(), out)
         return out
 
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum of what every rank has for this one, in its tensor of [ranks, ...]."""
+        if self.size == 1 or not x.numel() or self._root._rehearsing:
+            return x[self.rank].clone()
+        out = x.new_empty(x.shape[1:])
+        with self._connected():
+            assert self._collectives
+            self._collectives.reduce_scatter(x.contiguous(), out)
+        return out
+
     def confirm(self) -> None:
         """Waits for an accelerator, where an aborted collective raises nothing and leaves junk."""
         if self.size > 1 and self.device.type != "cpu":

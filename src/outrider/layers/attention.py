@@ -3,17 +3,22 @@
 from itertools import accumulate
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from outrider.backends.base import Backend, Norm
 from outrider.backends.sparse import Part
+from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import PagedCache
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
+from outrider.layers.share import WHOLE, Heads, Share, scaled
 
 
 class Attention:
+    _share = WHOLE
+
     def __init__(
         self,
         scope: Scope,
@@ -44,11 +49,26 @@ class Attention:
         self.rope = rope
         self.scale = head_size**-0.5
         self.window = window
+        self.heads = Heads(heads, kv_heads)
+        scope.divisible.append(self)
+
+    def divide(self, share: Share) -> None:
+        """With fewer key heads than ranks, several ranks have a copy of each."""
+        heads, kv_heads = share.of_heads(self.heads)
+        queries, keys = (scaled(each, self.cache.head_size) for each in (heads, kv_heads))
+        self._share, self._normed_columns = share, (queries, keys)
+        share.keep_rows(self.qkv, queries, keys, keys)
+        share.keep_columns(self.output, queries)
+        self.cache.heads = len(kv_heads)
 
     def store(self, ops: Any, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Caches the keys and values. Returns the queries."""
-        qkv, norms = ops.linear(x, self.qkv.matrix, norm), [each.norm for each in self.norms]
-        if self.norms_span_heads:
+        qkv = ops.linear(self._share.all_rows(ops, x), self.qkv.matrix, norm)
+        norms = [each.norm for each in self.norms]
+        if self.norms_span_heads and self._share.size > 1:
+            ops.host(self._normalize_across_ranks, qkv)
+            norms = []
+        elif self.norms_span_heads:
             keys, values = accumulate(len(each.weight) for each in norms)
             columns = (slice(keys), slice(keys, values), slice(values, None))
             qkv, norms = (
@@ -61,4 +81,13 @@ class Attention:
         self, ops: Backend, queries: Tensor, residual: Tensor, batch: Batch, carried: Bundle
     ) -> Tensor:
         mixed = ops.attend(queries, self.cache.storage, batch, self.scale, self.window)
-        return ops.linear(mixed, self.output.matrix, residual=residual)
+        return self._share.project(ops, mixed, self.output, residual)
+
+    @torch_on_one_thread()
+    def _normalize_across_ranks(self, qkv: Tensor) -> None:
+        """The ranks have equal parts, so the mean of their means is that of all heads."""
+        parts = qkv.tensor_split([*accumulate(map(len, self._normed_columns))], dim=1)[:2]
+        means = torch.stack([part.square().mean(1, keepdim=True) for part in parts])
+        self._share.average(means)
+        for part, mean, norm, own in zip(parts, means, self.norms, self._normed_columns):
+            part.mul_((mean + norm.epsilon).rsqrt()).mul_(norm.values[own.start : own.stop])

@@ -4,7 +4,7 @@ One row is both key and value for all heads. At ratio 128 a query sees every ent
 indexer picks some.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from outrider.cache.declarations import PagedRows, Ring
 from outrider.layers.latent_attention import SELECTED, IndexShape
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
+from outrider.layers.share import WHOLE, Heads, Share, scaled
 from outrider.layers.weights import Blocks
 
 INDEXED_RATIO = 4
@@ -51,9 +52,9 @@ class Compressor:
         self._states = scope.cache(Ring(2 * half, overlap * ratio, torch.float32))
         self.entries = scope.cache(PagedRows(size, ratio))
 
-    def __call__(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
+    def __call__(self, ops: SparseBackend, x: Tensor, batch: Batch, share: Share) -> None:
         states, rotation = self._states.storage, _on_last_dimensions(self._rope, self.entries.width)
-        ops.store_rows(ops.linear(x, self._project.matrix), states, batch)
+        ops.store_rows(share.all_rows(ops, ops.linear(x, self._project.matrix)), states, batch)
         recipe = (self._position_bias.values, self._norm.norm, rotation)
         ops.compress(states, *recipe, self.entries.storage, batch)
         ops.keep_rows(states, batch)
@@ -66,18 +67,20 @@ class EntryIndexer:
         self._weights = scope.linear(outer.width, "exact", weights_proj=shape.heads)
         self._compress = Compressor(scope / "compressor", rope, outer, shape.size, INDEXED_RATIO)
 
-    def __call__(self, ops: SparseBackend, x: Tensor, query_source: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, ops: SparseBackend, x: Tensor, query_source: Tensor, batch: Batch, share: Share) -> Tensor:
         shape, keys = self._shape, self._compress.entries.storage
-        self._compress(ops, x, batch)
+        self._compress(ops, x, batch, share)
         rotation = _on_last_dimensions(self._rope, shape.size)
         queries = Part(ops.linear(query_source, self._queries.matrix), rotation=rotation)
-        weights = ops.linear(x, self._weights.matrix)
+        weights = share.all_rows(ops, ops.linear(x, self._weights.matrix))
         return ops.select_top(
             ops.join_heads(batch, shape.heads, queries), weights, keys, shape.count, batch
         )
 
 
 class CompressedAttention:
+    _share = WHOLE
+
     def __init__(
         self, scope: Scope, rope: Rope, shape: CompressedShape, ratio: int, index: IndexShape
     ) -> None:
@@ -106,6 +109,21 @@ class CompressedAttention:
                 scope.spare_prefixes.append((scope / "indexer").prefix)
             else:
                 self._select = EntryIndexer(scope / "indexer", rope, index, shape)
+        self.heads, self._own_heads = Heads(shape.heads, shape.groups), slice(None)
+        scope.divisible.append(self)
+
+    def divide(self, share: Share) -> None:
+        """By the groups of the output projection. The caches and the indexer stay whole."""
+        shape, (heads, groups) = self._shape, share.of_heads(self.heads)
+        self._share, self._own_heads = share, slice(heads.start, heads.stop)
+        self._shape = replace(shape, heads=len(heads), groups=len(groups))
+        share.keep_rows(self._queries, scaled(heads, shape.size))
+        share.keep_rows(self._output_down.whole, scaled(groups, shape.output_rank))
+        share.keep_columns(self._output, scaled(groups, shape.output_rank))
+        if share.size > shape.groups:
+            first = heads.start % (shape.heads // shape.groups)
+            within_group = range(first, first + len(heads))
+            share.keep_columns(self._output_down.whole, scaled(within_group, shape.size))
 
     def _by_group(self, weight: Tensor | Quantized) -> list[list[Tensor | Quantized]]:
         rank = self._shape.output_rank
@@ -117,13 +135,14 @@ class CompressedAttention:
         ops.keep_rows(self._window.storage, batch)
 
     def __call__(self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Bundle) -> Tensor:
-        shape, window = self._shape, self._window.storage
+        shape, window, share = self._shape, self._window.storage, self._share
         self._store(ops, x, batch)
         if self._compress:
-            self._compress(ops, x, batch)
+            self._compress(ops, x, batch, share)
         source = ops.join((ops.linear(x, self._query_down.matrix), self._query_norm.norm))
+        source = share.all_rows(ops, source)
         if self._select:
-            carried[SELECTED] = self._select(ops, x, source, batch)
+            carried[SELECTED] = self._select(ops, x, source, batch, share)
         queries = Part(ops.linear(source, self._queries.matrix), norm=self._head_norm.norm)
         mixed = ops.attend_rows(
             ops.join_heads(batch, shape.heads, self._rotated(queries)),
@@ -134,17 +153,17 @@ class CompressedAttention:
             window=shape.window,
             entries=self._compress.entries.storage if self._compress else None,
             selected=carried[SELECTED] if self._ratio == INDEXED_RATIO else None,
-            sinks=self._sinks.values,
+            sinks=self._sinks.values[self._own_heads],
         )
         ops.keep_rows(window, batch)
         # The values were rotated with the keys. Turning back leaves only their distances.
         relative = ops.join_heads(batch, shape.heads, self._rotated(Part(mixed), inverse=True))
-        return ops.linear(
-            ops.routed_linear(relative, self._output_down.stacks[0]), self._output.matrix
-        )
+        narrow = ops.routed_linear(relative, self._output_down.stacks[0])
+        return share.project(ops, narrow, self._output, residual=None)
 
     def _store(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
-        row = Part(ops.linear(x, self._row.matrix), norm=self._row_norm.norm)
+        projected = self._share.all_rows(ops, ops.linear(x, self._row.matrix))
+        row = Part(projected, norm=self._row_norm.norm)
         ops.store_rows(ops.join_heads(batch, 1, self._rotated(row)), self._window.storage, batch)
 
     def _rotated(self, part: Part, inverse: bool = False) -> Part:

@@ -8,6 +8,7 @@ from torch import Tensor
 from outrider.backends.sparse import Routing, SparseBackend
 from outrider.batch import Batch
 from outrider.layers.scope import Scope
+from outrider.layers.share import WHOLE, Share
 from outrider.layers.weights import Experts, RMSNorm, Role, Table
 
 # The gate, up and down matrices, as checkpoints name them.
@@ -25,6 +26,8 @@ class ExpertShape:
 
 
 class MixtureOfExperts:
+    heads, _share = None, WHOLE
+
     def __init__(
         self,
         scope: Scope,
@@ -43,6 +46,14 @@ class MixtureOfExperts:
         if shape.shared:
             inner = shape.shared * shape.inner
             self._shared = self._declare([scope / "shared_experts"], inner, "projection", 1)
+        scope.divisible.append(self)
+
+    def divide(self, share: Share) -> None:
+        """Each rank has a part of every expert, so their loads are level however tokens route."""
+        self._share = share
+        for rising, falling in filter(None, (self._routed, self._shared)):
+            for pair in zip(rising.members, falling.members):
+                share.keep_inner(*pair)
 
     def _declare(
         self, scopes: list[Scope], inner: int, role: Role, share: float
@@ -60,12 +71,17 @@ class MixtureOfExperts:
         self, ops: SparseBackend, x: Tensor, batch: Batch, residual: Tensor | None = None
     ) -> Tensor:
         bias, table = (each.values if each else None for each in (self._bias, self._table))
-        logits = ops.linear(x, self._router.matrix)
+        logits = self._share.all_rows(ops, ops.linear(x, self._router.matrix))
         choices, weights = ops.route(logits, self._routing, batch, bias, table)
-        if self._shared:
-            residual = ops.combine(self._run(ops, x, self._shared, None), 1, residual=residual)
-        outputs = self._run(ops, x, self._routed, choices)
-        return ops.combine(outputs, self._routing.chosen, weights, residual)
+        x = self._share.all_rows(ops, x)
+
+        def term(onto: Tensor | None) -> Tensor:
+            if self._shared:
+                onto = ops.combine(self._run(ops, x, self._shared, None), 1, residual=onto)
+            outputs = self._run(ops, x, self._routed, choices)
+            return ops.combine(outputs, self._routing.chosen, weights, onto)
+
+        return self._share.total(ops, term, residual)
 
     def _run(
         self,

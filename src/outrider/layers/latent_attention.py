@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA), with the indexer that makes it sparse in DeepSeek-V3.2."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import PagedRows
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
+from outrider.layers.share import WHOLE, Heads, Share, scaled
 from outrider.layers.weights import Blocks, dense
 
 SELECTED = "selected entries"
@@ -46,6 +47,10 @@ class Inputs(NamedTuple):
 
 
 class TokenIndexer:
+    """Every tensor rank has all of it, and so selects the same tokens."""
+
+    share = WHOLE
+
     def __init__(
         self, scope: Scope, rope: Rope, shape: IndexShape, outer: LatentShape, interleaved: bool
     ) -> None:
@@ -58,15 +63,14 @@ class TokenIndexer:
         self._keys = scope.cache(PagedRows(shape.size))
 
     def store(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
-        key = Part(
-            ops.linear(x, self._key.matrix), norm=self._key_norm.norm, bias=self._key_bias.values
-        )
+        projected = self.share.all_rows(ops, ops.linear(x, self._key.matrix))
+        key = Part(projected, norm=self._key_norm.norm, bias=self._key_bias.values)
         ops.store_rows(ops.join_heads(batch, 1, self._rotated(key)), self._keys.storage, batch)
 
     def select(self, ops: SparseBackend, inputs: Inputs, batch: Batch) -> Tensor:
         queries = Part(ops.linear(inputs.query_source, self._queries.matrix))
         rotated = ops.join_heads(batch, self._shape.heads, self._rotated(queries))
-        weights = ops.linear(inputs.x, self._weights.matrix)
+        weights = self.share.all_rows(ops, ops.linear(inputs.x, self._weights.matrix))
         return ops.select_top(rotated, weights, self._keys.storage, self._shape.count, batch)
 
     def _rotated(self, part: Part) -> Part:
@@ -77,6 +81,8 @@ class LatentAttention:
     """The cache holds one latent and one rotary key for each token. The matrices that would expand
     them are always absorbed into the query and the output, so a prompt and a decode step do the
     same arithmetic."""
+
+    _share = WHOLE
 
     def __init__(
         self,
@@ -116,6 +122,18 @@ class LatentAttention:
                 self._indexer = TokenIndexer(
                     scope / "indexer", rope, index, shape, index_interleaved
                 )
+        self.heads = Heads(shape.heads)
+        scope.divisible.append(self)
+
+    def divide(self, share: Share) -> None:
+        """All heads read the same cache, so every rank has the whole of it."""
+        shape, (heads, _) = self._shape, share.of_heads(self.heads)
+        self._share, self._shape = share, replace(shape, heads=len(heads))
+        share.keep_rows(self._queries, scaled(heads, shape.plain + shape.rotary))
+        share.keep_rows(self._expansion.whole, scaled(heads, shape.plain + shape.value))
+        share.keep_columns(self._output, scaled(heads, shape.value))
+        if self._indexer:
+            self._indexer.share = share
 
     def _by_head(self, weight: Tensor | Quantized) -> list[list[Tensor]]:
         heads = dense(weight).unflatten(0, (self._shape.heads, -1))
@@ -125,7 +143,7 @@ class LatentAttention:
     def store(self, ops: SparseBackend, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Writes the caches. Returns what `mix` needs."""
         x = ops.join((x, norm)) if norm else x
-        row, latent = ops.linear(x, self._row.matrix), self._shape.latent
+        row, latent = self._share.all_rows(ops, ops.linear(x, self._row.matrix)), self._shape.latent
         parts = (
             Part(row, slice(latent), self._latent_norm.norm),
             Part(row, slice(latent, None), rotation=self._rotation()),
@@ -142,6 +160,7 @@ class LatentAttention:
         if self._query_down:
             down, norm = self._query_down
             source = ops.join((ops.linear(x, down.matrix), norm.norm))
+        source = self._share.all_rows(ops, source)
         if self._indexer:
             carried[SELECTED] = self._indexer.select(ops, Inputs(x, source), batch)
         mixed = ops.attend_rows(
@@ -153,7 +172,7 @@ class LatentAttention:
             selected=carried[SELECTED] if self._is_sparse else None,
         )
         values = ops.routed_linear(mixed, self._expansion.stacks[1])
-        return ops.linear(values, self._output.matrix, residual=residual)
+        return self._share.project(ops, values, self._output, residual)
 
     def _absorbed_queries(self, ops: SparseBackend, source: Tensor, batch: Batch) -> Tensor:
         heads, plain, gains = self._shape.heads, self._shape.plain, self._rope.position_gains

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from outrider.cache.declarations import AnyCache
+from outrider.layers.share import Divisible
 from outrider.layers.weights import Linear, RMSNorm, Role, Table, Weight
 
 AnyWeight = TypeVar("AnyWeight", bound=Weight)
@@ -19,6 +20,7 @@ class Scope:
     # its own.
     carried: dict[str, int] = field(default_factory=dict)
     spare_prefixes: list[str] = field(default_factory=list)  # of tensors that may go unused
+    divisible: list[Divisible] = field(default_factory=list)  # among tensor ranks
 
     def __truediv__(self, name: str) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -12,6 +13,7 @@ from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import AnyCache, PagedRows
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
+from outrider.layers.share import WHOLE, Heads, Share
 from outrider.layers.weights import Linear, Weight
 from outrider.validation import Positive
 
@@ -64,12 +66,14 @@ class Decoder:
         self.taps: list[int] = []
         self.lends_embedding = False
         self.lends_output = False
+        self._lent: list[Linear] = []
 
         self._scopes = [Scope(f"{self.prefix}layers.{index}.") for index in self.all_layers]
         self._layers = [make_layer(scope, index) for index, scope in enumerate(self._scopes)]
         self.embedding = Linear({self.embedding_name: self.vocab_size}, self.width, role="delicate")
         untied = Linear({self.head_name: self.vocab_size}, self.width, role="delicate")
         self.head = self.embedding if config.tie_word_embeddings else untied
+        self._share, self._own_embedding, self._own_head = WHOLE, self.embedding, self.head
         self._ending = Scope(self.prefix)
         self.norm = self._ending.norm("norm", self.width, config.rms_norm_eps)
 
@@ -88,15 +92,35 @@ class Decoder:
     def spare_prefixes(self) -> list[str]:
         return [prefix for scope in self._scopes for prefix in scope.spare_prefixes]
 
+    @property
+    def heads(self) -> set[Heads]:
+        return {part.heads for scope in self._scopes for part in scope.divisible if part.heads}
+
+    def divide(self, share: Share, vocabulary: range) -> None:
+        """Keeps one tensor rank's part. `embedding` and `head` go on declaring whole matrices."""
+        for scope in self._scopes:
+            for part in scope.divisible:
+                part.divide(share)
+        own = {whole: replace(whole) for whole in (self.embedding, self.head)}
+        for each in own.values():
+            share.keep_rows(each, vocabulary)
+        self._share, self._own_embedding, self._own_head = share, own[self.embedding], own[self.head]
+        self.lends_embedding = False  # only the rank whose drafter asks for it does
+
+    def lend(self, whole: Linear) -> Linear:
+        """The last stage will load `embedding` or `head`, even if it runs only a part of it."""
+        self._lent.append(whole)
+        return whole
+
     def is_last(self, layers: range) -> bool:
         return layers.stop == self.all_layers.stop
 
     def weights(self, layers: range) -> list[Weight]:
         """The largest come first, so that their temporaries come and go while memory is empty."""
         embeds = layers.start == 0 or (self.lends_embedding and self.is_last(layers))
-        ends: list[Weight] = [self.embedding] if embeds else []
+        ends: list[Weight] = [self._own_embedding] if embeds else []
         if self.is_last(layers):
-            ends += [self.head, *self._ending.weights]
+            ends += [*self._lent, self._own_head, *self._ending.weights]
         return [*dict.fromkeys(ends), *(w for index in layers for w in self.layer_weights(index))]
 
     def layer_weights(self, index: int) -> list[Weight]:
@@ -127,19 +151,18 @@ class Decoder:
         around_layer: AroundLayer = nullcontext,
     ) -> Bundle:
         """The bundle for the next stage; from the last one, the logits and what a drafter needs."""
-        bundle = dict(batch.received)
+        bundle, share = dict(batch.received), self._share
         if layers.start:
-            x = bundle.pop("hidden")
+            x = share.own_rows(ops, bundle.pop("hidden"))
         else:
-            x = self.spread(
-                ops,
-                ops.embed(batch.tokens, self.embedding.matrix) if embedded is None else embedded,
-            )
+            x = self.embed(ops, batch) if embedded is None else embedded
+            x = self.spread(ops, share.own_rows(ops, x))
         for index in layers:
             if index in self.taps:
-                bundle[tap_name(index)] = self.tap(ops, x)
+                bundle[tap_name(index)] = share.all_rows(ops, self.tap(ops, x))
             with around_layer(index):
                 x = self._layers[index](ops, x, batch, bundle)
+        x = share.all_rows(ops, x)
         if not self.is_last(layers):
             bundle["hidden"] = x
             return {name: bundle[name] for name in self.bundle_widths(layers.stop)}
@@ -151,7 +174,10 @@ class Decoder:
             else {tap_name(b): bundle[tap_name(b)] for b in self.taps}
         )
         outputs = self.collapse(ops, ops.take_rows(x, batch.output_rows))
-        return lent | {"logits": ops.linear(outputs, self.head.matrix, self.norm.norm)}
+        return lent | {"logits": ops.linear(outputs, self._own_head.matrix, self.norm.norm)}
+
+    def embed(self, ops: Any, batch: Batch) -> Tensor:
+        return self._share.embed(ops, batch.tokens, self._own_embedding.matrix)
 
     # Between one hidden state and the residual's streams. With one stream there is nothing to do.
 

@@ -63,11 +63,14 @@ class Eagle3Head(Head):
         ]
         self._norm = scope.norm("norm", width, epsilon)
 
-        self.embedding, self.output = target.embedding, target.head
         if config.has_embedding:
             self.embedding = scope.linear(width, "delicate", embed_tokens=layer.vocab_size)
+        else:
+            self.embedding = target.lend(target.embedding)
         if config.has_head:
             self.output = scope.linear(width, "delicate", lm_head=config.draft_vocab_size)
+        else:
+            self.output = target.lend(target.head)
 
     def absorb(self, ops: Backend, batch: Batch) -> Bundle:
         state = self._fuse(ops, [batch.received[tap_name(tap)] for tap in self.config.taps])

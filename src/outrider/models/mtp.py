@@ -26,7 +26,8 @@ class V3Mtp(Head):
         width, epsilon, index = config.hidden_size, config.rms_norm_eps, config.num_hidden_layers
         self.scope = scope = Scope(f"model.layers.{index}.")
         self.rope, self.input_widths = config.rope(), {OUTPUT: width, "state": width}
-        self.embedding, self.output, self._target_norm = target.embedding, target.head, target.norm
+        self.embedding, self.output = map(target.lend, (target.embedding, target.head))
+        self._target_norm = target.norm
         self._token_norm = scope.norm("enorm", width, epsilon)
         self._state_norm = scope.norm("hnorm", width, epsilon)
         self._merge = scope.linear(2 * width, "delicate", eh_proj=width)
@@ -59,7 +60,8 @@ class V4Mtp(Head):
         self.scope = scope = Scope("mtp.0.")
         self.rope = config.rope("main")
         self.input_widths = dict.fromkeys((OUTPUT, "state"), self._streams * width)
-        self.embedding, self.output, self._width = target.embedding, target.head, width
+        self.embedding, self.output = map(target.lend, (target.embedding, target.head))
+        self._width = width
         self._token_norm = scope.norm("enorm", width, epsilon)
         self._state_norm = scope.norm("hnorm", width, epsilon)
         self._from_token = scope.linear(width, e_proj=width)
