@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Backend
+from outrider.backends.base import Backend, Forward
+from outrider.backends.threads import torch_on_one_thread as torch_on_one_thread
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
 from outrider.cache.declarations import AnyCache, Ring, Storage
 from outrider.checkpoint.tensors import Index, TensorReader
@@ -18,7 +19,10 @@ from outrider.layers.weights import Precision, Weight
 from outrider.models.decoder import AroundLayer
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
-from outrider.parallel.plan import shard_name
+from outrider.parallel import tensor
+from outrider.parallel.plan import Peers, shard_name
+from outrider.parallel.prefill_context import SplitStep, deal
+from outrider.parallel.tensor import TensorShare
 from outrider.progress import Advance
 from outrider.spans import Span
 
@@ -54,8 +58,12 @@ class BaseRunner:
         self.storage = cache_storage(options, auto, ops.cache_alignment)
 
     @property
+    def weights(self) -> list[Weight]:
+        return self._weights
+
+    @property
     def weight_bytes(self) -> int:
-        return self._precision.bytes_of(self._weights)
+        return self._precision.bytes_of(self.weights)
 
     @property
     def cache_bytes_per_token(self) -> float:
@@ -68,7 +76,7 @@ class BaseRunner:
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
         with torch_on_one_thread():
-            for weight in self._weights:
+            for weight in self.weights:
                 weight.load(reader, self.ops, self._precision)
                 advance(weight.num_bytes(self._precision))
 
@@ -80,9 +88,12 @@ class BaseRunner:
                 rope.tabulate(capacity.context, self.ops.device)
         self.batches = BatchBuilder(capacity, inputs, self.ops.device)
 
+    def _capture(self, function: Callable[[Backend, Batch], Bundle]) -> Forward:
+        eager = functools.partial(function, self.ops)
+        return eager if self._eager else self.ops.capture(eager, self.batches.full)
+
     def _compile(self, function: Callable[[Backend, Batch], Bundle]) -> Pass:
-        batches, eager = self.batches, functools.partial(function, self.ops)
-        forward = eager if self._eager else self.ops.capture(eager, batches.full)
+        batches, forward = self.batches, self._capture(function)
         return lambda spans, received: forward(batches.build(spans, received))
 
     @contextmanager
@@ -102,7 +113,7 @@ class BaseRunner:
 
 
 class Runner(BaseRunner):
-    """A range of a model's layers, or all of them."""
+    """A range of a model's layers, or all of them. With a group, one rank's part of that."""
 
     def __init__(
         self,
@@ -112,11 +123,25 @@ class Runner(BaseRunner):
         options: EngineOptions,
         group: Group | None = None,
     ) -> None:
-        self.model = source.declare()
-        self.shard = shard_name(group.rank, options) if group else ""
-        self.layers = layers or self.model.all_layers
-        weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
+        self.model = model = source.declare()
+        self.layers = layers or model.all_layers
+        self._group = group or Group(0, 1, ops.device)
+        self.shard = shard_name(self._group.rank, options) if group else ""
+        self._peers = Peers.of(self._group, options)
+        self._share = None
+        if self._peers.tensor.size > 1:
+            self._share = TensorShare(self._peers.tensor, model.vocab_size)
+            model.divide(self._share, self._share.vocabulary)
+        weights, caches = model.weights(self.layers), model.caches(self.layers)
         super().__init__(weights, caches, (source.index, source.precision), ops, options)
+        self._layer_ops = ops
+        # A CUDA graph would leave out the collectives.
+        self._eager |= ops.device.type != "cpu" and self._peers.meet_in_every_layer
+
+    @property
+    def weights(self) -> list[Weight]:
+        """By now, a drafter may have borrowed more."""
+        return self.model.weights(self.layers)
 
     def rehearse(self, options: EngineOptions) -> None:
         """Runs the largest step on a cache of one block, so that its memory can be measured."""
@@ -127,30 +152,58 @@ class Runner(BaseRunner):
         for rows in self.batches.full.received.values():
             rows.zero_()  # some may be indices
         span = Span(0, 0, [0] * tokens, outputs, 0, [0] * -(-tokens // size))
-        self.model.forward(self.ops, self.layers, self.batches.build([span], {}))
+        with self._group.rehearsal():
+            self._complete(self._forward(self.batches.build([span], {})))
 
     def allocate(self, capacity: Capacity) -> None:
-        model, layers = self.model, self.layers
-        self._allocate(capacity, model.ropes, model.bundle_widths(layers.start))
-        self._forward = self._compile(lambda ops, batch: model.forward(ops, layers, batch))
+        self._allocate(capacity, self.model.ropes, self.model.bundle_widths(self.layers.start))
+        with self._group.rehearsal():
+            self._captured = self._capture(lambda _, batch: self._forward(batch))
 
     def run(
         self, spans: list[Span], received: Bundle, around_layer: AroundLayer | None = None
     ) -> Bundle:
+        """All ranks run the same spans on the same bundle. Only rank 0's result is complete."""
         with self._snapshots(spans):
-            embeds = any(span.embeddings for span in spans)
-            if not (embeds or around_layer):
-                return self._forward(spans, received)
-            # Uncaptured, which a prompt hardly notices.
-            batch = self.batches.build(spans, received)
-            embedded = self._embed(spans, batch) if embeds else None
-            return self.model.forward(
-                self.ops, self.layers, batch, embedded, around_layer or nullcontext
-            )
+            bundle = self._run(spans, self.batches.build(spans, received), around_layer)
+        self._group.confirm()
+        return bundle
+
+    def _run(self, spans: list[Span], batch: Batch, around_layer: AroundLayer | None) -> Bundle:
+        """All but plain steps go uncaptured, which a prompt hardly notices."""
+        embedded = self._embed(spans, batch) if any(span.embeddings for span in spans) else None
+        if turns := deal(spans, self._peers.prefill.size):
+            step = SplitStep(self._layer_ops, self._peers.prefill, turns, batch, self.caches)
+            embedded = None if embedded is None else step.own(embedded)
+            bundle = self._uncaptured(step, step.batch, embedded, around_layer)
+            return step.assemble(bundle) if self._peers.leads_to_rank_0 else bundle
+        if embedded is not None or around_layer or self._splits_by_token(batch):
+            return self._uncaptured(self._layer_ops, batch, embedded, around_layer)
+        return self._complete(self._captured(batch))
+
+    def _forward(self, batch: Batch) -> Bundle:
+        return self.model.forward(self._layer_ops, self.layers, batch)
+
+    def _uncaptured(
+        self, ops: Any, batch: Batch, embedded: Tensor | None, around_layer: AroundLayer | None
+    ) -> Bundle:
+        with ExitStack() as stack:
+            if self._share and self._splits_by_token(batch):
+                stack.enter_context(self._share.by_token(len(batch.tokens)))
+            around = around_layer or nullcontext
+            return self._complete(self.model.forward(ops, self.layers, batch, embedded, around))
+
+    def _splits_by_token(self, batch: Batch) -> bool:
+        return bool(self._share) and len(batch.tokens) >= tensor.TOKENS_WORTH_SPLITTING
+
+    def _complete(self, bundle: Bundle) -> Bundle:
+        if self._share and "logits" in bundle:
+            return bundle | {"logits": self._share.join_logits(bundle["logits"])}
+        return bundle
 
     def _embed(self, spans: list[Span], batch: Batch) -> Tensor:
         """Takes the embeddings out of the spans, as no later stage needs them."""
-        row, embedded = 0, self.ops.embed(batch.tokens, self.model.embedding.matrix)
+        row, embedded = 0, self.model.embed(self.ops, batch)
         for span in spans:
             if span.embeddings:
                 given = torch.frombuffer(span.embeddings, dtype=torch.float32).view(
@@ -159,14 +212,3 @@ class Runner(BaseRunner):
                 embedded[row : row + len(given)], span.embeddings = given, None
             row += len(span.tokens)
         return embedded
-
-
-@contextmanager
-def torch_on_one_thread() -> Iterator[None]:
-    """PyTorch's threads spin between ops, on the cores that the backend's own threads need."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

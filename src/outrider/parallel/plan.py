@@ -2,12 +2,17 @@
 
 from typing import NamedTuple, Protocol
 
+from outrider.distributed.group import Group
+from outrider.layers.share import Heads
 from outrider.options import EngineOptions
 
 
 class Splittable(Protocol):
     @property
     def natural_block_size(self) -> int: ...
+
+    @property
+    def heads(self) -> set[Heads]: ...
 
 
 class Place(NamedTuple):
@@ -21,6 +26,34 @@ class Place(NamedTuple):
     def of(cls, rank: int, options: EngineOptions) -> "Place":
         context, tensor = divmod(rank, options.tensor_parallel_size)
         return cls(*divmod(context, options.decode_context_parallel_size), tensor)
+
+
+class Peers(NamedTuple):
+    """The ranks whose places differ from a rank's in one kind of split alone."""
+
+    prefill: Group
+    decode: Group
+    tensor: Group
+
+    @classmethod
+    def of(cls, group: Group, options: EngineOptions) -> "Peers":
+        places = [Place.of(rank, options) for rank in range(group.size)]
+
+        def along(kind: str) -> Group:
+            levelled = [place._replace(**{kind: 0}) for place in places]
+            own = levelled[group.rank]
+            return group.subgroup(rank for rank, each in enumerate(levelled) if each == own)
+
+        return cls(*map(along, cls._fields))
+
+    @property
+    def meet_in_every_layer(self) -> bool:
+        return self.tensor.size > 1 or self.decode.size > 1
+
+    @property
+    def leads_to_rank_0(self) -> bool:
+        """Whether the stage's rank 0 is among the `prefill` peers."""
+        return self.tensor.rank == self.decode.rank == 0
 
 
 def shard_name(rank: int, options: EngineOptions) -> str:
@@ -40,5 +73,17 @@ def shard_names(options: EngineOptions) -> list[str]:
 
 def settle(model: Splittable, options: EngineOptions) -> EngineOptions:
     """Refuses sizes that do not divide the model, and fills in the block size."""
+    _check_heads(model.heads, options.tensor_parallel_size)
     natural = model.natural_block_size * options.decode_context_parallel_size
     return options.replace(block_size=options.block_size or natural)
+
+
+def _check_heads(layers: set[Heads], size: int) -> None:
+    if misfit := next((heads for heads in layers if not heads.divide_among(size)), None):
+        sizes = range(1, misfit.total + 1)
+        fitting = [str(each) for each in sizes if all(x.divide_among(each) for x in layers)]
+        grouped = f" in {misfit.groups} groups" if 1 < misfit.groups < misfit.total else ""
+        raise ValueError(
+            f"tensor_parallel_size {size} does not divide the model's {misfit.total} attention "
+            f"heads{grouped}; use one of {', '.join(fitting)}"
+        )

@@ -12,6 +12,8 @@ from outrider.backends.threads import torch_on_one_thread
 from outrider.distributed.group import Group
 from outrider.layers.share import Share, Term
 
+TOKENS_WORTH_SPLITTING = 128
+
 
 class TensorShare(Share):
     def __init__(self, group: Group, vocab_size: int) -> None:
