@@ -67,7 +67,9 @@ class EntryIndexer:
         self._weights = scope.linear(outer.width, "exact", weights_proj=shape.heads)
         self._compress = Compressor(scope / "compressor", rope, outer, shape.size, INDEXED_RATIO)
 
-    def __call__(self, ops: SparseBackend, x: Tensor, query_source: Tensor, batch: Batch, share: Share) -> Tensor:
+    def __call__(
+        self, ops: SparseBackend, x: Tensor, query_source: Tensor, batch: Batch, share: Share
+    ) -> Tensor:
         shape, keys = self._shape, self._compress.entries.storage
         self._compress(ops, x, batch, share)
         rotation = _on_last_dimensions(self._rope, shape.size)

@@ -104,7 +104,11 @@ class Decoder:
         own = {whole: replace(whole) for whole in (self.embedding, self.head)}
         for each in own.values():
             share.keep_rows(each, vocabulary)
-        self._share, self._own_embedding, self._own_head = share, own[self.embedding], own[self.head]
+        self._share, self._own_embedding, self._own_head = (
+            share,
+            own[self.embedding],
+            own[self.head],
+        )
         self.lends_embedding = False  # only the rank whose drafter asks for it does
 
     def lend(self, whole: Linear) -> Linear:

@@ -1,0 +1,182 @@
+"""A stage's ranks against one rank, as Runners on threads. test_split_engines.py has whole engines."""
+
+import copy
+import functools
+import random
+from itertools import pairwise
+
+import pytest
+import tiny_models
+import torch
+from ranks import connect, groups_of, together
+from torch.testing import assert_close
+
+from outrider.backends import create_backend
+from outrider.batch import Capacity
+from outrider.checkpoint.repository import Repository
+from outrider.models.runner import Runner
+from outrider.models.source import open_model
+from outrider.options import EngineOptions
+from outrider.parallel import plan, prefill_context, tensor
+from outrider.spans import Span
+
+CONTEXT, SEATS, WIDTH = 256, 4, 64
+BIASED = {"attention_bias": True, "mlp_bias": True, "vocab_size": 509, "intermediate_size": 200}
+VARIANTS = {"llama with biases": ("llama", BIASED)}
+
+
+def sizes(tensor=1, prefill=1, decode=1):
+    return {
+        "tensor_parallel_size": tensor,
+        "prefill_context_parallel_size": prefill,
+        "decode_context_parallel_size": decode,
+    }
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    @functools.cache
+    def folder(name):
+        family, changes = VARIANTS.get(name, (name, {}))
+        return tiny_models.make(family, tmp_path_factory.mktemp(family), **changes)
+
+    return folder
+
+
+def script(block_size, embeds):
+    """Chunks of many lengths, beside decodes, a verification that misses, and a prefix hit."""
+    draw, per_seat = random.Random(0), -(-CONTEXT // block_size)
+    tables = [list(range(seat * per_seat, (seat + 1) * per_seat))[::-1] for seat in range(SEATS)]
+    hit = 128 // block_size * block_size
+    tables[3][: hit // block_size] = tables[0][: hit // block_size]
+
+    def span(seat, start, end, outputs=1, **rest):
+        tokens = [draw.randrange(500) for _ in range(start, end)]
+        return Span(seat, start, tokens, outputs, 0, tables[seat], **rest)
+
+    given = torch.randn(20, WIDTH, generator=torch.Generator().manual_seed(0))
+    embeddings = bytearray(given.numpy()) if embeds else None
+    return [
+        [span(1, 0, 1)],
+        [span(1, 1, 2), span(0, 0, 37, 0), span(2, 0, 25, 24, embeddings=embeddings)],
+        [span(1, 2, 6, 4), span(2, 25, 26), span(0, 37, max(hit, 38), 0, snapshot=SEATS)],
+        [span(1, 4, 5), span(2, 26, 27)],
+        [span(0, max(hit, 38), 161, 9), span(3, hit, 173, restore=SEATS if hit else None)],
+        [span(0, 161, 162), span(3, 173, 177, 4), span(1, 5, 6)],
+    ]
+
+
+class Ranks:
+    """The runners of one stage."""
+
+    def __init__(self, source, layers, options):
+        self.groups = groups_of(options.ranks_per_stage)
+        blocks = SEATS * -(-CONTEXT // options.block_size)
+        capacity = Capacity(400, SEATS, 32, blocks, options.block_size, CONTEXT, snapshots=1)
+        self.runners = []
+        for group in self.groups:
+            ops = create_backend(options.backend, "cpu", 1)
+            self.runners.append(runner := Runner(source, layers, ops, options, group))
+            runner.load(lambda size: None)
+            runner.allocate(capacity)
+        connect(self.groups)
+
+    def run(self, spans, received, around_layer=None):
+        def run(group, runner):
+            return runner.run(copy.deepcopy(spans), received, around_layer)
+
+        first, *_ = together(run, self.groups, self.runners)
+        for span in spans:
+            span.embeddings = None
+        return {name: rows.clone() for name, rows in first.items()}
+
+
+def open_stages(folder, cuts=(0, 6), **settings):
+    options = EngineOptions(model=str(folder), **settings)
+    source = open_model(Repository(str(folder)), options)
+    source.taps = [1, 3, 6]
+    options = plan.settle(source.declare(), options)
+    return options, [Ranks(source, range(*ends), options) for ends in pairwise(cuts)]
+
+
+def results(folder, around_layer=None, **settings):
+    options, stages = open_stages(folder, **{"block_size": 32} | settings)
+    outputs = []
+    for spans in script(options.block_size, not stages[0].runners[0].model.routes_by_token):
+        bundle = {}
+        for stage in stages:
+            bundle = stage.run(spans, bundle, around_layer)
+        outputs.append(bundle)
+    return outputs
+
+
+alone = functools.cache(results)
+
+
+def check(folder, split, exact=False, cuts=(0, 6), **settings):
+    tolerance = 0 if exact else 1e-4
+    ours = results(folder, cuts=cuts, **settings, **split)
+    assert_close(ours, alone(folder, **settings), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "settings"),
+    [
+        ("llama", 2, {}),
+        ("llama", 3, {"quantization": "int8", "dtype": "bfloat16"}),
+        ("mistral", 2, {}),
+        ("minimax_m2", 2, {}),
+        ("deepseek_v3", 2, {}),
+        ("deepseek_v32", 3, {}),
+        ("glm_moe_dsa", 2, {}),
+        ("deepseek_v4", 2, {}),
+        ("deepseek_v4", 3, {"quantization": "int4", "dtype": "bfloat16"}),
+    ],
+)
+def test_prefill_context_keeps_every_bit(models, family, ranks, settings):
+    check(models(family), sizes(prefill=ranks), exact=True, cuts=(0, 3, 6), **settings)
+
+
+def test_pieces_cover_a_step_and_level_the_causal_work():
+    draw = random.Random(0)
+    for _ in range(200):
+        ranks, lengths = draw.randint(2, 5), [draw.randint(1, 90) for _ in range(4)]
+        spans = [Span(0, 0, [0] * n, draw.randint(0, n), 0, []) for n in lengths]
+        if turns := prefill_context.deal(spans, ranks):
+            pieces = [piece for turn in turns for piece in turn]
+            assert all(turns) and len(turns) == 2 * ranks
+            assert sorted(row for each in pieces for row in each.rows) == [*range(sum(lengths))]
+            assert sum(len(each.outputs) for each in pieces) == sum(s.num_outputs for s in spans)
+    turns = prefill_context.deal([Span(0, 0, [0] * 600, 1, 0, [])], 3)
+    assert len({sum(turns[rank][0].rows) + sum(turns[-1 - rank][0].rows) for rank in range(3)}) == 1
+
+
+@pytest.fixture
+def by_token(monkeypatch):
+    monkeypatch.setattr(tensor, "TOKENS_WORTH_SPLITTING", 70)
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [
+        ("llama", 2),
+        ("llama with biases", 4),  # more ranks than key heads, and uneven widths
+        ("qwen2", 2),
+        ("qwen3_moe", 2),
+        ("minimax_m2", 2),
+        ("minimax_m2", 4),
+        ("deepseek_v2", 2),
+        ("deepseek_v3", 4),
+        ("deepseek_v32", 2),
+        ("glm_moe_dsa", 2),
+        ("deepseek_v4", 2),
+        ("deepseek_v4", 4),  # more ranks than output groups
+    ],
+)
+def test_tensor_ranks_agree_with_one(models, by_token, family, ranks):
+    check(models(family), sizes(tensor=ranks), cuts=(0, 3, 6))
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v32", "deepseek_v4"])
+def test_the_splits_compose(models, by_token, family):
+    check(models(family), sizes(tensor=2, prefill=2))
