@@ -1,4 +1,4 @@
-"""A stage's ranks against one rank, as Runners on threads. test_split_engines.py has whole engines."""
+"""A stage's ranks against one rank, as Runners on threads."""
 
 import copy
 import functools

@@ -56,10 +56,12 @@ class Attention:
         """With fewer key heads than ranks, several ranks have a copy of each."""
         heads, kv_heads = share.of_heads(self.heads)
         queries, keys = (scaled(each, self.cache.head_size) for each in (heads, kv_heads))
-        self._share, self._normed_columns = share, (queries, keys)
+        self._share = share
         share.keep_rows(self.qkv, queries, keys, keys)
         share.keep_columns(self.output, queries)
         self.cache.heads = len(kv_heads)
+        if self.norms_span_heads:
+            self.norms[0].rows, self.norms[1].rows = queries, keys
 
     def store(self, ops: Any, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Caches the keys and values. Returns the queries."""
@@ -86,8 +88,8 @@ class Attention:
     @torch_on_one_thread()
     def _normalize_across_ranks(self, qkv: Tensor) -> None:
         """The ranks have equal parts, so the mean of their means is that of all heads."""
-        parts = qkv.tensor_split([*accumulate(map(len, self._normed_columns))], dim=1)[:2]
+        parts = qkv.tensor_split([*accumulate(len(each.values) for each in self.norms)], dim=1)[:2]
         means = torch.stack([part.square().mean(1, keepdim=True) for part in parts])
         self._share.average(means)
-        for part, mean, norm, own in zip(parts, means, self.norms, self._normed_columns):
-            part.mul_((mean + norm.epsilon).rsqrt()).mul_(norm.values[own.start : own.stop])
+        for part, mean, norm in zip(parts, means, self.norms):
+            part.mul_((mean + norm.epsilon).rsqrt()).mul_(norm.values)

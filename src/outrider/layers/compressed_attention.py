@@ -111,13 +111,13 @@ class CompressedAttention:
                 scope.spare_prefixes.append((scope / "indexer").prefix)
             else:
                 self._select = EntryIndexer(scope / "indexer", rope, index, shape)
-        self.heads, self._own_heads = Heads(shape.heads, shape.groups), slice(None)
+        self.heads = Heads(shape.heads, shape.groups)
         scope.divisible.append(self)
 
     def divide(self, share: Share) -> None:
         """By the groups of the output projection. The caches and the indexer stay whole."""
         shape, (heads, groups) = self._shape, share.of_heads(self.heads)
-        self._share, self._own_heads = share, slice(heads.start, heads.stop)
+        self._share, self._sinks.rows = share, heads
         self._shape = replace(shape, heads=len(heads), groups=len(groups))
         share.keep_rows(self._queries, scaled(heads, shape.size))
         share.keep_rows(self._output_down.whole, scaled(groups, shape.output_rank))
@@ -155,7 +155,7 @@ class CompressedAttention:
             window=shape.window,
             entries=self._compress.entries.storage if self._compress else None,
             selected=carried[SELECTED] if self._ratio == INDEXED_RATIO else None,
-            sinks=self._sinks.values[self._own_heads],
+            sinks=self._sinks.values,
         )
         ops.keep_rows(window, batch)
         # The values were rotated with the keys. Turning back leaves only their distances.

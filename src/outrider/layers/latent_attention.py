@@ -6,14 +6,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outrider.backends.base import Norm
-from outrider.backends.quantized import Quantized
+from outrider.backends.quantized import Quantized, dense
 from outrider.backends.sparse import Part, Rotation, SparseBackend
 from outrider.batch import Batch, Bundle
 from outrider.cache.declarations import PagedRows
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Heads, Share, scaled
-from outrider.layers.weights import Blocks, dense
+from outrider.layers.weights import Blocks
 
 SELECTED = "selected entries"
 # Of the norms inside attention, whatever the config's rms_norm_eps.

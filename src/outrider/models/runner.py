@@ -75,6 +75,7 @@ class BaseRunner:
 
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
+        reader.fetch(name for weight in self.weights for name in weight.shapes())
         with torch_on_one_thread():
             for weight in self.weights:
                 weight.load(reader, self.ops, self._precision)

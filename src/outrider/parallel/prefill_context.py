@@ -144,7 +144,7 @@ class SplitStep:
             return torch.cat(results)
 
     def _through_ring(self, ring: Rows) -> Iterator[tuple[int, Batch]]:
-        """A ring is too short to hold a step, so the turns pass through it as a prompt's chunks do."""
+        """A ring cannot hold a whole step, so the turns pass through it as chunks would."""
         for number, (turn, rows) in enumerate(zip(self._turns, self._waiting.pop(id(ring)))):
             self._ops.store_rows(rows, ring, turn)
             yield number, turn
