@@ -8,8 +8,7 @@ namespace {
 
 void make_cache(Cache* self, Array<uint8_t, 3> tiles, Format format, int head_size) {
   const Cache cache{tiles.data(), format, int(tiles.shape(1)), head_size};
-  require(bits(format) >= 16 &&
-              tiles.shape(2) == 2 * kTile * cache.padded_head_size() * bits(format) / 8,
+  require((bits(format) >= 16 || format == Format::int8) && tiles.shape(2) == cache.tile_bytes(),
           "the tiles do not match the cache");
   new (self) Cache(cache);
 }
@@ -51,24 +50,26 @@ void linear(Program& program, Ints rows, Rows x, OptionalNorm norm, const Matrix
 
 void rotate_and_store(Program& program, Ints rows, Rows qkv, OptionalNorm query_norm,
                       OptionalNorm key_norm, Rows rotations, Ints positions, Ints slots,
-                      const Cache& cache, Rows out) {
+                      const Cache& cache, ShardFields shard, Rows out) {
   const int size = cache.head_size, rotary_size = rotations.shape(1);
   require_shape(qkv, out.shape(0), out.shape(1) + 2 * cache.heads * size);
   require(rotary_size <= size, "the rotations are wider than a head");
   program.ops.emplace_back(RotateAndStore{rows.data(), qkv.data(), query_heads(out, cache),
                                           to_norm(query_norm, size), to_norm(key_norm, size),
                                           rotations.data(), rotary_size, positions.data(),
-                                          slots.data(), cache, out.data()});
+                                          slots.data(), cache, out.data(), to_shard(shard)});
 }
 
 void attend(Program& program, Ints spans, Rows queries, const Cache& cache, Ints span_starts,
             Ints seats, Ints positions, Array<int32_t, 2> block_tables, int block_size,
-            double scale, std::optional<int> window, Rows out) {
+            double scale, std::optional<int> window, ShardFields shard, Rows out,
+            std::optional<Rows> log_mass) {
   require_shape(out, queries.shape(0), queries.shape(1));
-  program.ops.emplace_back(Attend{spans.data(), queries.data(), query_heads(queries, cache), cache,
-                                  span_starts.data(), seats.data(), positions.data(),
-                                  block_tables.data(), int(block_tables.shape(1)), block_size,
-                                  float(scale), window.value_or(INT32_MAX), out.data()});
+  program.ops.emplace_back(
+      Attend{spans.data(), queries.data(), query_heads(queries, cache), cache, span_starts.data(),
+             seats.data(), positions.data(), block_tables.data(), int(block_tables.shape(1)),
+             block_size, float(scale), window.value_or(INT32_MAX), out.data(), to_shard(shard),
+             data_or_null(log_mass, out.size() / cache.head_size)});
 }
 
 void sample(Program& program, Rows logits, Array<uint8_t, 1> draws, Ints out) {

@@ -9,6 +9,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <stdexcept>
@@ -25,6 +26,7 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Ints = Array<int32_t, 1>;
 using Rows = Array<float, 2>;
 using OptionalNorm = std::optional<std::pair<Array<float, 1>, double>>;
+using ShardFields = std::tuple<int, int, int>;
 
 inline void require(bool condition, const char* otherwise) {
   if (!condition) throw std::invalid_argument(otherwise);
@@ -38,6 +40,18 @@ inline Norm to_norm(const OptionalNorm& norm, size_t width) {
   if (!norm) return {nullptr, 0};
   require(norm->first.size() == width, "a norm has the wrong width");
   return {norm->first.data(), float(norm->second)};
+}
+
+inline Shard to_shard(const ShardFields& fields) {
+  const auto [rank, size, run] = fields;
+  require(0 <= rank && rank < size && run > 0, "there is no such shard");
+  return {rank, size, run};
+}
+
+template <class Buffer>
+auto* data_or_null(const std::optional<Buffer>& buffer, size_t size) {
+  require(!buffer || buffer->size() == size, "a buffer has the wrong size");
+  return buffer ? buffer->data() : nullptr;
 }
 
 struct Program {

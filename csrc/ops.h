@@ -4,6 +4,7 @@
 // runs. A list of ops can therefore be recorded once and replayed for any batch.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -19,14 +20,29 @@ struct Norm {
   float epsilon;
 };
 
+// One rank's share of a cache: backends/shard.py.
+struct Shard {
+  int rank = 0, size = 1, run = 1;
+
+  bool holds(int index) const { return size == 1 || index / run % size == rank; }
+  int before(int index) const {
+    if (size == 1) return index;
+    return index / (run * size) * run + std::clamp(index % (run * size) - rank * run, 0, run);
+  }
+};
+
 // Keys and values as [tile of 16 slots][head][key or value][16 * padded head size]. Keys are
-// transposed, [dimension][slot], so that scoring runs its lanes along positions.
+// transposed, [dimension][slot], so that scoring runs its lanes along positions. In int8, each
+// head's tile ends in one more cache line: its bfloat16 scales, as [key or value][slot].
 struct Cache {
   void* tiles;
   Format format;
   int heads, head_size;
 
   int padded_head_size() const { return round_up(head_size, kTile); }
+  size_t tile_bytes() const {
+    return 2 * kTile * (padded_head_size() * bits(format) / 8 + (format == Format::int8 ? 2 : 0));
+  }
 };
 
 struct Embed {
@@ -75,6 +91,7 @@ struct RotateAndStore {
   const int32_t* slots;
   Cache cache;
   float* queries;
+  Shard shard = {};
 };
 
 struct Attend {
@@ -90,6 +107,8 @@ struct Attend {
   float scale;
   int window;  // positions that a query sees, itself included
   float* out;
+  Shard shard = {};
+  float* log_mass = nullptr;  // optional
 };
 
 // One row of backends/base.py's DRAW.

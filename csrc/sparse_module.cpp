@@ -1,6 +1,4 @@
 // Bindings for the ops of sparse_ops.h.
-#include <nanobind/stl/tuple.h>
-
 #include "module.h"
 
 namespace outrider {
@@ -14,12 +12,6 @@ using OptionalRotation = std::optional<std::tuple<Rows, int, bool, bool>>;
 struct Stack {
   std::vector<Matrix> matrices;
 };
-
-template <class Buffer>
-const float* data_or_null(const std::optional<Buffer>& buffer, size_t size) {
-  require(!buffer || buffer->size() == size, "a buffer has the wrong size");
-  return buffer ? buffer->data() : nullptr;
-}
 
 Layout to_layout(const LayoutBuffers& buffers) {
   const auto& [rows, spans, starts, seats, positions, tables, block_size] = buffers;
@@ -52,10 +44,13 @@ void make_stack(Stack* self, std::vector<Matrix> matrices) {
 }
 
 void make_row_cache(RowCache* self, Array<uint8_t, 2> rows, Format format, int width, int ratio,
-                    int ring, int fresh) {
-  require(rows.shape(1) == round_up(width, kTile) * bits(format) / 8,
+                    int ring, int fresh, std::optional<Array<uint8_t, 2>> scales,
+                    ShardFields shard) {
+  require(rows.shape(1) == round_up(width, kTile) * bits(format) / 8 &&
+              scales.has_value() == (format == Format::int8),
           "the rows do not match the cache");
-  new (self) RowCache{rows.data(), format, width, ratio, ring, fresh};
+  void* scale_bytes = data_or_null(scales, rows.shape(0) * ceil_div(width, kScaleGroup) * 2);
+  new (self) RowCache{rows.data(), format, width, ratio, ring, fresh, scale_bytes, to_shard(shard)};
 }
 
 void place_heads(Program& program, Ints rows, Ints positions, int heads, Rows x, int start,
@@ -135,17 +130,18 @@ void select_top(Program& program, LayoutBuffers layout, Rows queries, Rows weigh
 
 void attend_rows(Program& program, LayoutBuffers layout, Rows queries, double scale,
                  std::optional<RowCache> recent, int window, std::optional<RowCache> entries,
-                 std::optional<Rows> selected, std::optional<Vector> sinks, Rows out) {
+                 std::optional<Rows> selected, std::optional<Vector> sinks, Rows out,
+                 std::optional<Rows> log_mass) {
   require(recent || entries, "there is nothing to attend to");
   const int width = recent ? recent->width : entries->width, heads = queries.shape(1) / width;
   require_shape(queries, out.shape(0), heads * width);
   require(out.shape(1) <= queries.shape(1) && (!entries || entries->width == width),
           "the rows differ in width");
-  program.ops.emplace_back(
-      AttendRows{to_layout(layout), queries.data(), heads, width, int(out.shape(1)) / heads,
-                 float(scale), recent.value_or(RowCache{}), window, entries.value_or(RowCache{}),
-                 selected ? selected->data() : nullptr, selected ? int(selected->shape(1)) : 0,
-                 data_or_null(sinks, heads), out.data()});
+  program.ops.emplace_back(AttendRows{
+      to_layout(layout), queries.data(), heads, width, int(out.shape(1)) / heads, float(scale),
+      recent.value_or(RowCache{}), window, entries.value_or(RowCache{}),
+      selected ? selected->data() : nullptr, selected ? int(selected->shape(1)) : 0,
+      data_or_null(sinks, heads), out.data(), data_or_null(log_mass, out.shape(0) * heads)});
 }
 
 void hyper_gates(Program& program, Ints rows, Rows mix, Vector base, Vector scale, double epsilon,
@@ -173,7 +169,8 @@ void bind_sparse_ops(nb::module_& m, nb::class_<Program>& program) {
   nb::class_<Stack>(m, "Stack").def("__init__", make_stack, nb::keep_alive<1, 2>());
   nb::class_<RowCache>(m, "RowCache")
       .def("__init__", make_row_cache, exact("rows"), "format"_a, "width"_a, "ratio"_a, "ring"_a,
-           "fresh"_a, nb::keep_alive<1, 2>());
+           "fresh"_a, exact("scales").none(), "shard"_a, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 8>());
 
   def_op(program, "place_heads", place_heads);
   def_op(program, "route", route);

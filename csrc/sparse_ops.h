@@ -6,12 +6,18 @@
 
 namespace outrider {
 
+constexpr int kScaleGroup = 64;  // columns of an int8 row that share a scale
+
 // Rows of `width` elements, padded to whole tiles. A paged cache has one row for each `ratio`
 // tokens. A ring has `ring` rows for each seat, and from `fresh` on one for each token of a step.
 struct RowCache {
   void* rows;
   Format format;
   int width, ratio, ring, fresh;
+  void* scales = nullptr;  // of int8 rows: bfloat16, [row][group]
+  Shard shard = {};
+
+  int groups() const { return ceil_div(width, kScaleGroup); }
 };
 
 // Where a step's tokens are.
@@ -116,6 +122,7 @@ struct AttendRows {
   int selected_count;
   const float* sinks;  // optional
   float* out;
+  float* log_mass = nullptr;  // optional
 };
 
 struct HyperMix {

@@ -9,7 +9,7 @@ from outrider.batch import BatchBuilder, Capacity
 from outrider.cache.declarations import PagedCache, PagedRows, Ring, Storage
 from outrider.spans import Span
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.int8]
 BLOCKS, WIDTH = 12, 22
 
 

@@ -3,6 +3,8 @@
 // The context is cut into segments at fixed absolute positions. A query gets a softmax of its own
 // over each segment, and these partial results are merged in order. Masked positions add exact
 // zeros, so neither the queries beside it nor the thread that ran a segment can change its bits.
+//
+// A shard is a shorter context with smaller blocks: below, positions count only what it holds.
 #pragma once
 
 #include "cache.h"
@@ -59,6 +61,7 @@ class Attention {
         size_(op.cache.head_size),
         width_(op.cache.padded_head_size()),
         group_(op.query_heads / op.cache.heads),
+        block_size_(op.block_size / op.shard.size),
         partial_bytes_(Partial::bytes(width_)) {
     const size_t band_bytes = kQueryBand * partial_bytes_;
     const size_t floats = kQueryBand * (width_ + kSegment) + kTile * width_;
@@ -111,8 +114,9 @@ class Attention {
     return bands;
   }
 
-  int end(int query) const { return op_.positions[query / group_] + 1; }
-  int begin(int query) const { return std::max(0, end(query) - op_.window); }
+  int length(int query) const { return op_.positions[query / group_] + 1; }
+  int end(int query) const { return op_.shard.before(length(query)); }
+  int begin(int query) const { return op_.shard.before(std::max(0, length(query) - op_.window)); }
 
   size_t offset(const Band& band, int index) const {
     const size_t query = band.first_query + index;
@@ -168,6 +172,10 @@ class Attention {
 
   void write(const Band& band, int index, Partial& total) const {
     float* out = op_.out + offset(band, index);
+    if (op_.log_mass != nullptr) {
+      op_.log_mass[offset(band, index) / size_] = total.peak + std::log(total.mass);
+      if (total.mass == 0) return void(std::fill_n(out, size_, 0.0f));
+    }
     for (int i = 0; i < size_; i += kTile)
       store(out + i, load(total.sums() + i) / total.mass, size_ - i);
   }
@@ -180,6 +188,7 @@ class Attention {
     for (int position = from; position < to; position += kTile) {
       const Element* upcoming = cache_.value(slot(band, position), band.head);
       score(band.queries, keys(band, position), scores_ + position - origin, upcoming);
+      apply_scales(band, position, kKeys, scores_ + position - origin);
     }
     for (int index = 0; index < band.queries; ++index) {
       const int query = band.first_query + index;
@@ -190,6 +199,10 @@ class Attention {
     for (int position = from; position < to; position += kTile) {
       const int later = position + kSegment < band.end ? position + kSegment : position;
       const Element* upcoming = cache_.key(slot(band, later), band.head);
+      if constexpr (kScaled<Element>) {
+        __builtin_prefetch(cache_.scale(slot(band, later), band.head, kKeys));
+      }
+      apply_scales(band, position, kValues, scores_ + position - origin);
       weigh(band.queries, scores_ + position - origin, values(band, position),
             std::min(kTile, to - position), partials, upcoming);
     }
@@ -202,6 +215,16 @@ class Attention {
       OUTRIDER_UNROLL
       for (int row = 0; row < Rows; ++row) store(scores + (index + row) * kSegment, dots[row]);
     });
+  }
+
+  // Codes are multiplied as they are. A key's scale goes on its score, and a value's on its weight.
+  void apply_scales(const Band& band, int position, Half half, float* scores) const {
+    if constexpr (kScaled<Element>) {
+      const Floats factors = scales(band, position, half);
+      for (float* row = scores; row < scores + band.queries * kSegment; row += kSegment) {
+        store(row, load(row) * factors);
+      }
+    }
   }
 
   // Turns `count` scores into unnormalised weights, of which only [from, to) are not zero.
@@ -238,12 +261,12 @@ class Attention {
   }
 
   int slot(const Band& band, int position) const {
-    return band.blocks[position / op_.block_size] * op_.block_size + position % op_.block_size;
+    return band.blocks[position / block_size_] * block_size_ + position % block_size_;
   }
 
   // The 16 keys from `position` on. Blocks that are not whole tiles scatter them, and need a copy.
   const Element* keys(const Band& band, int position) {
-    if (op_.block_size % kTile == 0) return cache_.key(slot(band, position), band.head);
+    if (block_size_ % kTile == 0) return cache_.key(slot(band, position), band.head);
     for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
       const Element* key = cache_.key(slot(band, position + lane), band.head);
       for (int i = 0; i < size_; ++i) gathered_[i * kTile + lane] = key[i * kTile];
@@ -252,7 +275,7 @@ class Attention {
   }
 
   const Element* values(const Band& band, int position) {
-    if (op_.block_size % kTile == 0) return cache_.value(slot(band, position), band.head);
+    if (block_size_ % kTile == 0) return cache_.value(slot(band, position), band.head);
     for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
       const Element* value = cache_.value(slot(band, position + lane), band.head);
       std::copy_n(value, width_, gathered_ + lane * width_);
@@ -260,10 +283,19 @@ class Attention {
     return gathered_;
   }
 
+  Floats scales(const Band& band, int position, Half half) const {
+    if (block_size_ % kTile == 0) return load(cache_.scale(slot(band, position), band.head, half));
+    BFloat16 lanes[kTile] = {};
+    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
+      lanes[lane] = *cache_.scale(slot(band, position + lane), band.head, half);
+    }
+    return load(lanes);
+  }
+
   const Attend& op_;
   Worker& worker_;
   const CacheView<Element> cache_;
-  const int size_, width_, group_;
+  const int size_, width_, group_, block_size_;
   const size_t partial_bytes_;
   Partials totals_, latest_;
   float *queries_, *scores_;
@@ -271,7 +303,8 @@ class Attention {
 };
 
 inline void execute(const Attend& op, Worker& worker) {
-  with_element(op.cache.format, [&]<class Element>() { Attention<Element>(op, worker).run(); });
+  with_cache_element(op.cache.format,
+                     [&]<class Element>() { Attention<Element>(op, worker).run(); });
 }
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -20,7 +20,7 @@ inline void rotate(float* head, const float* rotation, int size) {
 inline void execute(const RotateAndStore& op, Worker& worker) {
   const int size = op.cache.head_size, heads = op.cache.heads, group = op.query_heads / heads;
   auto* key = static_cast<float*>(worker.own_scratch(size * sizeof(float)));
-  with_element(op.cache.format, [&]<class Element>() {
+  with_cache_element(op.cache.format, [&]<class Element>() {
     const CacheView<Element> cache(op.cache);
     worker.split(*op.rows * heads, [&](int item) {
       const size_t row = item / heads;
@@ -33,11 +33,9 @@ inline void execute(const RotateAndStore& op, Worker& worker) {
       for (int query = head * group; query < (head + 1) * group; ++query) {
         embed_position(query, op.query_norm, op.queries + (row * op.query_heads + query) * size);
       }
+      if (!op.shard.holds(slot)) return;
       embed_position(op.query_heads + head, op.key_norm, key);
-      const float* value = qkv + (op.query_heads + heads + head) * size;
-      Element *stored_key = cache.key(slot, head), *stored_value = cache.value(slot, head);
-      for (int i = 0; i < size; ++i) stored_key[i * kTile] = Element(key[i]);
-      for (int i = 0; i < size; ++i) stored_value[i] = Element(value[i]);
+      cache.write(op.shard.before(slot), head, key, qkv + (op.query_heads + heads + head) * size);
     });
   });
 }

@@ -1,6 +1,7 @@
 // Caches of rows that all heads share, paged or in rings, and the ops that write them.
 #pragma once
 
+#include "cache.h"
 #include "heads.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -18,15 +19,16 @@ class Token {
   int visible(const RowCache& paged) const { return (position() + 1) / paged.ratio; }
 
   // Row `index` of the request: a position in a ring, an entry in a paged cache. A span reads its
-  // own ring rows from the fresh area, as it may be longer than the ring.
+  // own ring rows from the fresh area, as it may be longer than the ring. A shard must hold it.
   size_t find(const RowCache& cache, int index) const {
     if (cache.ring) {
       const int row = row_ - (position() - index);
       return row >= layout_.span_starts[span_] ? cache.fresh + row : in_ring(cache, index);
     }
     const int completed_by = (index + 1) * cache.ratio - 1, size = layout_.block_size;
-    const size_t block = layout_.block_tables[seat() * layout_.table_width + completed_by / size];
-    return block * ceil_div(size, cache.ratio) + completed_by % size / cache.ratio;
+    const int block = layout_.block_tables[seat() * layout_.table_width + completed_by / size];
+    const int within = completed_by % size / cache.ratio;
+    return cache.shard.before(block * ceil_div(size, cache.ratio) + within);
   }
 
   size_t in_ring(const RowCache& cache, int at) const {
@@ -45,24 +47,47 @@ Element* row_at(const RowCache& cache, size_t row) {
   return static_cast<Element*>(cache.rows) + row * round_up(cache.width, kTile);
 }
 
+inline BFloat16* scales_at(const RowCache& cache, size_t row) {
+  return static_cast<BFloat16*>(cache.scales) + row * cache.groups();
+}
+
 // Writes whole tiles.
 inline void read_row(const RowCache& cache, size_t row, float* out) {
-  with_element(cache.format, [&]<class Element>() {
+  with_cache_element(cache.format, [&]<class Element>() {
     const Element* stored = row_at<Element>(cache, row);
-    for (int i = 0; i < cache.width; i += kTile) store(out + i, load(stored + i));
+    if constexpr (kScaled<Element>) {
+      const BFloat16* scales = scales_at(cache, row);
+      for (int start = 0, width = cache.width; start < width; start += kScaleGroup) {
+        const Floats scale = float(*scales++);
+        OUTRIDER_UNROLL
+        for (int i = start; i < start + kScaleGroup; i += kTile) {
+          if (i < width) store(out + i, load(stored + i) * scale);
+        }
+      }
+    } else {
+      for (int i = 0; i < cache.width; i += kTile) store(out + i, load(stored + i));
+    }
   });
 }
 
 inline void write_row(const RowCache& cache, size_t row, const float* x) {
-  with_element(cache.format, [&]<class Element>() {
+  with_cache_element(cache.format, [&]<class Element>() {
     Element* stored = row_at<Element>(cache, row);
-    for (int i = 0; i < cache.width; ++i) stored[i] = Element(x[i]);
+    if constexpr (kScaled<Element>) {
+      BFloat16* scales = scales_at(cache, row);
+      for (int i = 0; i < cache.width; i += kScaleGroup) {
+        *scales++ = round_to_int8(x + i, std::min(kScaleGroup, cache.width - i), stored + i, 1);
+      }
+    } else {
+      for (int i = 0; i < cache.width; ++i) stored[i] = Element(x[i]);
+    }
   });
 }
 
 inline void execute(const StoreRows& op, Worker& worker) {
   worker.split(*op.layout.rows, [&](int row) {
     const Token token(op.layout, row);
+    if (!op.cache.shard.holds(token.position())) return;
     write_row(op.cache, token.find(op.cache, token.position()),
               op.x + size_t(row) * op.cache.width);
   });
@@ -72,9 +97,12 @@ inline void execute(const KeepRows& op, Worker& worker) {
   worker.split(*op.layout.rows, [&](int row) {
     const Token token(op.layout, row);
     if (token.rows_after() >= op.cache.ring) return;
-    with_element(op.cache.format, [&]<class Element>() {
-      std::copy_n(row_at<Element>(op.cache, op.cache.fresh + row), op.cache.width,
-                  row_at<Element>(op.cache, token.in_ring(op.cache, token.position())));
+    const size_t from = op.cache.fresh + row, to = token.in_ring(op.cache, token.position());
+    with_cache_element(op.cache.format, [&]<class Element>() {
+      std::copy_n(row_at<Element>(op.cache, from), op.cache.width, row_at<Element>(op.cache, to));
+      if constexpr (kScaled<Element>) {
+        std::copy_n(scales_at(op.cache, from), op.cache.groups(), scales_at(op.cache, to));
+      }
     });
   });
 }
@@ -109,12 +137,13 @@ inline void execute(const Compress& op, Worker& worker) {
   auto* pooled = static_cast<float*>(worker.own_scratch(2 * width * sizeof(float)));
   worker.split(*op.layout.rows, [&](int row) {
     const Token token(op.layout, row);
-    if ((token.position() + 1) % ratio != 0) return;
+    const int index = token.position() / ratio;
+    if ((token.position() + 1) % ratio != 0 || !op.entries.shard.holds(index)) return;
     pool(op, token, pooled);
     float* entry = pooled + width;
     normalize(pooled, width, op.norm, entry, width);
     apply(op.rotation, token.position() + 1 - ratio, entry);
-    write_row(op.entries, token.find(op.entries, token.position() / ratio), entry);
+    write_row(op.entries, token.find(op.entries, index), entry);
   });
 }
 

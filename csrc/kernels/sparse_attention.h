@@ -134,8 +134,10 @@ class RowAttention {
     mass_ = op_.sinks ? 1 : 0;
     add_rows(Token(op_.layout, row),
              op_.selected ? op_.selected + row * op_.selected_count : nullptr);
+    if (op_.log_mass != nullptr) write_log_mass(op_.log_mass + first, heads);
+    const Floats mass = max(1, mass_);  // the peak alone weighs 1, but a shard may have no rows
     for (int i = 0; i < op_.value_width; ++i)
-      store(sums_ + i * kTile, load(sums_ + i * kTile) / mass_);
+      store(sums_ + i * kTile, load(sums_ + i * kTile) / mass);
     for (int head = 0; head < heads; ++head) {
       float* out = op_.out + (first + head) * op_.value_width;
       for (int i = 0; i < op_.value_width; ++i) out[i] = sums_[i * kTile + head];
@@ -143,9 +145,16 @@ class RowAttention {
   }
 
  private:
+  void write_log_mass(float* out, int heads) const {
+    float peaks[kTile], masses[kTile];
+    store(peaks, peak_), store(masses, mass_);
+    for (int head = 0; head < heads; ++head) out[head] = peaks[head] + std::log(masses[head]);
+  }
+
   void add_rows(const Token& token, const float* selected) {
     int waiting = 0;
     const auto add = [&](const RowCache& cache, int index) {
+      if (!cache.shard.holds(index)) return;
       read_row(cache, token.find(cache, index), rows_ + waiting * stride_);
       if (++waiting == kRowsAtOnce) absorb(std::exchange(waiting, 0));
     };

@@ -20,6 +20,7 @@ from torch import Tensor
 from outrider import resources
 from outrider.backends.quantized import Quantized
 from outrider.backends.regions import Indices, Region, whole_blocks
+from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch, Bundle
 from outrider.options import CPU_CACHE_SHARE
 
@@ -34,7 +35,11 @@ DRAW = np.dtype(
     [("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
 )
 
+SCALE_DTYPE = torch.bfloat16  # of an int8 cache
+
 BANDWIDTH_PROBE_BYTES = 1 << 30  # beyond any processor's cache
+
+NO_SHARDS = "this backend cannot share a cache among ranks; set decode_context_parallel_size to 1"
 
 
 class Norm(NamedTuple):
@@ -42,6 +47,13 @@ class Norm(NamedTuple):
 
     weight: Tensor
     epsilon: float
+
+
+class Partial(NamedTuple):
+    """Attention over one shard. A query that sees nothing there gets zeros and minus infinity."""
+
+    mixed: Tensor
+    log_mass: Tensor  # [tokens, heads], the log-sum-exp of the scores
 
 
 def sixteen_bits_or_float32(weights: torch.dtype) -> torch.dtype:
@@ -66,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
-        """Room for a key and a value for each slot and head."""
+        """Room for a key and a value for each slot and head. In int8, each has a scale."""
 
     def locate_blocks(self, cache: Cache, blocks: Indices, size: int) -> list[Region]:
         """Where blocks of `size` slots lie. By default, a cache is a tensor with a row for each
@@ -141,6 +153,7 @@ class Backend(ABC):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        shard: Shard = WHOLE,
     ) -> Tensor:
         """Norms and rotates each query and key head, caches keys and values, returns the queries.
 
@@ -152,6 +165,18 @@ class Backend(ABC):
         self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         """Causal attention over the cache; with a window, over only that many positions."""
+
+    def attend_shard(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        shard: Shard,
+    ) -> Partial:
+        """`attend`, over only the positions that the shard holds."""
+        raise ValueError(NO_SHARDS)
 
     # Sampling, which is never captured
 

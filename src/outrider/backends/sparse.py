@@ -11,10 +11,15 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Backend, Matrix, Norm
+from outrider.backends.base import NO_SHARDS, Backend, Matrix, Norm, Partial
+from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch
 
 Stack = Any  # a backend's own form of several matrices of one shape
+
+# Columns of an int8 row that share a scale. A latent is normed and its rotary key is not, and in
+# the released models this puts the two in separate groups.
+SCALE_GROUP = 64
 
 
 class Rotation(NamedTuple):
@@ -74,10 +79,12 @@ class Rows:
     ring: int = 0
     fresh: int = 0
     native: Any = None
+    scales: Tensor | None = None  # of int8 data: [rows, groups]
+    shard: Shard = WHOLE
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [self.data]
+        return [self.data] if self.scales is None else [self.data, self.scales]
 
     def copy_ring(self, source: int, target: int) -> None:
         for tensor in self.tensors:
@@ -91,7 +98,14 @@ class SparseBackend(Backend):
 
     @abstractmethod
     def allocate_rows(
-        self, count: int, dtype: torch.dtype, width: int, ratio: int, ring: int, fresh: int
+        self,
+        count: int,
+        dtype: torch.dtype,
+        width: int,
+        ratio: int,
+        ring: int,
+        fresh: int,
+        shard: Shard = WHOLE,
     ) -> Rows: ...
 
     @abstractmethod
@@ -171,6 +185,21 @@ class SparseBackend(Backend):
     ) -> Tensor:
         """One softmax over the last `window` rows of a ring, the visible or selected entries, and
         each head's sink. A row is a key, and its first `value_width` columns are its value."""
+
+    def attend_rows_shard(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        scale: float,
+        value_width: int,
+        recent: Rows | None,
+        window: int,
+        entries: Rows | None,
+        selected: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Partial:
+        """`attend_rows`, over only the entries that their shard holds."""
+        raise ValueError(NO_SHARDS)
 
     @abstractmethod
     def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:

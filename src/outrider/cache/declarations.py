@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from outrider.backends import regions
-from outrider.backends.base import Backend, Cache
+from outrider.backends.base import SCALE_DTYPE, Backend, Cache
 from outrider.backends.regions import Bytes, Indices, Region
-from outrider.backends.sparse import Rows, SparseBackend
+from outrider.backends.shard import WHOLE, Shard
+from outrider.backends.sparse import SCALE_GROUP, Rows, SparseBackend
 from outrider.batch import Capacity
 
 
@@ -23,8 +24,13 @@ class Storage(NamedTuple):
     ring_slack: int  # rows for the guesses that a request can have in flight
     alignment: int = 1  # rows are padded to a multiple of this
 
-    def row_bytes(self, width: int, dtype: torch.dtype | None = None) -> int:
-        return (width + -width % self.alignment) * (dtype or self.dtype).itemsize
+    def row_bytes(
+        self, width: int, dtype: torch.dtype | None = None, group: int = SCALE_GROUP
+    ) -> int:
+        """In int8, each `group` of columns has a scale."""
+        dtype = dtype or self.dtype
+        scales = -(-width // group) if dtype == torch.int8 else 0
+        return (width + -width % self.alignment) * dtype.itemsize + scales * SCALE_DTYPE.itemsize
 
 
 class Declaration:
@@ -36,7 +42,9 @@ class Declaration:
 
 
 class Paged(Declaration, ABC):
-    """A block's bytes fit any other block, given the same backend, dtype and block size."""
+    """A block's bytes fit any other block, given the same backend, dtype, block size and shard."""
+
+    shard: Shard = WHOLE  # sizes and contents are this share's alone
 
     @abstractmethod
     def bytes_per_block(self, storage: Storage) -> int: ...
@@ -64,10 +72,11 @@ class PagedCache(Paged):
     storage: Cache = None
 
     def bytes_per_block(self, storage: Storage) -> int:
-        return storage.block_size * 2 * self.heads * storage.row_bytes(self.head_size)
+        head = storage.row_bytes(self.head_size, group=self.head_size)
+        return storage.block_size // self.shard.size * 2 * self.heads * head
 
     def allocate(self, ops: Backend, capacity: Capacity, storage: Storage) -> None:
-        self._ops, self._slots = ops, capacity.block_size
+        self._ops, self._slots = ops, capacity.block_size // self.shard.size
         slots = capacity.blocks * self._slots
         self.storage = ops.allocate_cache(slots, self.heads, self.head_size, storage.dtype)
 
@@ -89,13 +98,15 @@ class PagedRows(Paged):
     def allocate(self, ops: SparseBackend, capacity: Capacity, storage: Storage) -> None:
         self._rows = self._per_block(storage)
         count = capacity.blocks * self._rows
-        self.storage: Rows = ops.allocate_rows(count, storage.dtype, self.width, self.ratio, 0, 0)
+        self.storage: Rows = ops.allocate_rows(
+            count, storage.dtype, self.width, self.ratio, 0, 0, self.shard
+        )
 
     def _locate(self, blocks: Indices) -> list[Region]:
         return regions.whole_blocks(self.storage.tensors, blocks, self._rows)
 
     def _per_block(self, storage: Storage) -> int:
-        return -(-storage.block_size // self.ratio)
+        return -(-storage.block_size // self.ratio) // self.shard.size
 
 
 @dataclass(eq=False)

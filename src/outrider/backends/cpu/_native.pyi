@@ -36,7 +36,15 @@ class Stack:
 
 class RowCache:
     def __init__(
-        self, rows: Any, format: Format, width: int, ratio: int, ring: int, fresh: int
+        self,
+        rows: Any,
+        format: Format,
+        width: int,
+        ratio: int,
+        ring: int,
+        fresh: int,
+        scales: Any,
+        shard: tuple[int, int, int],
     ) -> None: ...
 
 class Program:

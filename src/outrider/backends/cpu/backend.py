@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.backends.base import Backend, Forward, Norm
+from outrider.backends.base import Backend, Forward, Norm, Partial
 from outrider.backends.cpu import _native, packing
 from outrider.backends.cpu._native import Program
 from outrider.backends.cpu.cache import Cache
@@ -18,6 +18,7 @@ from outrider.backends.cpu.recording import Counter, Recording
 from outrider.backends.pages import Arena, untouched_zeros
 from outrider.backends.quantized import GROUP_SIZES, Quantized
 from outrider.backends.regions import Indices, Region
+from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch
 
 QUANTIZED_ROWS_AT_A_TIME = 256
@@ -112,20 +113,37 @@ class CpuBackend(Backend):
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        shard: Shard = WHOLE,
     ) -> Tensor:
         width = qkv.shape[1] - 2 * cache.native.heads * cache.native.head_size
         arguments = (query_norm, key_norm, rotations, batch.positions, batch.slots, cache.native)
-        return self._map_rows(Program.rotate_and_store, qkv, width, *arguments)
+        return self._map_rows(Program.rotate_and_store, qkv, width, *arguments, shard)
 
     def attend(
         self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
         out = self._allocate(queries, queries.shape[1])
-        spans = self._rows_of(batch.seats)
-        layout = (batch.span_starts, batch.seats, batch.positions, batch.block_tables)
-        arguments = (queries, cache.native, *layout, batch.block_size, scale, window)
-        self._issue(Program.attend, spans, *arguments, out)
+        self._attend(queries, cache, batch, scale, window, WHOLE, out, None)
         return out
+
+    def attend_shard(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        shard: Shard,
+    ) -> Partial:
+        width, size = queries.shape[1], cache.native.head_size
+        partial = Partial(self._allocate(queries, width), self._allocate(queries, width // size))
+        self._attend(queries, cache, batch, scale, window, shard, *partial)
+        return partial
+
+    def _attend(self, queries: Tensor, cache: Cache, batch: Batch, *arguments: Any) -> None:
+        layout = (batch.span_starts, batch.seats, batch.positions, batch.block_tables)
+        inputs = (self._rows_of(batch.seats), queries, cache.native, *layout, batch.block_size)
+        self._issue(Program.attend, *inputs, *arguments)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(draws), np.int32)

@@ -6,12 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Norm
+from outrider.backends.base import SCALE_DTYPE, Norm, Partial
 from outrider.backends.cpu import _native, packing
 from outrider.backends.cpu._native import Program
 from outrider.backends.cpu.backend import CpuBackend
 from outrider.backends.pages import untouched_zeros
-from outrider.backends.sparse import HyperMix, Part, Rotation, Routing, Rows, SparseBackend
+from outrider.backends.shard import WHOLE, Shard
+from outrider.backends.sparse import (
+    SCALE_GROUP,
+    HyperMix,
+    Part,
+    Rotation,
+    Routing,
+    Rows,
+    SparseBackend,
+)
 from outrider.batch import Batch
 
 
@@ -27,12 +36,25 @@ class SparseCpuBackend(CpuBackend, SparseBackend):
         return Stack(_native.Stack(natives), len(natives), natives[0].outputs)
 
     def allocate_rows(
-        self, count: int, dtype: torch.dtype, width: int, ratio: int, ring: int, fresh: int
+        self,
+        count: int,
+        dtype: torch.dtype,
+        width: int,
+        ratio: int,
+        ring: int,
+        fresh: int,
+        shard: Shard = WHOLE,
     ) -> Rows:
         data = untouched_zeros(count, width + -width % packing.TILE, dtype=dtype, huge=not ring)
-        shape = (width, ratio, ring, fresh)
-        native = _native.RowCache(data.view(torch.uint8).numpy(), packing.format_of(dtype), *shape)
-        return Rows(data, *shape, native)
+        rows = Rows(data, width, ratio, ring, fresh, shard=shard)
+        if dtype == torch.int8:
+            rows.scales = untouched_zeros(count, -(-width // SCALE_GROUP), dtype=SCALE_DTYPE)
+        codes, scales = (
+            None if x is None else x.view(torch.uint8).numpy() for x in (data, rows.scales)
+        )
+        stored = packing.format_of(dtype)
+        rows.native = _native.RowCache(codes, stored, width, ratio, ring, fresh, scales, shard)
+        return rows
 
     def join_heads(self, batch: Batch, heads: int, *parts: Part) -> Tensor:
         columns = [range(part.x.shape[1] // heads)[part.columns] for part in parts]
@@ -114,9 +136,31 @@ class SparseCpuBackend(CpuBackend, SparseBackend):
     ) -> Tensor:
         [width] = {cache.width for cache in (recent, entries) if cache}
         out = self._allocate(queries, queries.shape[1] // width * value_width)
-        rows = (recent and recent.native, window, entries and entries.native, selected)
-        self._issue(Program.attend_rows, self._layout(batch), queries, scale, *rows, sinks, out)
+        self._attend_rows(
+            queries, batch, scale, recent, window, entries, selected, sinks, out, None
+        )
         return out
+
+    def attend_rows_shard(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        scale: float,
+        value_width: int,
+        recent: Rows | None,
+        window: int,
+        entries: Rows | None,
+        selected: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Partial:
+        [heads] = {queries.shape[1] // cache.width for cache in (recent, entries) if cache}
+        out = Partial(self._allocate(queries, heads * value_width), self._allocate(queries, heads))
+        self._attend_rows(queries, batch, scale, recent, window, entries, selected, sinks, *out)
+        return out
+
+    def _attend_rows(self, queries: Tensor, batch: Batch, *arguments: Any) -> None:
+        natives = (each.native if isinstance(each, Rows) else each for each in arguments)
+        self._issue(Program.attend_rows, self._layout(batch), queries, *natives)
 
     def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
         return self._map_rows(Program.hyper_gates, mix.mix, streams, *mix[1:])

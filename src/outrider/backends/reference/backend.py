@@ -10,12 +10,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.backends.base import Backend, Norm
+from outrider.backends.base import SCALE_DTYPE, Backend, Norm, Partial
 from outrider.backends.pages import untouched_zeros
 from outrider.backends.quantized import Quantized
 from outrider.backends.reference.quantize import quantize
+from outrider.backends.reference.rounding import round_into, widened
 from outrider.backends.reference.sampling import sample
+from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch
+
+# [slots, key or value, heads, head size]; in int8, with a scale for each head.
+Cache = Tensor | tuple[Tensor, Tensor]
 
 
 class Matrix(NamedTuple):
@@ -33,8 +38,6 @@ class Matrix(NamedTuple):
 
 
 class ReferenceBackend(Backend):
-    """A cache is [slots, key or value, heads, head size]."""
-
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
         torch.set_num_threads(threads)
@@ -53,10 +56,16 @@ class ReferenceBackend(Backend):
             )
         return Matrix(weight, None if bias is None else bias.to(self.device), gated)
 
-    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
+    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
+        data = self._zeros(slots, 2, heads, head_size, dtype=dtype)
+        if dtype == torch.int8:
+            return data, self._zeros(slots, 2, heads, dtype=SCALE_DTYPE)
+        return data
+
+    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
         if self.device.type == "cpu":
-            return untouched_zeros(slots, 2, heads, head_size, dtype=dtype)
-        return torch.zeros(slots, 2, heads, head_size, dtype=dtype, device=self.device)
+            return untouched_zeros(*shape, dtype=dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.rows(tokens)
@@ -80,36 +89,57 @@ class ReferenceBackend(Backend):
         self,
         qkv: Tensor,
         rotations: Tensor,
-        cache: Tensor,
+        cache: Cache,
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        shard: Shard = WHOLE,
     ) -> Tensor:
-        _, _, heads, size = cache.shape
+        tensors = _tensors(cache)
+        _, _, heads, size = tensors[0].shape
         queries, keys, values = qkv.unflatten(1, (-1, size)).tensor_split([-2 * heads, -heads], 1)
         rotation = rotations[batch.positions, None]
         rows = torch.stack([_rotate(normalize(keys, key_norm), rotation), values], dim=1)
-        cache[batch.slots] = rounded_to(cache.dtype, rows)
+        round_into(tensors, shard.places(batch.slots), rows[shard.holds(batch.slots)], size)
         return _rotate(normalize(queries, query_norm), rotation).flatten(1)
 
     def attend(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None = None
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None = None,
     ) -> Tensor:
-        _, _, heads, size = cache.shape
-        outputs = []
+        return self.attend_shard(queries, cache, batch, scale, window, WHOLE).mixed
+
+    def attend_shard(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        shard: Shard,
+    ) -> Partial:
+        tensors = _tensors(cache)
+        _, _, heads, size = tensors[0].shape
+        outputs, log_masses = [], []
         for seat, (begin, end) in zip(batch.seats.tolist(), pairwise(batch.span_starts.tolist())):
             positions = batch.positions[begin:end]
             context = torch.arange(int(positions[-1]) + 1, device=self.device)
             blocks = batch.block_tables[seat, context // batch.block_size]
             slots = blocks * batch.block_size + context % batch.block_size
-            keys, values = cache[slots].float().unbind(1)
+            keys, values = widened(tensors, shard.places(slots), size).unbind(1)
             grouped = queries[begin:end].unflatten(1, (heads, -1, size))
             scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-            age = positions[:, None] - context
+            age = positions[:, None] - context[shard.holds(slots)]
             hidden = (age < 0) | (age >= (window or len(context)))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            weights = scores.softmax(-1).masked_fill(hidden, 0)  # a query may see nothing
             outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
-        return torch.cat(outputs)
+            log_masses.append(scores.logsumexp(-1).flatten(0, 1).T)
+        return Partial(torch.cat(outputs), torch.cat(log_masses))
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         return [sample(row, draw) for row, draw in zip(logits, draws)]
@@ -118,9 +148,8 @@ class ReferenceBackend(Backend):
         return logits.logsumexp(-1)
 
 
-def rounded_to(dtype: torch.dtype, x: Tensor) -> Tensor:
-    """Saturates, so that one outlier cannot put an infinity in a cache."""
-    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+def _tensors(cache: Cache) -> list[Tensor]:
+    return [cache] if isinstance(cache, Tensor) else [cache[0], cache[1][..., None]]
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -9,10 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.backends.base import Norm
-from outrider.backends.pages import untouched_zeros
-from outrider.backends.reference.backend import Matrix, ReferenceBackend, normalize, rounded_to
-from outrider.backends.sparse import HyperMix, Part, Rotation, Routing, Rows, SparseBackend
+from outrider.backends.base import SCALE_DTYPE, Norm, Partial
+from outrider.backends.reference.backend import Matrix, ReferenceBackend, normalize
+from outrider.backends.reference.rounding import round_into, widened
+from outrider.backends.shard import WHOLE, Shard
+from outrider.backends.sparse import (
+    SCALE_GROUP,
+    HyperMix,
+    Part,
+    Rotation,
+    Routing,
+    Rows,
+    SparseBackend,
+)
 from outrider.batch import Batch
 
 
@@ -25,7 +34,7 @@ class Token:
     span: range  # of rows
 
     def find(self, cache: Rows, start: int, stop: int) -> Tensor:
-        """Where the request's rows are: positions in a ring, entries in a paged cache."""
+        """Where the request's rows are in a whole cache: positions in a ring, or paged entries."""
         indices, size = (
             torch.arange(max(0, start), stop).to(cache.data.device),
             self.batch.block_size,
@@ -44,6 +53,15 @@ class Token:
         return self.find(cache, visible - (count or visible), visible)
 
 
+def _read(cache: Rows, rows: Tensor) -> Tensor:
+    """Those of the rows that the cache's shard holds."""
+    return widened(cache.tensors, cache.shard.places(rows), SCALE_GROUP)
+
+
+def _write(cache: Rows, rows: Tensor, x: Tensor) -> None:
+    round_into(cache.tensors, cache.shard.places(rows), x[cache.shard.holds(rows)], SCALE_GROUP)
+
+
 def _tokens(batch: Batch) -> Iterator[Token]:
     positions = batch.positions.tolist()
     for seat, ends in zip(batch.seats.tolist(), pairwise(batch.span_starts.tolist())):
@@ -55,10 +73,19 @@ class SparseReferenceBackend(ReferenceBackend, SparseBackend):
         return matrices
 
     def allocate_rows(
-        self, count: int, dtype: torch.dtype, width: int, ratio: int, ring: int, fresh: int
+        self,
+        count: int,
+        dtype: torch.dtype,
+        width: int,
+        ratio: int,
+        ring: int,
+        fresh: int,
+        shard: Shard = WHOLE,
     ) -> Rows:
-        data = untouched_zeros(count, width, dtype=dtype).to(self.device)
-        return Rows(data, width, ratio, ring, fresh)
+        rows = Rows(self._zeros(count, width, dtype=dtype), width, ratio, ring, fresh, shard=shard)
+        if dtype == torch.int8:
+            rows.scales = self._zeros(count, -(-width // SCALE_GROUP), dtype=SCALE_DTYPE)
+        return rows
 
     def join_heads(self, batch: Batch, heads: int, *parts: Part) -> Tensor:
         return torch.cat([_shape(part, heads, batch.positions) for part in parts], dim=-1).flatten(
@@ -112,13 +139,13 @@ class SparseReferenceBackend(ReferenceBackend, SparseBackend):
         return y if residual is None else y + residual
 
     def store_rows(self, x: Tensor, cache: Rows, batch: Batch) -> None:
-        for token in _tokens(batch):
-            cache.data[token.last(cache, 1)] = rounded_to(cache.data.dtype, x[token.row])
+        _write(cache, torch.cat([token.last(cache, 1) for token in _tokens(batch)]), x)
 
     def keep_rows(self, cache: Rows, batch: Batch) -> None:
         for token in _tokens(batch):
             place = token.seat * cache.ring + token.position % cache.ring
-            cache.data[place] = cache.data[cache.fresh + token.row]
+            for tensor in cache.tensors:
+                tensor[place] = tensor[cache.fresh + token.row]
 
     def compress(
         self,
@@ -141,14 +168,14 @@ class SparseReferenceBackend(ReferenceBackend, SparseBackend):
             )
             entry = normalize((logits.softmax(0) * values).sum(0), norm)
             entry = _rotate(entry, rotation, rotation.table[token.position + 1 - ratio])
-            entries.data[token.last(entries, 1)] = rounded_to(entries.data.dtype, entry)
+            _write(entries, token.last(entries, 1), entry[None])
 
     def select_top(
         self, queries: Tensor, weights: Tensor, keys: Rows, count: int, batch: Batch
     ) -> Tensor:
         selected = queries.new_full((len(queries), count), -1)
         for token in _tokens(batch):
-            dots = queries[token.row].view(-1, keys.width) @ keys.data[token.last(keys)].float().T
+            dots = queries[token.row].view(-1, keys.width) @ _read(keys, token.last(keys)).T
             best = _top(weights[token.row] @ dots.relu(), count).sort().values
             selected[token.row, : len(best)] = best
         return selected
@@ -166,20 +193,36 @@ class SparseReferenceBackend(ReferenceBackend, SparseBackend):
         selected: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        outputs = []
+        seen = (recent, window, entries, selected, sinks)
+        return self.attend_rows_shard(queries, batch, scale, value_width, *seen).mixed
+
+    def attend_rows_shard(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        scale: float,
+        value_width: int,
+        recent: Rows | None,
+        window: int,
+        entries: Rows | None,
+        selected: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Partial:
+        outputs, log_masses = [], []
         for token in _tokens(batch):
-            found = [recent.data[token.last(recent, window)]] if recent else []
+            found = [_read(recent, token.last(recent, window))] if recent else []
             if entries:
                 places = token.last(entries)
                 if selected is not None:
                     places = places[selected[token.row][selected[token.row] >= 0].long()]
-                found.append(entries.data[places])
-            rows = torch.cat(found).float()
+                found.append(_read(entries, places))
+            rows = torch.cat(found)
             scores = queries[token.row].view(-1, rows.shape[1]) @ rows.T * scale
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None]], dim=1)
             outputs.append(scores.softmax(-1)[:, : len(rows)] @ rows[:, :value_width])
-        return torch.stack(outputs).flatten(1)
+            log_masses.append(scores.logsumexp(-1))
+        return Partial(torch.stack(outputs).flatten(1), torch.stack(log_masses))
 
     def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
         return _mix_logits(mix, 0, slice(streams)).sigmoid() + mix.epsilon
