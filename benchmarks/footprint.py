@@ -26,13 +26,8 @@ PASSAGES, PASSAGE_TOKENS = 16, 384
 def perplexity(sizes: tuple[str, ...] = ("360M",)) -> None:
     for size in sizes:
         exact = Outrider(size, None, dtype="float32")
-        encoded = (
-            exact.llm.get_tokenizer().encode(text[:9000]) for _, text in sorted(topics.items())
-        )
-        passages = [ids[:PASSAGE_TOKENS] for ids in encoded if len(ids) >= PASSAGE_TOKENS][
-            :PASSAGES
-        ]
-        base = _perplexity(exact, passages)
+        passages = sample_passages(exact)
+        base = perplexity_of(exact, passages)
         del exact
         print(f"perplexity, {size}, float32: {base:.3f}")
         for quantization, kind in GGUF_TYPES.items():
@@ -40,12 +35,18 @@ def perplexity(sizes: tuple[str, ...] = ("360M",)) -> None:
                 Outrider(size, quantization),
                 LlamaCpp(size, quantization, logits_all=True),
             )
-            a, b = (_perplexity(each, passages) / base - 1 for each in (ours, theirs))
+            a, b = (perplexity_of(each, passages) / base - 1 for each in (ours, theirs))
             ratio = _weight_bytes(size, quantization) / theirs.path.stat().st_size
             print(f"  {quantization} {a:+.2%}, {kind} {b:+.2%}; {ratio:.3f}x its bytes", flush=True)
 
 
-def _perplexity(contestant: Outrider | LlamaCpp, passages: list[list[int]]) -> float:
+def sample_passages(contestant: Outrider) -> list[list[int]]:
+    tokenizer = contestant.llm.get_tokenizer()
+    encoded = (tokenizer.encode(text[:9000]) for _, text in sorted(topics.items()))
+    return [ids[:PASSAGE_TOKENS] for ids in encoded if len(ids) >= PASSAGE_TOKENS][:PASSAGES]
+
+
+def perplexity_of(contestant: Outrider | LlamaCpp, passages: list[list[int]]) -> float:
     return math.exp(-fmean(value for ids in passages for value in contestant.logprobs(ids)))
 
 

@@ -49,11 +49,12 @@ def open_llm(folder, **options):
 
 
 @functools.cache
-def plain(folder, quantization=None, dtype="auto"):
+def plain(folder, quantization=None, dtype="auto", kv_cache_dtype="auto"):
     with open_llm(
         folder,
         quantization=quantization,
         dtype=dtype,
+        kv_cache_dtype=kv_cache_dtype,
         max_num_seqs=1,
         enable_prefix_caching=False,
         num_threads=1,
@@ -62,7 +63,8 @@ def plain(folder, quantization=None, dtype="auto"):
 
 
 def check(folder, **options):
-    expected = plain(folder, options.get("quantization"), options.get("dtype", "auto"))
+    formats = options.keys() & {"quantization", "dtype", "kv_cache_dtype"}
+    expected = plain(folder, **{name: options[name] for name in sorted(formats)})
     with open_llm(folder, **options) as llm:
         for _ in ("cold", "with its prefixes cached"):
             assert [each.outputs for each in llm.generate(as_prompts(*PROMPTS), PARAMS)] == expected
@@ -83,6 +85,14 @@ def test_preemption_and_running_ahead(models, family, monkeypatch):
     monkeypatch.setattr(capacity, "MAX_SLOTS", 384)  # few blocks, with rings for everyone
     stats = check(models(family), pipeline_parallel_size=2, speculative_config=NGRAM, block_size=4)
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_an_int8_cache_keeps_its_own_text(models, family):
+    options = {"max_num_batched_tokens": 37, "num_threads": 2, "speculative_config": MTP}
+    stats = check(folder := models(family), kv_cache_dtype="int8", **options)
+    assert stats.cached_tokens > 600 and 0 < stats.accepted_tokens < stats.draft_tokens
+    assert plain(folder, kv_cache_dtype="int8") != plain(folder)
 
 
 def test_v4_learns_to_resume_where_prompts_part(models):

@@ -14,6 +14,7 @@ FORMATS = {
     "float16": {"dtype": "float16"},
     "int8": {"dtype": "float16", "quantization": "int8"},
     "int4": {"dtype": "float16", "quantization": "int4"},
+    "int8 cache": {"dtype": "float16", "kv_cache_dtype": "int8"},
 }
 SHARED = tiny_models.prompt(70, seed=1)
 PROMPTS = [
@@ -58,7 +59,7 @@ def check(folder, weights, **options):
 
 def tight_cache(weights, layers=6):
     """Room for 208 tokens, of which the longest request needs 185."""
-    row_bytes = 2 * 2 * 32 * (4 if weights == "float32" else 2)
+    row_bytes = 2 * 2 * {"float32": 32 * 4, "int8 cache": 32 + 2}.get(weights, 32 * 2)
     return {"kv_cache_memory_bytes": 208 * layers * row_bytes, "max_model_len": 200}
 
 
