@@ -33,7 +33,7 @@ def all_lost(futures):
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_rank_gets_the_same_sum_and_the_same_parts(size, transport):
     groups = connect(groups_of(size))
-    for rows in (0, 1, 7, 2 * collectives.ROUND_BYTES // 400 + 3, 2):
+    for rows in (0, 1, 7, collectives.ROUND_BYTES // 400 // 3 * 3 + 6, 2):
         parts = torch.randn(size, rows, 100, generator=torch.Generator().manual_seed(rows))
         gathered = together(lambda group, x: group.all_gather(x[:, 3:]), groups, parts)
         assert all(torch.equal(each, parts[..., 3:]) for each in gathered)
@@ -41,6 +41,8 @@ def test_every_rank_gets_the_same_sum_and_the_same_parts(size, transport):
         together(Group.all_reduce, groups, sums)
         assert all(torch.equal(each, sums[0]) for each in sums)
         torch.testing.assert_close(sums[0], parts.sum(0))
+        scattered = together(Group.reduce_scatter, groups, [torch.stack([x] * size) for x in parts])
+        torch.testing.assert_close(torch.stack(scattered), sums)
     groups[0].close()
 
 

@@ -3,9 +3,11 @@
 import copy
 import functools
 import random
+from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+import tiny_deepseek
 import tiny_models
 import torch
 from ranks import connect, groups_of, together
@@ -14,6 +16,8 @@ from torch.testing import assert_close
 from outrider.backends import create_backend
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
+from outrider.distributed import mesh
+from outrider.errors import StageError
 from outrider.models.runner import Runner
 from outrider.models.source import open_model
 from outrider.options import EngineOptions
@@ -31,6 +35,12 @@ def sizes(tensor=1, prefill=1, decode=1):
         "prefill_context_parallel_size": prefill,
         "decode_context_parallel_size": decode,
     }
+
+
+@pytest.fixture(autouse=True)
+def no_spinning(monkeypatch):
+    """A thread would spin against the very peer that it waits for."""
+    monkeypatch.setattr(mesh, "SPIN_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +163,8 @@ def test_pieces_cover_a_step_and_level_the_causal_work():
 
 @pytest.fixture
 def by_token(monkeypatch):
-    monkeypatch.setattr(tensor, "TOKENS_WORTH_SPLITTING", 70)
+    """Two ranks split the script's larger steps by token, as four do."""
+    monkeypatch.setattr(tensor, "RANKS_WORTH_SPLITTING", 2)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +188,87 @@ def test_tensor_ranks_agree_with_one(models, by_token, family, ranks):
     check(models(family), sizes(tensor=ranks), cuts=(0, 3, 6))
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v32", "deepseek_v4"])
-def test_the_splits_compose(models, by_token, family):
-    check(models(family), sizes(tensor=2, prefill=2))
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("llama", sizes(2, 2, 2) | {"cp_kv_cache_interleave_size": 4}),
+        ("deepseek_v3", sizes(decode=2)),
+        ("deepseek_v32", sizes(tensor=2, prefill=2)),
+        ("deepseek_v32", sizes(prefill=2, decode=2)),
+        ("deepseek_v4", sizes(2, 2, 2)),
+    ],
+)
+def test_the_splits_compose(models, by_token, family, split):
+    check(models(family), split, block_size=256 if family == "deepseek_v4" else 32)
+
+
+def test_the_reference_backend_splits_too(models):
+    check(models("qwen3"), sizes(2, 2, 2), backend="reference")
+
+
+def test_every_rank_enters_the_hook_around_each_layer(models):
+    entered = []
+
+    @contextmanager
+    def around(layer):
+        entered.append(layer)
+        yield
+
+    ours = results(models("llama"), around, **sizes(tensor=2, prefill=2))
+    assert_close(ours, alone(models("llama")), atol=1e-4, rtol=0)
+    assert sorted(entered) == sorted([*range(6)] * 4 * len(ours))
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantised_shards_are_parts_of_the_quantised_whole(models, quantization):
+    """The reference backend does not round activations, so only the order of sums differs."""
+    check(models("llama"), sizes(tensor=2), backend="reference", quantization=quantization)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
+def test_fp8_and_fp4_files_are_sharded(tmp_path, family):
+    folder = tiny_models.make(family, tmp_path, moe_intermediate_size=64)
+    (tmp_path / "exact").mkdir()
+    tiny_deepseek.store_in_few_bits(folder, tmp_path / "exact", 32)
+    check(folder, sizes(tensor=2), dtype="float32")
+
+
+def test_a_rank_holds_its_part_of_the_weights_and_of_the_cache(models):
+    def sizes_of(split):
+        [stage] = open_stages(models("llama"), **split)[1]
+        return [
+            (each.shard, each.weight_bytes, each.cache_bytes_per_token) for each in stage.runners
+        ]
+
+    [(name, weights, cache)] = sizes_of(sizes())
+    assert name == "" and sizes_of(sizes(prefill=2)) == [(name, weights, cache)] * 2
+    for split, weight_share in ((sizes(tensor=2), 0.5), (sizes(decode=2), 1)):
+        names, *amounts = zip(*sizes_of(split))
+        assert amounts == [pytest.approx([weights * weight_share] * 2, 0.01), (cache / 2,) * 2]
+        assert [*names] == plan.shard_names(EngineOptions(model="any", **split))
+        assert len(set(names)) == 2
+
+
+def test_a_rehearsal_needs_no_peer_and_a_recording_outlives_a_connection(models):
+    options, [stage] = open_stages(models("llama"), block_size=32, **sizes(tensor=2, decode=2))
+    first, *_ = script(32, embeds=False)
+    stage.groups[3].close()
+    with pytest.raises(StageError):
+        stage.run(first, {})
+    connect(stage.groups)
+    assert_close(stage.run(first, {}), alone(models("llama"))[0], atol=1e-4, rtol=0)
+    stage.groups[0].close()
+    stage.runners[1].rehearse(options.replace(max_num_batched_tokens=40))
+
+
+@pytest.mark.parametrize(
+    ("family", "split", "mend"),
+    [
+        ("llama", sizes(tensor=3), "4 attention heads in 2 groups; use one of 1, 2, 4$"),
+        ("deepseek_v3", sizes(tensor=8), "4 attention heads; use one of 1, 2, 4$"),
+        ("llama", sizes(decode=3) | {"block_size": 16}, "multiple of 3"),
+    ],
+)
+def test_sizes_that_do_not_divide_are_refused_with_those_that_do(models, family, split, mend):
+    with pytest.raises(ValueError, match=mend):
+        open_stages(models(family), **split)

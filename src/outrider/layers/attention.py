@@ -65,7 +65,7 @@ class Attention:
 
     def store(self, ops: Any, x: Tensor, norm: Norm | None, batch: Batch) -> Tensor:
         """Caches the keys and values. Returns the queries."""
-        qkv = ops.linear(self._share.all_rows(ops, x), self.qkv.matrix, norm)
+        qkv = ops.linear(x, self.qkv.matrix, norm)
         norms = [each.norm for each in self.norms]
         if self.norms_span_heads and self._share.size > 1:
             ops.host(self._normalize_across_ranks, qkv)

@@ -66,6 +66,7 @@ class EntryIndexer:
         self._queries = scope.linear(outer.query_rank, wq_b=shape.heads * shape.size)
         self._weights = scope.linear(outer.width, "exact", weights_proj=shape.heads)
         self._compress = Compressor(scope / "compressor", rope, outer, shape.size, INDEXED_RATIO)
+        self._compress.entries.indexes = True
 
     def __call__(
         self, ops: SparseBackend, x: Tensor, query_source: Tensor, batch: Batch, share: Share

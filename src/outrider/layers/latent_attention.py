@@ -60,7 +60,7 @@ class TokenIndexer:
         self._key_norm = scope.norm("k_norm", shape.size, INNER_EPSILON)
         self._key_bias = scope.table("k_norm.bias", shape.size)
         self._weights = scope.linear(outer.width, "exact", weights_proj=shape.heads)
-        self._keys = scope.cache(PagedRows(shape.size))
+        self._keys = scope.cache(PagedRows(shape.size, indexes=True))
 
     def store(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
         projected = self.share.all_rows(ops, ops.linear(x, self._key.matrix))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from outrider.layers.weights import Precision, Weight
 from outrider.models.decoder import AroundLayer
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
-from outrider.parallel import tensor
+from outrider.parallel.decode_context import split_context
 from outrider.parallel.plan import Peers, shard_name
 from outrider.parallel.prefill_context import SplitStep, deal
 from outrider.parallel.tensor import TensorShare
@@ -129,13 +129,14 @@ class Runner(BaseRunner):
         self._group = group or Group(0, 1, ops.device)
         self.shard = shard_name(self._group.rank, options) if group else ""
         self._peers = Peers.of(self._group, options)
-        self._share = None
+        caches, self._share = model.caches(self.layers), None
         if self._peers.tensor.size > 1:
-            self._share = TensorShare(self._peers.tensor, model.vocab_size)
+            self._share = TensorShare(self._peers.tensor, model.vocab_size, caches)
             model.divide(self._share, self._share.vocabulary)
-        weights, caches = model.weights(self.layers), model.caches(self.layers)
+        weights = model.weights(self.layers)
         super().__init__(weights, caches, (source.index, source.precision), ops, options)
-        self._layer_ops = ops
+        interleave = options.cp_kv_cache_interleave_size
+        self._layer_ops = split_context(ops, self._peers.decode, caches, interleave)
         # A CUDA graph would leave out the collectives.
         self._eager |= ops.device.type != "cpu" and self._peers.meet_in_every_layer
 
@@ -178,7 +179,8 @@ class Runner(BaseRunner):
             embedded = None if embedded is None else step.own(embedded)
             bundle = self._uncaptured(step, step.batch, embedded, around_layer)
             return step.assemble(bundle) if self._peers.leads_to_rank_0 else bundle
-        if embedded is not None or around_layer or self._splits_by_token(batch):
+        by_token = self._share and self._share.splits_by_token(len(batch.tokens))
+        if embedded is not None or around_layer or by_token:
             return self._uncaptured(self._layer_ops, batch, embedded, around_layer)
         return self._complete(self._captured(batch))
 
@@ -188,14 +190,9 @@ class Runner(BaseRunner):
     def _uncaptured(
         self, ops: Any, batch: Batch, embedded: Tensor | None, around_layer: AroundLayer | None
     ) -> Bundle:
-        with ExitStack() as stack:
-            if self._share and self._splits_by_token(batch):
-                stack.enter_context(self._share.by_token(len(batch.tokens)))
+        with self._share.uncaptured(len(batch.tokens)) if self._share else nullcontext():
             around = around_layer or nullcontext
             return self._complete(self.model.forward(ops, self.layers, batch, embedded, around))
-
-    def _splits_by_token(self, batch: Batch) -> bool:
-        return bool(self._share) and len(batch.tokens) >= tensor.TOKENS_WORTH_SPLITTING
 
     def _complete(self, bundle: Bundle) -> Bundle:
         if self._share and "logits" in bundle:

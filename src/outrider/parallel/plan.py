@@ -2,17 +2,20 @@
 
 from typing import NamedTuple, Protocol
 
+from outrider.cache.declarations import AnyCache
 from outrider.distributed.group import Group
 from outrider.layers.share import Heads
 from outrider.options import EngineOptions
+from outrider.parallel.decode_context import choose_block_size
 
 
-class Splittable(Protocol):
-    @property
-    def natural_block_size(self) -> int: ...
+class Model(Protocol):
+    all_layers: range
 
     @property
     def heads(self) -> set[Heads]: ...
+
+    def caches(self, layers: range) -> list[AnyCache]: ...
 
 
 class Place(NamedTuple):
@@ -71,11 +74,12 @@ def shard_names(options: EngineOptions) -> list[str]:
     return [*dict.fromkeys(shard_name(rank, options) for rank in range(options.ranks_per_stage))]
 
 
-def settle(model: Splittable, options: EngineOptions) -> EngineOptions:
+def settle(model: Model, options: EngineOptions) -> EngineOptions:
     """Refuses sizes that do not divide the model, and fills in the block size."""
     _check_heads(model.heads, options.tensor_parallel_size)
-    natural = model.natural_block_size * options.decode_context_parallel_size
-    return options.replace(block_size=options.block_size or natural)
+    context = (options.decode_context_parallel_size, options.cp_kv_cache_interleave_size)
+    block_size = choose_block_size(model.caches(model.all_layers), *context, options.block_size)
+    return options.replace(block_size=block_size)
 
 
 def _check_heads(layers: set[Heads], size: int) -> None:

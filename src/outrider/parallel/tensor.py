@@ -9,20 +9,25 @@ from torch.nn import functional
 
 from outrider.backends.base import Matrix
 from outrider.backends.threads import torch_on_one_thread
+from outrider.cache.declarations import AnyCache, PagedCache
 from outrider.distributed.group import Group
 from outrider.layers.share import Share, Term
 
-TOKENS_WORTH_SPLITTING = 128
+# From these on, splitting by token saves more than its further collectives cost.
+RANKS_WORTH_SPLITTING, TOKENS_WORTH_SPLITTING = 4, 64
 
 
 class TensorShare(Share):
-    def __init__(self, group: Group, vocab_size: int) -> None:
+    def __init__(self, group: Group, vocab_size: int, caches: list[AnyCache]) -> None:
         self.rank, self.size, self._group = group.rank, group.size, group
         # All ranks have as many rows of the vocabulary, so the last ones may overlap.
         self._vocab_size, self._words = vocab_size, -(-vocab_size // group.size)
         self._first_words = [
             min(rank * self._words, vocab_size - self._words) for rank in range(group.size)
         ]
+        # Every rank computes what leads into a cache that all heads share. With a cache for each
+        # head, the ranks repeat only norms, which are part of the products.
+        self._repeats_products = not any(isinstance(cache, PagedCache) for cache in caches)
         self._tokens: int | None = None  # of the step, while it is split by token
 
     @property
@@ -69,10 +74,15 @@ class TensorShare(Share):
     def average(self, x: Tensor) -> None:
         self._group.all_reduce(x.div_(self.size))
 
+    def splits_by_token(self, tokens: int) -> bool:
+        """It has been measured on CPUs alone."""
+        large = self.size >= RANKS_WORTH_SPLITTING and tokens >= TOKENS_WORTH_SPLITTING
+        return large and self._repeats_products and self._group.device.type == "cpu"
+
     @contextmanager
-    def by_token(self, tokens: int) -> Iterator[None]:
-        """For an uncaptured pass. What each rank would repeat, it does for its own tokens alone."""
-        self._tokens = tokens
+    def uncaptured(self, tokens: int) -> Iterator[None]:
+        """In a large pass, each rank does for its own tokens alone what all would repeat."""
+        self._tokens = tokens if self.splits_by_token(tokens) else None
         try:
             yield
         finally:
