@@ -2,6 +2,7 @@ import os
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,6 +25,10 @@ def transport(request, monkeypatch):
     """gloo stands in for an accelerator's library."""
     if request.param == "torch.distributed":
         monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
+
+
+def open_files():
+    return len(list(Path("/proc/self/fd").iterdir()))
 
 
 def all_lost(futures):
@@ -97,6 +102,14 @@ def test_closing_frees_every_rank_that_waits_and_the_group_can_meet_again(closer
     values = torch.ones(3, 1)
     together(Group.all_reduce, connect(groups), values)
     assert values.flatten().tolist() == [3, 3, 3]
+
+
+def test_a_long_path_works_and_closing_leaves_no_file_open(tmp_path):
+    (folder := tmp_path / ("long" * 40)).mkdir()
+    groups, before = groups_of(2), open_files()
+    together(lambda group: group.connect(folder), groups)
+    together(Group.close, groups)
+    assert open_files() <= before
 
 
 def test_ranks_out_of_step_fail_rather_than_mix_tensors():

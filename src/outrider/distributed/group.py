@@ -1,9 +1,11 @@
 """The ranks that run one stage together, on one machine."""
 
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +13,12 @@ from torch import Tensor
 from outrider.distributed.collectives import LIBRARIES, Collectives, ProcessGroup, SharedMemory
 from outrider.distributed.mesh import Meeting, Mesh
 from outrider.errors import StageError
+
+
+class Connection(NamedTuple):
+    meeting: Meeting
+    mesh: Mesh
+    collectives: Collectives
 
 
 class Group:
@@ -22,47 +30,48 @@ class Group:
 
     def __init__(self, rank: int, size: int, device: torch.device | str) -> None:
         self.rank, self.size, self.device = rank, size, torch.device(device)
-        self._root = self
-        self._subgroups = {tuple(range(size)): self}
+        self._root: Group = weakref.proxy(self)
+        self._subgroups: dict[tuple[int, ...], Group] = {}
         self._meeting: Meeting | None = None
-        self._mesh: Mesh
-        self._collectives: Collectives | None = None
+        self._connection: Connection | None = None
         self._rehearsing = False
 
     def subgroup(self, members: Iterable[int]) -> "Group":
         """Some of the ranks, this one included. All ranks name theirs in the same order, before
         `connect`. It connects and closes with this group."""
         ranks = tuple(members)
+        if len(ranks) == self.size:
+            return self
         if ranks not in self._subgroups:
             self._subgroups[ranks] = Group(ranks.index(self.rank), len(ranks), self.device)
-            self._subgroups[ranks]._root = self
+            self._subgroups[ranks]._root = self._root
         return self._subgroups[ranks]
 
     def connect(self, folder: str | Path) -> None:
-        """Waits for the others in a new, private folder. Its path must be short enough for a
-        socket's: under 90 bytes."""
+        """Waits for the others in a new, private folder, until one closes or the folder goes."""
         self.close()
         meeting = self._meeting = Meeting(Path(folder))
-        with self._connected():
-            for number, (ranks, group) in enumerate(self._subgroups.items()):
+        with self._closing_on_failure():
+            for number, (ranks, group) in enumerate([((0,), self), *self._subgroups.items()]):
                 if group.size > 1:
                     group._join(meeting, f"{number}-{ranks[0]}")
-        if self.size > 1 and self.device.type in LIBRARIES:
-            threading.Thread(target=self._watch, args=(meeting, self._mesh), daemon=True).start()
+        if self._connection and self.device.type in LIBRARIES:
+            threading.Thread(target=self._watch, args=(self._connection,), daemon=True).start()
 
     def close(self) -> None:
-        """From any thread."""
+        """From any thread. Sockets and memory go as soon as no call is using them."""
         root = self._root
-        if root._meeting is None or root._meeting.is_over:
-            return
-        root._meeting.abandon()
-        for group in root._subgroups.values():
-            if group._collectives:
-                group._collectives.abort()
+        meeting, root._meeting = root._meeting, None
+        if meeting:
+            meeting.abandon()
+        for group in (root, *root._subgroups.values()):
+            connection, group._connection = group._connection, None
+            if connection:
+                connection.collectives.abort()
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """For a pass whose results do not matter. Collectives need no peer, and do nothing."""
+        """For a pass whose results do not matter. Collectives need no peer."""
         self._root._rehearsing = True
         try:
             yield
@@ -71,89 +80,91 @@ class Group:
 
     def share(self, message: bytearray | None) -> bytearray:
         """Rank 0's message. The others pass None, and sleep until it comes."""
-        if self.size == 1:
-            assert message is not None
-            return message
-        with self._connected():
-            if self.rank:
-                return self._mesh.receive(0)
-            assert message is not None
-            self._mesh.send(message, self._mesh.peers)
-            return message
+        if self.rank:
+            with self._connected() as connection:
+                return connection.mesh.receive(0)
+        assert message is not None
+        if self.size > 1:
+            with self._connected() as connection:
+                connection.mesh.send(message)
+        return message
 
     def gather_bytes(self, message: bytes) -> list[bytes]:
         """Every rank's message, on every rank."""
-        if self.size == 1:
-            return [message]
-        messages = []
-        with self._connected():
-            for rank in range(self.size):  # in turn, as a socket holds only so much
-                if rank == self.rank:
-                    self._mesh.send(message, self._mesh.peers)
-                messages.append(message if rank == self.rank else bytes(self._mesh.receive(rank)))
+        messages = [message] * self.size
+        if self.size > 1:
+            with self._connected() as connection:
+                for rank in range(self.size):  # in turn, as a socket holds only so much
+                    if rank == self.rank:
+                        connection.mesh.send(message)
+                    else:
+                        messages[rank] = bytes(connection.mesh.receive(rank))
         return messages
 
     def all_reduce(self, x: Tensor) -> None:
         """Replaces a contiguous tensor with the sum of every rank's."""
-        if self.size > 1 and x.numel() and not self._root._rehearsing:
-            with self._connected():
-                assert self._collectives
-                self._collectives.all_reduce(x)
+        if self._needs_peers(x):
+            with self._connected() as connection:
+                connection.collectives.all_reduce(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's tensor, all of one shape, as [ranks, ...]."""
-        if self.size == 1 or not x.numel() or self._root._rehearsing:
+        if not self._needs_peers(x):
             return torch.stack([x] * self.size)
         out = x.new_empty(self.size, *x.shape)
-        with self._connected():
-            assert self._collectives
-            self._collectives.all_gather(x.contiguous(), out)
+        with self._connected() as connection:
+            connection.collectives.all_gather(x.contiguous(), out)
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """The sum of what every rank has for this one, in its tensor of [ranks, ...]."""
-        if self.size == 1 or not x.numel() or self._root._rehearsing:
+        if not self._needs_peers(x):
             return x[self.rank].clone()
         out = x.new_empty(x.shape[1:])
-        with self._connected():
-            assert self._collectives
-            self._collectives.reduce_scatter(x.contiguous(), out)
+        with self._connected() as connection:
+            connection.collectives.reduce_scatter(x.contiguous(), out)
         return out
 
     def confirm(self) -> None:
         """Waits for an accelerator, where an aborted collective raises nothing and leaves junk."""
         if self.size > 1 and self.device.type != "cpu":
-            with self._connected():
-                torch.get_device_module(self.device).synchronize(self.device)
-            self._check()
+            with self._connected() as connection:
+                torch.get_device_module(self.device).current_stream(self.device).synchronize()
+                if connection.meeting.is_over:
+                    raise ConnectionError("a collective was aborted")
+
+    def _needs_peers(self, x: Tensor) -> bool:
+        return self.size > 1 and x.numel() > 0 and not self._root._rehearsing
 
     def _join(self, meeting: Meeting, name: str) -> None:
-        self._collectives = None
-        self._mesh = meeting.connect(name, self.rank, self.size)
-        self._mesh.barrier(0)
+        mesh = meeting.connect(name, self.rank, self.size)
+        mesh.barrier(0)
         if library := LIBRARIES.get(self.device.type):
             store = str(meeting.folder / f"{name}.store")
-            self._collectives = ProcessGroup(library, store, self.rank, self.size)
-            self.all_reduce(torch.zeros(1, device=self.device))  # it meets at its first use
+            collectives = ProcessGroup(library, store, self.rank, self.size)
+            self._connection = Connection(meeting, mesh, collectives)
+            self.all_reduce(torch.zeros(1, device=self.device))  # NCCL meets at its first use
         else:
-            self._collectives = SharedMemory(self._mesh)
+            self._connection = Connection(meeting, mesh, SharedMemory(mesh))
 
-    def _watch(self, meeting: Meeting, mesh: Mesh) -> None:
+    def _watch(self, connection: Connection) -> None:
         """An accelerator's library would wait for a dead rank until its timeout."""
-        mesh.wait_for_loss()
-        if not meeting.is_over:
+        connection.mesh.wait_for_loss()
+        if not connection.meeting.is_over:
             self.close()
 
     @contextmanager
-    def _connected(self) -> Iterator[None]:
-        self._check()
+    def _connected(self) -> Iterator[Connection]:
+        connection = self._connection
+        if connection is None or connection.meeting.is_over:
+            raise StageError("The ranks of a stage are not connected")
+        with self._closing_on_failure():
+            yield connection
+
+    @contextmanager
+    def _closing_on_failure(self) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError) as error:
             self.close()
             raise StageError(f"The ranks of a stage have lost each other: {error}") from error
-
-    def _check(self) -> None:
-        meeting = self._root._meeting
-        if meeting is None or meeting.is_over:
-            raise StageError("The ranks of a stage are not connected")

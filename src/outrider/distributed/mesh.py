@@ -7,7 +7,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 # Ranks reach a collective within about this of each other, and waking from sleep costs more than
@@ -42,12 +42,12 @@ class Meeting:
 
     def connect(self, name: str, rank: int, size: int) -> "Mesh":
         """Each rank calls those below it, and answers those above."""
-        with socket.socket(socket.AF_UNIX) as listener:
-            unready = self.folder / f"{name}.{rank}~"
+        with _short_path(self.folder) as folder, socket.socket(socket.AF_UNIX) as listener:
+            unready = folder / f"{name}.{rank}~"
             listener.bind(str(unready))
             listener.listen(size)
-            unready.rename(self.folder / f"{name}.{rank}")  # so a refused call means a lost rank
-            peers = {peer: self._call(self.folder / f"{name}.{peer}", rank) for peer in range(rank)}
+            unready.rename(folder / f"{name}.{rank}")  # so a refused call means a lost rank
+            peers = {peer: self._call(folder / f"{name}.{peer}", rank) for peer in range(rank)}
             peers |= [self._answer(listener) for _ in range(rank + 1, size)]
         return Mesh(rank, dict(sorted(peers.items())))
 
@@ -98,10 +98,11 @@ class Mesh:
             if _read(line, NUMBER.size) != token:
                 raise ConnectionError("a rank is out of step")
 
-    def send(self, message: bytes | bytearray, peers: Iterable[int]) -> None:
-        for peer in peers:
+    def send(self, message: bytes | bytearray) -> None:
+        """To every peer."""
+        for line in self.peers.values():
             for part in (NUMBER.pack(len(message)), message):
-                self.peers[peer].sendall(part, socket.MSG_NOSIGNAL)
+                line.sendall(part, socket.MSG_NOSIGNAL)
 
     def receive(self, peer: int) -> bytearray:
         line = self.peers[peer]
@@ -130,6 +131,16 @@ class Mesh:
             os.sched_yield()
         if self.peers[peer].fileno() not in dict(events):
             raise ConnectionError("a rank has gone")
+
+
+@contextlib.contextmanager
+def _short_path(folder: Path) -> Iterator[Path]:
+    """A socket's address has room for 107 bytes, and TMPDIR may be longer."""
+    descriptor = os.open(folder, os.O_PATH)
+    try:
+        yield Path(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
 
 
 def _poller(lines: Iterable[socket.socket], events: int) -> "select.poll":

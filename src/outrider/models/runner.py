@@ -90,8 +90,10 @@ class BaseRunner:
         self.batches = BatchBuilder(capacity, inputs, self.ops.device)
 
     def _capture(self, function: Callable[[Backend, Batch], Bundle]) -> Forward:
-        eager = functools.partial(function, self.ops)
-        return eager if self._eager else self.ops.capture(eager, self.batches.full)
+        return self._record(functools.partial(function, self.ops))
+
+    def _record(self, forward: Forward) -> Forward:
+        return forward if self._eager else self.ops.capture(forward, self.batches.full)
 
     def _compile(self, function: Callable[[Backend, Batch], Bundle]) -> Pass:
         batches, forward = self.batches, self._capture(function)
@@ -137,6 +139,7 @@ class Runner(BaseRunner):
         super().__init__(weights, caches, (source.index, source.precision), ops, options)
         interleave = options.cp_kv_cache_interleave_size
         self._layer_ops = split_context(ops, self._peers.decode, caches, interleave)
+        self._forward = functools.partial(model.forward, self._layer_ops, self.layers)
         # A CUDA graph would leave out the collectives.
         self._eager |= ops.device.type != "cpu" and self._peers.meet_in_every_layer
 
@@ -160,7 +163,7 @@ class Runner(BaseRunner):
     def allocate(self, capacity: Capacity) -> None:
         self._allocate(capacity, self.model.ropes, self.model.bundle_widths(self.layers.start))
         with self._group.rehearsal():
-            self._captured = self._capture(lambda _, batch: self._forward(batch))
+            self._captured = self._record(self._forward)
 
     def run(
         self, spans: list[Span], received: Bundle, around_layer: AroundLayer | None = None
@@ -183,9 +186,6 @@ class Runner(BaseRunner):
         if embedded is not None or around_layer or by_token:
             return self._uncaptured(self._layer_ops, batch, embedded, around_layer)
         return self._complete(self._captured(batch))
-
-    def _forward(self, batch: Batch) -> Bundle:
-        return self.model.forward(self._layer_ops, self.layers, batch)
 
     def _uncaptured(
         self, ops: Any, batch: Batch, embedded: Tensor | None, around_layer: AroundLayer | None
