@@ -49,13 +49,20 @@ int main(int argc, char** argv) {
                                                               {Format::float16, 32, 0, 1024},
                                                               {Format::int8, 64, 1024, 32},
                                                               {Format::int8, 32, 512, 32},
+                                                              {Format::int8, 16, 256, 32},
+                                                              {Format::int6, 16, 192, 32},
+                                                              {Format::int5, 32, 320, 32},
+                                                              {Format::int4, 64, 512, 32},
                                                               {Format::int4, 32, 256, 32},
+                                                              {Format::mxfp4, 32, 256, 32},
                                                               {Format::fp8, 32, 512, 64},
                                                               {Format::fp8, 128, 2048, 64},
                                                               {Format::fp4, 32, 256, 32}}) {
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
       Matrix matrix{nullptr, format, 41, 150, group, rows % 2 == 0};
-      const auto stored = blocks(2 * matrix.panels() * matrix.groups(), code_bytes, float_bytes);
+      matrix.has_offsets = format >= Format::int8 && format <= Format::int4 && rows % 3 == 2;
+      const auto stored = blocks(2 * matrix.panels() * matrix.groups(), code_bytes,
+                                 float_bytes + matrix.offset_bytes());
       matrix.blocks = stored.data();
       auto x = floats(rows * 150), bias = floats(96), out = floats(rows * 41);
       run(Linear{&rows, x.data(), {}, matrix, bias.data(), out.data(), out.data()});

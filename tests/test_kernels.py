@@ -1,5 +1,7 @@
 """Each native op against its definition, on every instruction set that this processor has."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch.testing import assert_close
 from outrider.backends.base import DRAW, Norm
 from outrider.backends.cpu import _native
 from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.quantized import Quantized
+from outrider.backends.quantized import INTEGER_LAYOUTS, Quantized
 from outrider.backends.reference.backend import ReferenceBackend
 from outrider.batch import BatchBuilder, Capacity
 from outrider.spans import Span
@@ -24,23 +26,33 @@ def native(request, monkeypatch):
     return CpuBackend(threads=3)
 
 
-def random_codes(outputs, inputs, bits, group):
+def random_codes(outputs, inputs, bits, group, *extras):
     groups = -(-inputs // group)
     codes = torch.randint(2**bits, (outputs, groups * group), dtype=torch.uint8)
-    return Quantized(codes, (torch.randn(outputs, groups) / 2**bits).half(), bits, inputs)
+    weight = Quantized(codes, (torch.randn(outputs, groups) / 2**bits).half(), bits, inputs)
+    if "offsets" in extras:
+        weight = replace(weight, offsets=(torch.randn(outputs, groups) / 4).half())
+    return replace(weight, floating="fp4" in extras)
 
 
 def exactly_quantizable(rows, inputs):
     """Whole numbers with a 127 in every group, which int8 activations hold without error."""
     x = torch.randint(-60, 61, (rows, inputs)).float()
-    x[:, ::32], x[:, 1::32] = 127, 0
+    x[:, ::16], x[:, 1::16] = 127, 0
     return x
 
 
+CODED = [
+    *INTEGER_LAYOUTS,
+    (4, 32, "offsets"),
+    (5, 32, "offsets"),
+    (8, 64, "offsets"),
+    (4, 32, "fp4"),
+]
+
+
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(
-    "stored", [torch.float32, torch.bfloat16, torch.float16, (8, 64), (8, 32), (4, 32)], ids=str
-)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16, *CODED], ids=str)
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (70, 97), (128, 256)])
 def test_linear(native, outputs, inputs, stored, gated):
     if isinstance(stored, tuple):
@@ -63,7 +75,16 @@ def test_linear(native, outputs, inputs, stored, gated):
     )
 
 
-@pytest.mark.parametrize(("bits", "group"), [(8, 64), (8, 32), (4, 32)])
+def test_reordered_inputs(native):
+    order = torch.randperm(96, dtype=torch.int32)
+    weight = replace(random_codes(40, 96, 4, 64, "offsets"), order=order)
+    x = (exactly_quantizable(7, 96) / 512)[:, order.argsort()].contiguous()
+    assert_close(native.linear(x, native.pack(weight)), x @ weight.dequantize().T)
+    tokens = torch.arange(40, dtype=torch.int32)
+    assert torch.equal(native.embed(tokens, native.pack(weight)), weight.dequantize())
+
+
+@pytest.mark.parametrize(("bits", "group"), INTEGER_LAYOUTS)
 def test_extreme_values_do_not_saturate(native, bits, group):
     codes = torch.tensor([[0], [2**bits - 1]], dtype=torch.uint8).repeat(1, 128)
     weight = Quantized(codes, torch.ones(2, 128 // group).half(), bits, 128)
@@ -84,7 +105,7 @@ def test_norms(native):
     )
 
 
-@pytest.mark.parametrize(("bits", "relative_error"), [(8, 0.006), (4, 0.083)])
+@pytest.mark.parametrize(("bits", "relative_error"), [(8, 0.006), (5, 0.042), (4, 0.083)])
 def test_quantize(native, bits, relative_error):
     """On Gaussian weights, 4 bits with no search for the scale would give 0.086."""
     weight = torch.randn(300, 200).bfloat16()

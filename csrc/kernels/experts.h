@@ -109,7 +109,7 @@ class RoutedProduct {
       const Band& band = bands_[index];
       for (int row = 0; row < band.height; ++row) {
         const size_t source = pairs_[band.first + row] / (op_.shared_input ? op_.slots : 1);
-        prepare_row<Format>(op_.x + source * shape_.inputs, {}, shape_, scratch,
+        prepare_row<Format>(op_.x + source * shape_.inputs, {}, *band.matrix, scratch,
                             inputs + band.first * groups + row, band.height);
       }
     });

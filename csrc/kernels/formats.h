@@ -97,7 +97,8 @@ template <int Group, int Offset>
 struct QuantizedInput {
   int8_t codes[Group];
   float scale;
-  int32_t correction;  // cancels the weights' offset
+  int32_t correction;  // cancels the codes' offset
+  float total;         // of the group's values, which multiplies the weights' own offsets
 
   // Reads one float past the group.
   void assign(const float* x) {
@@ -108,14 +109,15 @@ struct QuantizedInput {
       bounds = max(bounds, max(abs(values), abs(pairs)));
     }
     const float bound = std::max(largest(bounds), 1e-30f), inverse = 127 / bound;
-    Floats total = 0;
+    Floats sums = 0;
     for (int i = 0; i < Group; i += kTile) {
       const Floats rounded = round(load(x + i) * inverse);
       store(codes + i, rounded);
-      total = total + rounded;
+      sums = sums + rounded;
     }
     scale = bound / 127;
-    correction = -Offset * int32_t(sum(total));
+    correction = -Offset * int32_t(sum(sums));
+    total = sum(sums) * scale;
   }
 
   // Four codes, in every lane.
@@ -125,13 +127,21 @@ struct QuantizedInput {
 };
 
 // weight = (code - 2^(Bits - 1)) * scale. Each 32-bit lane holds one output's codes for four
-// inputs, or eight at 4 bits, so a dot product needs no horizontal sum.
-template <int Bits, int Group>
+// inputs, a quad, so a dot product needs no horizontal sum. Below 8 bits a line holds the low
+// nibbles of two quads, and one more line holds the group's higher bits, if there are any.
+//
+// With `IsFp4`, a code picks twice its value from a table, so that it is a whole number too.
+template <int Bits, int Group, bool IsFp4 = false>
 struct IntegerFormat {
-  static constexpr int kGroup = Group, kRows = kIntegerRows, kOffset = 1 << (Bits - 1);
-  static constexpr int kCodeBytes = Group * kTile * Bits / 8, kLines = kCodeBytes / kCacheLine;
+  static constexpr int kGroup = Group, kRows = kIntegerRows, kOffset = IsFp4 ? 12 : 1 << (Bits - 1);
+  static constexpr int kQuadsInLine = Bits == 8 ? 1 : 2, kLines = Group / 4 / kQuadsInLine;
+  static constexpr int kHighBits = Bits % 4, kCodeBytes = Group * kTile * Bits / 8;
   static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Float16);
   static constexpr bool kFlipsSign = Bits == 8 && kSignedCodes;
+  static constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                             12, 11, 10, 9,  8,  6,  4,  0};
+  static_assert(kHighBits == 0 || kHighBits * Group / 4 == 8, "the high bits fill one line");
+  static_assert(Bits == 8 || (2 * kOffset << 7) * (Group / 4) <= 1 << 15, "see dot_nibbles");
 
   using Input = QuantizedInput<Group, kFlipsSign ? 0 : kOffset>;
 
@@ -145,18 +155,17 @@ struct IntegerFormat {
     IntVector sums[Rows][kParts] = {};
     OUTRIDER_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      const uint8_t* stored = block + line * kCacheLine;
-      prefetch_here(stored + kPrefetchDistance);
+      prefetch_here(block + line * kCacheLine + kPrefetchDistance);
       OUTRIDER_UNROLL
-      for (int nibble = 0; nibble < 8 / Bits; ++nibble) {
+      for (int index = line * kQuadsInLine; index < (line + 1) * kQuadsInLine; ++index) {
         IntVector codes[kParts];
         OUTRIDER_UNROLL
         for (int part = 0; part < kParts; ++part) {
-          codes[part] = unpack(read<IntVector>(stored + part * sizeof(IntVector)), nibble);
+          codes[part] = unpack(block + part * sizeof(IntVector), index);
         }
         OUTRIDER_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const IntVector quad = inputs[row].quad(line * 8 / Bits + nibble);
+          const IntVector quad = inputs[row].quad(index);
           OUTRIDER_UNROLL
           for (int part = 0; part < kParts; ++part) {
             sums[row][part] =
@@ -165,8 +174,9 @@ struct IntegerFormat {
         }
       }
     }
+    if (kHighBits) prefetch_here(block + kLines * kCacheLine + kPrefetchDistance);
     prefetch_here(block + kCodeBytes + kPrefetchDistance);
-    const Floats weight_scales = load(scales(block));
+    const Floats weight_scales = IsFp4 ? load(scales(block)) * 0.5f : load(scales(block));
     OUTRIDER_UNROLL
     for (int row = 0; row < Rows; ++row) {
       Floats dots;
@@ -179,27 +189,48 @@ struct IntegerFormat {
     }
   }
 
-  static OUTRIDER_INLINE IntVector unpack(IntVector stored, int nibble) {
-    if constexpr (Bits == 4) return stored >> (4 * nibble) & 0x0f0f0f0f;
-    return kFlipsSign ? stored ^ int32_t(0x80808080) : stored;
+  static OUTRIDER_INLINE IntVector unpack(const uint8_t* lanes, int quad) {
+    const auto stored = read<IntVector>(lanes + quad / kQuadsInLine * kCacheLine);
+    if constexpr (Bits == 8) return kFlipsSign ? stored ^ int32_t(0x80808080) : stored;
+    const IntVector low = stored >> quad % 2 * 4 & 0x0f0f0f0f;
+    if constexpr (IsFp4) return look_up(kFp4Levels, low);
+    if constexpr (kHighBits == 0) return low;
+    const auto high = read<IntVector>(lanes + kLines * kCacheLine);
+    const int up = 4 - quad * kHighBits;
+    return low | ((up >= 0 ? high << up : high >> -up) & ((1 << kHighBits) - 1) * 0x10101010);
   }
 
   static float weight(const uint8_t* block, int lane, int input) {
-    const int quad = input / 4, line = quad * Bits / 8;
-    const int byte = block[line * kCacheLine + lane * 4 + input % 4];
-    const int code = Bits == 8 ? byte : byte >> (quad % 2 * 4) & 15;
-    return (code - kOffset) * float(scales(block)[lane]);
+    const IntVector quads = unpack(block + lane / kLanes * sizeof(IntVector), input / 4);
+    const int code = uint8_t(quads[lane % kLanes] >> input % 4 * 8) ^ (kFlipsSign ? 128 : 0);
+    return (code - kOffset) * (IsFp4 ? 0.5f : 1) * float(scales(block)[lane]);
   }
 };
+
+template <class Format>
+concept TakesOffsets = requires(typename Format::Input input) { input.total; };
+
+// They follow what the format itself keeps in a block.
+template <class Format>
+const Float16* offsets(const uint8_t* block) {
+  return reinterpret_cast<const Float16*>(block + Format::kBlockBytes);
+}
 
 // Calls body<Format>() with the matrix's format.
 template <class Body>
 void with_format(const Matrix& matrix, Body&& body) {
-  if (matrix.format == Format::int4) return body.template operator()<IntegerFormat<4, 32>>();
+  if (matrix.format == Format::int4) {
+    if (matrix.group == 32) return body.template operator()<IntegerFormat<4, 32>>();
+    return body.template operator()<IntegerFormat<4, 64>>();
+  }
+  if (matrix.format == Format::int5) return body.template operator()<IntegerFormat<5, 32>>();
+  if (matrix.format == Format::int6) return body.template operator()<IntegerFormat<6, 16>>();
   if (matrix.format == Format::int8) {
+    if (matrix.group == 16) return body.template operator()<IntegerFormat<8, 16>>();
     if (matrix.group == 32) return body.template operator()<IntegerFormat<8, 32>>();
     return body.template operator()<IntegerFormat<8, 64>>();
   }
+  if (matrix.format == Format::mxfp4) return body.template operator()<IntegerFormat<4, 32, true>>();
   if (matrix.format == Format::fp4)
     return body.template operator()<MiniFloatFormat<4, 32, BFloat16>>();
   if (matrix.format == Format::fp8) {

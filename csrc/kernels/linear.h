@@ -29,14 +29,19 @@ OUTRIDER_INLINE T* opaque(T* pointer) {
 
 template <class Format>
 size_t row_scratch_bytes(const Matrix& matrix) {
-  return (matrix.groups() * Format::kGroup + kTile) * sizeof(float);
+  return 2 * (matrix.groups() * Format::kGroup + kTile) * sizeof(float);  // room to reorder
 }
 
 // A band's inputs are stored as [group][row], the order in which `multiply_band` reads them.
 template <class Format>
 void prepare_row(const float* x, const Norm& norm, const Matrix& matrix, float* scratch,
                  typename Format::Input* input, int height) {
-  normalize(x, matrix.inputs, norm, scratch, matrix.groups() * Format::kGroup + 1);
+  const int padded = matrix.groups() * Format::kGroup + 1;
+  normalize(x, matrix.inputs, norm, scratch, padded);
+  if (matrix.order != nullptr) {
+    const float* plain = std::copy_n(scratch, matrix.inputs, scratch + padded) - matrix.inputs;
+    for (int i = 0; i < matrix.inputs; ++i) scratch[i] = plain[matrix.order[i]];
+  }
   for (int group = 0, groups = matrix.groups(); group < groups; ++group, input += height) {
     input->assign(scratch + group * Format::kGroup);
   }
@@ -50,10 +55,11 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
                                                       int height, Totals& totals) {
   for (auto& half : totals) std::fill_n(half, height, Floats(0));
   const int groups = matrix.groups();
-  const size_t panel_bytes = size_t(groups) * Format::kBlockBytes;
+  const size_t block_bytes = Format::kBlockBytes + matrix.offset_bytes();
+  const size_t panel_bytes = groups * block_bytes;
   const size_t half_bytes = matrix.panels() * panel_bytes;
   const uint8_t* block = matrix.blocks + panel * panel_bytes;
-  for (int group = 0; group < groups; ++group, block += Format::kBlockBytes, inputs += height) {
+  for (int group = 0; group < groups; ++group, block += block_bytes, inputs += height) {
     for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
 #pragma GCC unroll 1
       for (int half = 0; half < 2; ++half) {
@@ -61,6 +67,15 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
                                           opaque(totals[half] + row));
       }
     });
+    if constexpr (TakesOffsets<Format>) {
+      if (!matrix.has_offsets) continue;
+      const Floats low = load(offsets<Format>(block)),
+                   high = load(offsets<Format>(block + half_bytes));
+      for (int row = 0; row < height; ++row) {
+        totals[0][row] = fma(low, inputs[row].total, totals[0][row]);
+        totals[1][row] = fma(high, inputs[row].total, totals[1][row]);
+      }
+    }
   }
 }
 
@@ -86,8 +101,8 @@ class MatrixProduct {
   using Input = typename Format::Input;
 
  public:
-  explicit MatrixProduct(const Linear& op)
-      : op_(op), rows_(*op.rows), groups_(op.weight.groups()) {}
+  MatrixProduct(const Linear& op, int out_width)
+      : op_(op), rows_(*op.rows), groups_(op.weight.groups()), out_width_(out_width) {}
 
   void run(Worker& worker) {
     const size_t row_bytes = row_scratch_bytes<Format>(op_.weight);
@@ -126,19 +141,27 @@ class MatrixProduct {
         low = low + load(op_.bias + panel * kTile);
         high = high + load(op_.bias + (matrix.panels() + panel) * kTile);
       }
-      const size_t at = (first_row + row) * matrix.outputs;
+      const size_t at = (first_row + row) * out_width_;
       const RowOutput out{op_.out + at, op_.residual ? op_.residual + at : nullptr};
       out.write_panels(matrix, panel, low, high);
     }
   }
 
   const Linear& op_;
-  const int rows_, groups_;
+  const int rows_, groups_, out_width_;
   Input* inputs_ = nullptr;
 };
 
 inline void execute(const Linear& op, Worker& worker) {
-  with_format(op.weight, [&]<class Format>() { MatrixProduct<Format>(op).run(worker); });
+  const int width = op.weight.all_outputs();
+  for (Linear part = op;; part.weight = *part.weight.below) {
+    with_format(part.weight,
+                [&]<class Format>() { MatrixProduct<Format>(part, width).run(worker); });
+    if (part.weight.below == nullptr) return;
+    part.out += part.weight.outputs;
+    if (part.residual != nullptr) part.residual += part.weight.outputs;
+    if (part.bias != nullptr) part.bias += 2 * part.weight.panels() * kTile;
+  }
 }
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -24,14 +24,16 @@ inline float extreme(const float* weights, int group) {
 }
 
 // Tries several levels for the extreme weight, and keeps the least-squares scale that fits best.
-inline float int4_scale(const float* weights, int group) {
+template <int Bits>
+float searched_scale(const float* weights, int group) {
   const float inverse_extreme = inverse_or_zero(extreme(weights, group));
   float best_fit = 0, best_scale = 0;
-  for (float level = -7; level >= -9; level -= 0.25f) {
+  constexpr float kLowest = -(1 << (Bits - 1));
+  for (float level = kLowest + 1; level >= kLowest - 1; level -= 0.25f) {
     Floats products = 0, squares = 0;
     for (int i = 0; i < group; i += kTile) {
       const Floats values = load(weights + i),
-                   levels = to_levels<4>(values, level * inverse_extreme);
+                   levels = to_levels<Bits>(values, level * inverse_extreme);
       products = fma(levels, values, products), squares = fma(levels, levels, squares);
     }
     const float product = sum(products), scale = product * inverse_or_zero(sum(squares));
@@ -42,7 +44,8 @@ inline float int4_scale(const float* weights, int group) {
 
 template <int Bits>
 void quantize_group(const float* weights, int group, uint8_t* codes, float& scale) {
-  scale = float(Float16(Bits == 4 ? int4_scale(weights, group) : extreme(weights, group) / -128));
+  scale = float(
+      Float16(Bits < 8 ? searched_scale<Bits>(weights, group) : extreme(weights, group) / -128));
   const float inverse = inverse_or_zero(scale);
   for (int i = 0; i < group; i += kTile) {
     int8_t levels[kTile];
@@ -52,7 +55,9 @@ void quantize_group(const float* weights, int group, uint8_t* codes, float& scal
 }
 
 inline void execute(const Quantize& op, Worker& worker) {
-  const auto quantize = op.format == Format::int4 ? quantize_group<4> : quantize_group<8>;
+  const auto quantize = op.format == Format::int4   ? quantize_group<4>
+                        : op.format == Format::int5 ? quantize_group<5>
+                                                    : quantize_group<8>;
   worker.split(op.rows, [&](size_t row) {
     for (size_t at = row * op.inputs; at < (row + 1) * op.inputs; at += op.group) {
       quantize(op.weights + at, op.group, op.codes + at, op.scales[at / op.group]);

@@ -10,12 +10,15 @@ inline void execute(const Embed& op, Worker& worker) {
   with_format(op.table, [&]<class Format>() {
     worker.split(*op.rows, [&](int row) {
       const int token = op.tokens[row], lane = token % kTile;
-      const uint8_t* panel =
-          op.table.blocks + size_t(token / kTile) * op.table.groups() * Format::kBlockBytes;
-      float* out = op.out + size_t(row) * op.table.inputs;
-      for (int i = 0; i < op.table.inputs; ++i) {
-        const uint8_t* block = panel + i / Format::kGroup * Format::kBlockBytes;
-        out[i] = Format::weight(block, lane, i % Format::kGroup);
+      const Matrix& table = op.table;
+      const size_t block_bytes = Format::kBlockBytes + table.offset_bytes();
+      const uint8_t* panel = table.blocks + size_t(token / kTile) * table.groups() * block_bytes;
+      float* out = op.out + size_t(row) * table.inputs;
+      for (int i = 0; i < table.inputs; ++i) {
+        const uint8_t* block = panel + i / Format::kGroup * block_bytes;
+        float weight = Format::weight(block, lane, i % Format::kGroup);
+        if (table.has_offsets) weight += float(offsets<Format>(block)[lane]);
+        out[table.order ? table.order[i] : i] = weight;
       }
     });
   });

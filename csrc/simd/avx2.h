@@ -38,6 +38,11 @@ inline void store_bytes(int8_t* p, IntVector x) {
   _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(words, words));
 }
 
+inline IntVector look_up(const uint8_t* table, IntVector indices) {
+  const __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((__m128i*)table));
+  return IntVector(_mm256_shuffle_epi8(entries, __m256i(indices)));
+}
+
 constexpr bool kSignedCodes = false;
 
 // Adds adjacent products in saturating int16. `QuantizedInput` keeps them in range.
@@ -59,7 +64,7 @@ inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
   return in_order(sums + finish_nibbles(IntVector(pair_sums(codes, inputs))));
 }
 
-// A whole group of 4-bit products fits in int16: 8 * 15 * 128 is under 2^15.
+// A whole group of narrow products fits in int16, as each pair is at most a code times 128.
 inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
   return in_order(IntVector(_mm256_add_epi16(__m256i(sums), pair_sums(codes, inputs))));
 }

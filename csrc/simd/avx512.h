@@ -35,6 +35,11 @@ inline void store_bytes(int8_t* p, IntVector x) {
   _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8(__m512i(x)));
 }
 
+inline IntVector look_up(const uint8_t* table, IntVector indices) {
+  const __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((__m128i*)table));
+  return IntVector(_mm512_shuffle_epi8(entries, __m512i(indices)));
+}
+
 constexpr bool kSignedCodes = false;
 
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {

@@ -41,6 +41,10 @@ inline void store_bytes(int8_t* p, IntVector x) {
   std::memcpy(p, &bytes, kLanes);
 }
 
+inline IntVector look_up(const uint8_t* table, IntVector indices) {
+  return IntVector(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
+}
+
 constexpr bool kSignedCodes = true;  // sdot multiplies signed by signed
 
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {

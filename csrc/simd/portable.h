@@ -1,6 +1,8 @@
 // The fallback for any processor, and the definition of what an instruction set provides.
 #pragma once
 
+#include <array>
+
 #include "scalars.h"
 
 namespace outrider::portable {
@@ -29,6 +31,13 @@ inline void store_bytes(int8_t* p, IntVector x) {
   for (int lane = 0; lane < kLanes; ++lane) p[lane] = int8_t(x[lane]);
 }
 
+// Replaces each byte by its entry in a table of 16.
+inline IntVector look_up(const uint8_t* table, IntVector indices) {
+  auto bytes = std::bit_cast<std::array<uint8_t, sizeof indices>>(indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return std::bit_cast<IntVector>(bytes);
+}
+
 // Whether `dot_bytes` reads its codes as signed.
 constexpr bool kSignedCodes = false;
 
@@ -40,8 +49,8 @@ inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
   return sums + (pairs << 16 >> 16) + (pairs >> 16);
 }
 
-// The same for codes under 16, up to eight times. Until `finish_nibbles`, the sums may be in any
-// form that starts from zero.
+// The same for codes under 2^n, up to 2^(8 - n) times. Until `finish_nibbles`, the sums may be in
+// any form that starts from zero.
 inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
   return dot_bytes(sums, codes, inputs);
 }

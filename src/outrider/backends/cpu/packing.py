@@ -6,10 +6,15 @@ is one panel's part of one group:
     floats   [input][16 outputs]
     int8     [4 inputs at a time][16 outputs][4 codes], then 16 float16 scales
     int4     the same, with the next four inputs' codes in the high nibbles
+    int5, 6  their low four bits as int4, then [16 outputs][4 bytes] with the bits above those
+    mxfp4    as int4
     fp8      [input][16 outputs], then 16 float32 scales
     fp4      the same, with the next input's codes in the high nibbles and bfloat16 scales
+
+Integers with offsets have 16 of them, as float16, at the end of each block.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -36,11 +41,27 @@ def format_of(dtype: torch.dtype) -> _native.Format:
     return _native.Format[str(dtype).removeprefix("torch.")]
 
 
-def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, arena: Arena) -> Matrix:
+def pack_parts(parts: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena) -> Matrix:
+    """One matrix whose rows are in several formats."""
+    first, *rest = parts
+    rows = first.shape[0]
+    below = pack_parts(rest, None if bias is None else bias[rows:], arena) if rest else None
+    return pack(first, bias, False, arena, below)
+
+
+def pack(
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    gated: bool,
+    arena: Arena,
+    below: Matrix | None = None,
+) -> Matrix:
+    has_offsets, inputs_order = False, None
     if isinstance(weight, Quantized):
         (rows, inputs), group = weight.shape, weight.group_size
-        stored = _native.Format[f"{'fp' if weight.floating else 'int'}{weight.bits}"]
-        bytes_per_output = group * weight.bits // 8 + weight.scales.itemsize
+        stored, has_offsets = _coded_format(weight), weight.offsets is not None
+        inputs_order = None if weight.order is None else weight.order.numpy()
+        bytes_per_output = round(group * weight.layout.bytes_per_weight)
     else:
         (rows, inputs), group = weight.shape, FLOAT_GROUP
         stored, bytes_per_output = format_of(weight.dtype), group * weight.itemsize
@@ -52,8 +73,18 @@ def pack(weight: Tensor | Quantized, bias: Tensor | None, gated: bool, arena: Ar
         else:
             _interleave(panels, pad(_take(weight, indices), (0, -inputs % group)))
     outputs = rows // 2 if gated else rows
-    native = _native.Matrix(blocks.numpy(), stored, outputs, inputs, group, gated)
-    return Matrix(native, None if bias is None else bias[order].flatten().numpy())
+    layout = (outputs, inputs, group, gated, has_offsets, inputs_order, below and below.native)
+    padded_bias = None if bias is None else bias[order].flatten().numpy()
+    if below and padded_bias is not None and below.bias is not None:
+        padded_bias = np.concatenate([padded_bias, below.bias])
+    return Matrix(_native.Matrix(blocks.numpy(), stored, *layout), padded_bias)
+
+
+def _coded_format(weight: Quantized) -> _native.Format:
+    if not weight.floating:
+        return _native.Format[f"int{weight.bits}"]
+    is_exact = weight.scales.dtype != torch.float16
+    return _native.Format[f"fp{weight.bits}" if is_exact else "mxfp4"]
 
 
 def _panel_rows(rows: int, gated: bool) -> Tensor:
@@ -73,12 +104,29 @@ def _take(matrix: Tensor, indices: Tensor) -> Tensor:
 
 
 def _fill_quantized(blocks: Tensor, weight: Quantized, indices: Tensor) -> None:
-    items = _take(weight.codes, indices).view(torch.uint8 if weight.floating else torch.int32)
-    if weight.bits == 4:
-        items = items[..., 0::2] | items[..., 1::2] << 4
-    scale_bytes = TILE * weight.scales.itemsize
-    _interleave(blocks[..., :-scale_bytes], items)
-    _interleave(blocks[..., -scale_bytes:], _take(weight.scales, indices))
+    by_input = weight.floating and weight.scales.dtype != torch.float16
+    items = _take(weight.codes, indices).view(torch.uint8 if by_input else torch.int32)
+    sections = _bit_planes(items, weight.bits)
+    sections += [
+        _take(each, indices) for each in (weight.scales, weight.offsets) if each is not None
+    ]
+    sizes = [TILE * each.shape[2] // blocks.shape[1] * each.itemsize for each in sections]
+    for target, section in zip(blocks.split(sizes, dim=2), sections):
+        _interleave(target, section)
+
+
+def _bit_planes(items: Tensor, bits: int) -> list[Tensor]:
+    """An item is one code, or four in a word."""
+    if bits == 8:
+        return [items]
+    low = items & 0x0F0F0F0F if bits > 4 else items
+    planes = [low[..., 0::2] | low[..., 1::2] << 4]
+    if high_bits := bits - 4:
+        # The fields do not overlap, so their sum joins them.
+        high = ((items ^ low) >> 4).unflatten(2, (-1, 8 // high_bits))
+        places = torch.arange(0, 8, high_bits, dtype=torch.int32)
+        planes.append((high << places).sum(3, dtype=torch.int32))
+    return planes
 
 
 def _interleave(blocks: Tensor, items: Tensor) -> None:

@@ -13,16 +13,16 @@ def quantize(weight: Tensor, bits: int) -> Quantized:
     high, low = groups.amax(-1, keepdim=True), groups.amin(-1, keepdim=True)
     # The scale takes the sign that puts this weight on the longer, negative, side of the range.
     extreme = torch.where(high >= -low, high, low)
-    scales = (extreme / -128 if bits == 8 else _best_int4_scales(groups, extreme)).half()
+    scales = (extreme / -128 if bits == 8 else _searched_scales(groups, extreme, bits)).half()
     codes = _levels(groups, _inverse(scales.float()), bits) + 2 ** (bits - 1)
     return Quantized(codes.flatten(1).to(torch.uint8), scales[..., 0], bits, inputs)
 
 
-def _best_int4_scales(groups: Tensor, extreme: Tensor) -> Tensor:
+def _searched_scales(groups: Tensor, extreme: Tensor, bits: int) -> Tensor:
     """Tries several levels for the extreme weight; keeps the least-squares scale that fits best."""
     best_fit, best_scale = torch.zeros_like(extreme), torch.zeros_like(extreme)
-    for level in torch.linspace(-7, -9, 9).tolist():
-        levels = _levels(groups, level * _inverse(extreme), 4)
+    for level in (torch.linspace(1, -1, 9) - 2 ** (bits - 1)).tolist():
+        levels = _levels(groups, level * _inverse(extreme), bits)
         product = (levels * groups).sum(-1, keepdim=True)
         scale = product * _inverse(levels.square().sum(-1, keepdim=True))
         best_scale = torch.where(scale * product > best_fit, scale, best_scale)
