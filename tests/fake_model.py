@@ -50,7 +50,6 @@ class FakePipeline:
         for span in spans:
             if span.snapshot is not None:
                 self.rings[span.snapshot] = dict(self.rings[span.seat])
-        assert len(self.results) <= self.stages
 
     def run(self, span):
         assert 0 <= span.seat < self.capacity.seats and span.end < self.capacity.context

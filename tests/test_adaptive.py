@@ -86,7 +86,7 @@ def test_a_model_drafter_takes_a_long_ngram_match():
     drafter = FakeDrafter(Random(0), accuracy=0.5, seconds=0.2)
     speculator = AdaptiveSpeculator([drafter, NgramDrafter(range(1, 5))])
     for rows in (1, 9):
-        speculator.observe(rows, 1 + rows / 50)
+        speculator.observe(rows, 1 + rows / 50, 0)
     copying = Sequence([*range(100, 140), *range(100, 120)], SamplingParams(max_tokens=99), 0, ())
     assert speculator.guess({copying: 6}, rows=1) == {copying: list(range(120, 126))}
     assert drafter.spent == 0

@@ -16,12 +16,13 @@ from helpers import complete, cpu_llm, draft_model
 
 from outrider import SamplingParams, StageError, resources
 from outrider.checkpoint.repository import Repository
+from outrider.cluster import process
+from outrider.cluster.survey import survey
 from outrider.engine import startup
 from outrider.engine.scheduler import Scheduler
 from outrider.models.source import open_model
 from outrider.options import EngineOptions
-from outrider.pipeline import process
-from outrider.pipeline.partition import balance
+from outrider.pipeline.partition import Room, balance
 from outrider.pipeline.stage import Stage
 
 GREEDY = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
@@ -49,7 +50,7 @@ def plan(folder, **settings):
     options = EngineOptions(model=str(folder), device="cpu", **settings)
     source = open_model(Repository(options.model), options)
     draft = startup.open_drafter(source, options, None)
-    return startup.plan_stages(source, draft, options)
+    return startup.plan_stages(source, draft, options, survey(options))
 
 
 def test_balance_finds_the_best_cuts():
@@ -61,7 +62,7 @@ def test_balance_finds_the_best_cuts():
         def worst(cuts, costs=costs):
             return max(sum(costs[a:b]) for a, b in itertools.pairwise([0, *cuts, len(costs)]))
 
-        counts = balance(costs, stages)
+        counts = balance(costs, costs, [Room()] * stages)
         assert len(counts) == stages and min(counts) > 0 and sum(counts) == len(costs)
         best = min(map(worst, itertools.combinations(range(1, len(costs)), stages - 1)))
         assert worst(list(itertools.accumulate(counts))[:-1]) == best

@@ -2,4 +2,4 @@
 
 
 class StageError(RuntimeError):
-    """A stage has died. The engine cannot go on."""
+    """A stage was lost, and has not come back in time."""

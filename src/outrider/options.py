@@ -121,9 +121,13 @@ class EngineOptions(Settings, kw_only=True):
         return self.block_size or 16
 
     @property
+    def num_nodes(self) -> int:
+        return self.nnodes or 1
+
+    @property
     def num_stages(self) -> int:
         return self.pipeline_parallel_size or max(
-            [self.nnodes or 1, *map(len, self._per_stage().values())]
+            [self.num_nodes, *map(len, self._per_stage().values())]
         )
 
     @property

@@ -10,11 +10,18 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import msgspec
 import typer
 
+from outrider.nodes import settle_nodes
 from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Settings, choices_of
 
-SHORT_FLAGS = {"pipeline_parallel_size": ["-pp"], "speculative_config": ["-sc"]}
+SHORT_FLAGS = {
+    "pipeline_parallel_size": ["-pp"],
+    "tensor_parallel_size": ["-tp"],
+    "prefill_context_parallel_size": ["-pcp"],
+    "decode_context_parallel_size": ["-dcp"],
+    "speculative_config": ["-sc"],
+}
 
 Command = Callable[..., None]
 
@@ -33,7 +40,13 @@ def with_flags(command: Command) -> Command:
         if sampling_fields:
             keywords["sampling"] = _given(values, sampling_fields)
             SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
-        command(options=EngineOptions(model=model, **_given(values, engine_fields)), **keywords)
+        options = settle_nodes(EngineOptions(model=model, **_given(values, engine_fields)), True)
+        if options.node_rank and command.__name__ != "plan":
+            from outrider.cluster.node import Node  # slow
+
+            Node(options).serve()  # prompts and ports are for node 0
+        else:
+            command(options=options, **keywords)
 
     first = Annotated[str, typer.Argument(help=_description(model.type), metavar="MODEL")]
     parameters = [

@@ -1,90 +1,135 @@
-"""One-way connections between two processes, over gloo."""
+"""A two-way connection between two processes, over gloo."""
 
+import contextlib
 import datetime
+import hmac
 import queue
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
 import torch
-from torch import distributed
 
-dist: Any = distributed  # its stubs leave out most of gloo
+from outrider.distributed.meeting import Meeting, dist
+from outrider.errors import StageError
 
+HEARTBEAT_SECONDS, MISSED_HEARTBEATS = 2.0, 5
 # gloo closes a connection for good when a wait times out, and an idle engine waits for ever.
-# A peer that exits is noticed at once, by its closed socket.
 FOREVER = datetime.timedelta(days=3650)
-MEETING_TIMEOUT = datetime.timedelta(seconds=120)
-SENDER, RECEIVER = 0, 1
+CONNECT_TIMEOUT = datetime.timedelta(seconds=10)  # both ends are known to be there by then
+
+# gloo sends nothing until it has heard that a receive is posted, which would cost a round trip
+# for each message. So some frames are always posted, and a message fills as many as it needs.
+FRAME_BYTES, FRAMES_POSTED = 1 << 20, 8
+LENGTH_BYTES = 8
+DATA, NEVER_SENT = 0, 1  # tags
 
 
-def meeting_point(path: str) -> dist.Store:
-    """A file, where a TCP store would be one more open port."""
-    store = dist.FileStore(path, -1)
-    store.set_timeout(MEETING_TIMEOUT)
-    return store
+class Listener(NamedTuple):
+    """Both are called on the link's own thread."""
+
+    deliver: Callable[[bytearray], None]
+    on_loss: Callable[[str], None]  # with what the peer did, as in "closed the connection"
+    max_bytes: int
+    missed_heartbeats: int | None  # that count as a loss, if the peer is on another machine
 
 
-def _connect(store: dist.Store, name: str, role: int) -> dist.ProcessGroupGloo:
-    """A private group of two, so that several engines can share a process."""
-    options = dist.ProcessGroupGloo._Options()
-    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout = MEETING_TIMEOUT
-    options._threads = 1
-    return dist.ProcessGroupGloo(dist.PrefixStore(name, store), role, 2, options)
+class Link:
+    """gloo's calls block, so threads of its own make them. Each link is a private group of two,
+    which lets several engines share a process."""
 
+    def __init__(self, meeting: Meeting, name: str, end: int, listener: Listener) -> None:
+        """Waits for the other end, as `meeting` allows. The two ends are 0 and 1."""
+        store = meeting.meet(name, end)
+        options = dist.ProcessGroupGloo._Options()
+        options._timeout, options._threads = CONNECT_TIMEOUT, 1
+        try:
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=meeting.address)]
+            self._group = dist.ProcessGroupGloo(store, end, 2, options)
+        except RuntimeError as error:
+            raise StageError(f"{name} could not be connected: {error}") from None
+        self._peer, self._listener = 1 - end, listener
+        self._proofs = [meeting.proof(f"{name}/{each}") for each in (end, self._peer)]
+        self._outbox: queue.SimpleQueue[bytes | bytearray | None] = queue.SimpleQueue()
+        self._beats = meeting.is_remote  # on one machine, a frozen process is its parent's concern
+        self.expect_heartbeats(listener.missed_heartbeats)
+        self._closing = False
+        self._sender = threading.Thread(target=self._send_all, name=f"send {name}", daemon=True)
+        self._receiver = threading.Thread(target=self._receive_all, name=name, daemon=True)
+        self.send(self._proofs[0])
+        self._sender.start()
+        self._receiver.start()
 
-class Sender:
-    """gloo's `send` blocks until the peer receives, so a thread of its own makes the call."""
-
-    def __init__(self, store: dist.Store, name: str) -> None:
-        self._group = _connect(store, name, SENDER)
-        self._outbox: queue.SimpleQueue[bytearray | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=f"send {name}", daemon=True)
-        self._thread.start()
-
-    def send(self, message: bytearray) -> None:
+    def send(self, message: bytes | bytearray) -> None:
         self._outbox.put(message)
 
-    def close(self) -> None:
-        """Returns once the peer has taken all messages, or has gone."""
+    def expect_heartbeats(self, missed: int | None) -> None:
+        """Takes effect with the next wait, so `deliver` is the place to call it."""
+        silence = datetime.timedelta(seconds=(missed or 0) * HEARTBEAT_SECONDS)
+        self._patience = silence if missed and self._beats else FOREVER
+
+    def close(self, flush_seconds: float = 0) -> None:
+        self._closing = True
         self._outbox.put(None)
-        self._thread.join()
-        del self._group
+        self._sender.join(flush_seconds)
+        # The one thing that frees a blocked gloo call is a timeout elsewhere in its group.
+        with contextlib.suppress(RuntimeError):
+            doomed = self._group.recv([torch.zeros(1)], self._peer, NEVER_SENT)
+            doomed.wait(datetime.timedelta(milliseconds=1))
+        for thread in {self._sender, self._receiver} - {threading.current_thread()}:
+            thread.join()
 
-    def _run(self) -> None:
-        while (message := self._outbox.get()) is not None:
-            # A message longer than its receiver expects would abort that process.
-            header = torch.tensor([len(message)], dtype=torch.int64)
-            try:
-                for part in (header, torch.frombuffer(message, dtype=torch.uint8)):
-                    self._group.send([part], RECEIVER, 0).wait(FOREVER)
-            except RuntimeError:
-                return  # the peer has gone, which whoever started it reports
+    def _send_all(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the receiver reports the loss
+            while (message := self._next_to_send()) is not None:
+                framed = bytearray(len(message).to_bytes(LENGTH_BYTES, "little")) + message
+                for frame in torch.frombuffer(framed, dtype=torch.uint8).split(FRAME_BYTES):
+                    self._group.send([frame], self._peer, DATA).wait(FOREVER)
 
+    def _next_to_send(self) -> bytes | bytearray | None:
+        try:
+            return self._outbox.get(timeout=HEARTBEAT_SECONDS if self._beats else None)
+        except queue.Empty:
+            return b""
 
-class Receiver:
-    """Hands each message to `deliver`, on a thread of its own, until the peer has gone."""
+    def _receive_all(self) -> None:
+        try:
+            frames = self._frames()
+            if not hmac.compare_digest(self._assemble(frames, FRAME_BYTES), self._proofs[1]):
+                raise ValueError("it is not part of this engine")
+            while True:
+                if message := self._assemble(frames, self._listener.max_bytes):
+                    self._listener.deliver(message)
+        except RuntimeError as error:
+            reason = "has stopped responding" if "Timed out" in str(error) else "has disconnected"
+        except (ValueError, msgspec.DecodeError) as error:
+            reason = f"sent a bad message: {error}"
+        if not self._closing:
+            self._listener.on_loss(reason)
 
-    def __init__(self, store: dist.Store, name: str, deliver: Callable[[bytearray], None]) -> None:
-        self._group = _connect(store, name, RECEIVER)
-        self._deliver = deliver
-        self._thread = threading.Thread(target=self._run, name=f"receive {name}", daemon=True)
-        self._thread.start()
+    def _frames(self) -> Iterator[memoryview]:
+        """Each is good until the next is asked for."""
 
-    def close(self) -> None:
-        """Nothing frees a blocked `recv`, so the peer has to have gone first."""
-        self._thread.join()
-        del self._group
+        def post(frame: np.ndarray) -> tuple[np.ndarray, Any]:
+            return frame, self._group.recv([torch.from_numpy(frame)], self._peer, DATA)
 
-    def _run(self) -> None:
-        header = torch.zeros(1, dtype=torch.int64)
+        posted = deque(post(np.empty(FRAME_BYTES, np.uint8)) for _ in range(FRAMES_POSTED))
         while True:
-            try:
-                self._group.recv([header], SENDER, 0).wait(FOREVER)
-                message = bytearray(int(header))
-                payload = torch.frombuffer(message, dtype=torch.uint8)
-                self._group.recv([payload], SENDER, 0).wait(FOREVER)
-            except RuntimeError:
-                return
-            self._deliver(message)
+            frame, arrival = posted.popleft()
+            arrival.wait(self._patience)
+            yield frame.data
+            posted.append(post(frame))
+
+    @staticmethod
+    def _assemble(frames: Iterator[memoryview], max_bytes: int) -> bytearray:
+        first = next(frames)
+        length = int.from_bytes(first[:LENGTH_BYTES], "little")
+        if length > max_bytes:
+            raise ValueError(f"it has {length} bytes, and the limit is {max_bytes}")
+        message = bytearray(first[LENGTH_BYTES:][:length])
+        while len(message) < length:
+            message += next(frames)[: length - len(message)]
+        return message

@@ -59,7 +59,7 @@ class AsyncLLM:
         return self._steps.engine.require_tokenizer("get_tokenizer").library
 
     def check_health(self) -> None:
-        """Raises StageError if a stage has died."""
+        """Raises StageError while a stage is missing."""
         self._steps.check_health()
 
     def stats(self) -> Stats:

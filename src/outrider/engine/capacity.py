@@ -27,8 +27,8 @@ def wanted_context(rope: Rope, options: EngineOptions) -> int:
 def plan_capacity(
     context: int, stages: list[tuple[str, Loaded]], options: EngineOptions
 ) -> Capacity:
-    """`stages` pairs each stage's device with its report. Stages on one device share it."""
-    size, devices = options.tokens_per_block, _devices(stages, options)
+    """`stages` pairs each rank's device with its report. Ranks on one device share it."""
+    size, devices = options.tokens_per_block, _devices(stages)
     # Rings may take half of a cache. Of those, a fifth hold snapshots.
     rings = min(
         (device.budget // 2 // device.per_seat for device in devices if device.per_seat),
@@ -75,11 +75,11 @@ class Device(NamedTuple):
         return int(left / self.per_token) if self.per_token else MAX_SLOTS
 
 
-def _devices(stages: list[tuple[str, Loaded]], options: EngineOptions) -> list[Device]:
+def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
     devices = []
     for name in {name for name, _ in stages}:
         reports = [report for where, report in stages if where == name]
-        budget = options.kv_cache_memory_bytes or min(each.cache_budget for each in reports)
+        budget = min(each.cache_budget for each in reports)
         per_token = sum(each.cache_bytes_per_token for each in reports)
         devices.append(
             Device(budget, per_token, sum(each.cache_bytes_per_seat for each in reports))

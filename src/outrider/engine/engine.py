@@ -1,7 +1,7 @@
 """The step loop. Start reading at `Engine.step`."""
 
 import hashlib
-import time
+import sys
 import weakref
 from collections.abc import Generator, Iterable, Sequence
 from typing import Any
@@ -10,66 +10,96 @@ from torch import Tensor
 
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.repository import Repository
+from outrider.cluster.node import Node
+from outrider.cluster.pipeline import Pipeline
 from outrider.engine import startup
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.text import Transcript
 from outrider.engine.tokenizer import Encoded, Tokenizer
+from outrider.errors import StageError
 from outrider.models.source import open_model
+from outrider.nodes import settle_nodes
 from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, TokenLogprobs
-from outrider.pipeline.pipeline import Pipeline
+from outrider.pipeline.wiring import Cut
 from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.validation import Count, checked
 
+# A stage that is lost this often, with no token in between, is being killed by its work.
+MAX_SETBACKS = 3
+
 
 class Engine:
     def __init__(self, options: EngineOptions, taps: Sequence[int] = ()) -> None:
+        """On any node but node 0, this runs that node's stages, and then exits the program."""
+        options = settle_nodes(options)
+        if options.node_rank:
+            Node(options).serve()
+            sys.exit()
         repository = Repository(options.model, options.revision)
         self.source = open_model(repository, options)
-        self.options = options = startup.settle_options(self.source, options)
+        self.options = startup.settle_options(self.source, options)
         self.source.taps = list(taps)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
         self.tokenizer = startup.open_tokenizer(repository, options)
-        draft = startup.open_drafter(self.source, options, self.tokenizer)
-        self.stages = startup.plan_stages(self.source, draft, options)
-        self.pipeline = Pipeline(self.stages)
+        draft = startup.open_drafter(self.source, self.options, self.tokenizer)
+        self.pipeline = Pipeline(options)
+        try:
+            self._start(draft)
+        except BaseException as error:
+            self.pipeline.close(str(error) or type(error).__name__)
+            raise
         self.close = weakref.finalize(self, self.pipeline.close)
-        self._vocab_size = self.pipeline.first.runner.model.vocab_size
+        self._is_cut_off = False
+        self._setbacks = 0
+
+    def _start(self, draft: startup.Draft) -> None:
+        options, pipeline = self.options, self.pipeline
+        specs = startup.plan_stages(self.source, draft, options, pipeline.supervisor.gather())
+        self.stages = specs[:: options.ranks_per_stage]
+        pipeline.place(specs)
+        self._vocab_size = pipeline.first.runner.model.vocab_size
         self._eos_ids = self.generation.eos_ids | (
             self.tokenizer.eos_ids if self.tokenizer else set()
         )
         self.grammars = (
             self.tokenizer.grammars(self._vocab_size, self._eos_ids) if self.tokenizer else None
         )
-        try:
-            self.capacity, speculation = startup.start(
-                self.pipeline, self.stages, draft, options, self.grammars
-            )
-        except BaseException:
-            self.close()
-            raise
+        self.capacity, speculation = startup.start(pipeline, specs, draft, options, self.grammars)
         self.scheduler = Scheduler(
             self.capacity, options.num_stages, options.enable_prefix_caching, speculation
         )
-        self._sent_at = 0.0  # when a step last entered an empty pipeline
-        self._sent_number = -1
-        self._link_seconds = 0.0
 
     def step(self) -> list[Request]:
         """Fills the pipeline, then takes in its oldest result. Returns the requests that grew."""
-        while not self.pipeline.has_result() and (step := self.scheduler.plan()):
-            if self.scheduler.steps_in_flight == 1:
-                self._sent_number, self._sent_at = step.number, time.perf_counter()
-            self.pipeline.submit(step)
-        result = self.pipeline.result()
-        if result.number == self._sent_number and self.scheduler.steps_in_flight == 1:
-            # It queued nowhere, so the time that no stage accounts for went to the links.
-            self._link_seconds = time.perf_counter() - self._sent_at - sum(result.busy_seconds)
-        return self.scheduler.apply(result, self._link_seconds)
+        if self._is_cut_off and not self._recover():
+            return []
+        try:
+            while not self.pipeline.has_result() and (step := self.scheduler.plan()):
+                self.pipeline.submit(step)
+            result = self.pipeline.result()
+        except Cut:
+            self._is_cut_off, self._setbacks = True, self._setbacks + 1
+            self.scheduler.start_over()
+            return []
+        if grown := self.scheduler.apply(result, self.pipeline.arrived_at):
+            self._setbacks = 0
+        return grown
+
+    def _recover(self) -> bool:
+        """Requests resume from their accepted tokens, and keyed sampling gives the same text."""
+        self._is_cut_off = not self.pipeline.reconnect()
+        if not self._is_cut_off and self._setbacks >= MAX_SETBACKS:
+            self._setbacks = 0
+            raise StageError(
+                f"{self.pipeline.supervisor.last_loss}; these requests have now been cut off "
+                f"{MAX_SETBACKS} times in a row, so they are not tried again"
+            )
+        return not self._is_cut_off
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until the requests have finished. Leaving early aborts those that have not."""
@@ -85,7 +115,7 @@ class Engine:
             raise
 
     def check_health(self) -> None:
-        """Raises StageError if a stage has died, even while idle. Any thread may ask."""
+        """Raises StageError while a stage is missing, even while idle. Any thread may ask."""
         self.pipeline.check()
 
     def encode(self, prompt: Any) -> Encoded:

@@ -1,20 +1,21 @@
 """Plans steps, and decides from their results what is true. Plain Python, with no tensors."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from outrider.batch import Capacity
+from outrider.cache.pool import BlockPool
+from outrider.engine.chunks import ChunkSizer
 from outrider.engine.request import Request
 from outrider.engine.residency import Residency
 from outrider.outputs import Stats
 from outrider.sequence import Sequence
 from outrider.spans import MAX_SCORED_ROWS, Span, SpanResult, Step, StepResult
-from outrider.speculation.speculator import Speculator
-
-# A prompt is not cut finer than this to fill the pipeline: every step reads all the weights.
-MIN_CHUNK = 48
+from outrider.speculation.speculator import Guesses, Speculator
 
 
 class Speculation(NamedTuple):
@@ -31,6 +32,23 @@ class Flight(NamedTuple):
     epoch: int
     span: Span
     num_guesses: int
+
+    @property
+    def is_void(self) -> bool:
+        return self.epoch != self.request.epoch
+
+
+class Sent(NamedTuple):
+    """A step in the pipeline."""
+
+    step: Step
+    flights: list[Flight]
+    at: float
+    had_clear_run: bool  # no step was in front of it
+
+    @property
+    def is_stale(self) -> bool:
+        return self.step.ahead and all(flight.is_void for flight in self.flights)
 
 
 @dataclass
@@ -50,6 +68,7 @@ class Scheduler:
         stages: int,
         share_prefixes: bool,
         speculation: Speculation | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         positions = speculation.max_guesses if speculation else 0
         self.stats = Stats(
@@ -63,7 +82,11 @@ class Scheduler:
         self._stages = stages
         self._speculation = speculation
         self._numbers = count()
-        self._in_flight: deque[tuple[int, list[Flight]]] = deque()
+        self._in_flight: deque[Sent] = deque()
+        self._voids: list[int] = []  # for the next step to announce
+        self._chunks = ChunkSizer(stages, capacity.tokens)
+        self._clock = clock
+        self._link_seconds = 0.0
 
     @property
     def has_requests(self) -> bool:
@@ -83,7 +106,7 @@ class Scheduler:
 
     def plan(self) -> Step | None:
         """The next step, if there is room and work for one. Decodes come first."""
-        if len(self._in_flight) == self._stages:
+        if len(self._in_flight) >= self._depth():
             return None
         plan = Plan(self._max_tokens)
         self._add_decodes(plan)
@@ -91,8 +114,9 @@ class Scheduler:
         flights = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
         if not flights:
             return None
-        step = Step(next(self._numbers), [flight.span for flight in flights])
-        self._in_flight.append((step.number, flights))
+        spans, ahead = [flight.span for flight in flights], not (plan.decodes or plan.chunks)
+        step, self._voids = Step(next(self._numbers), spans, [], ahead, self._voids), []
+        self._in_flight.append(Sent(step, flights, self._clock(), not self._in_flight))
         return step
 
     def abandon_steps(self) -> None:
@@ -104,27 +128,49 @@ class Scheduler:
             self.residency.remove(request)
             self.residency.waiting.appendleft(request)
 
-    def apply(self, result: StepResult, link_seconds: float = 0.0) -> list[Request]:
+    def start_over(self) -> None:
+        """After a stage was lost, and its cache with it."""
+        self.abandon_steps()
+        self.residency.pool = BlockPool(self.residency.pool.size)
+
+    def apply(self, result: StepResult, arrived_at: float = 0.0) -> list[Request]:
         """Takes in the oldest step's result. Returns the requests that grew or ended."""
-        if not self._in_flight or self._in_flight[0][0] != result.number:
-            return []  # abandoned
-        _, flights = self._in_flight.popleft()
-        self.stats.steps += 1
         for stage, seconds in enumerate(result.busy_seconds):
             self.stats.stage_busy_seconds[stage] += seconds
-        if self._speculation:
-            rows = sum(len(flight.span.tokens) for flight in flights)
-            drafting = sum(seconds for _, seconds in result.draft_rounds)
-            speculator = self._speculation.speculator
-            speculator.observe(rows, sum(result.busy_seconds) - drafting + link_seconds)
-            speculator.drafter.observe_rounds(result.draft_rounds)
+        if not self._in_flight or self._in_flight[0].step.number != result.number:
+            return []  # stale or abandoned
+        sent = self._in_flight.popleft()
+        self.stats.steps += 1
+        self._learn_costs(sent, result, arrived_at)
         grown = []
-        for flight, outcome in zip(flights, result.spans, strict=True):
-            if flight.epoch == flight.request.epoch:
+        for flight, outcome in zip(sent.flights, result.spans, strict=True):
+            if not flight.is_void:
                 self._apply_span(flight, outcome)
                 if outcome.tokens or outcome.error:
                     grown.append(flight.request)
+        if stale := [each.step.number for each in self._in_flight if each.is_stale]:
+            self._in_flight = deque(each for each in self._in_flight if not each.is_stale)
+            self._voids += stale
         return grown
+
+    def _depth(self) -> int:
+        """A step for each stage. While no reply is held up by it, prompt chunks may queue too,
+        which hides the links' delay."""
+        if self._stages == 1 or not all(each.is_prefilling for each in self.residency.running):
+            return self._stages
+        return 2 * self._stages
+
+    def _learn_costs(self, sent: Sent, result: StepResult, arrived_at: float) -> None:
+        busy = result.busy_seconds
+        if sent.had_clear_run:  # so the time that no stage accounts for went to the links
+            self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
+        verifying = sum(busy) - sum(seconds for _, seconds in result.draft_rounds)
+        if all(each.span.end <= each.request.prefill_end for each in sent.flights):
+            self._chunks.observe(sent.step.spans, verifying)
+        if self._speculation:
+            speculator = self._speculation.speculator
+            speculator.observe(sent.step.num_tokens, verifying + self._link_seconds, busy[0])
+            speculator.drafter.observe_rounds(result.draft_rounds)
 
     def _add_decodes(self, plan: Plan) -> None:
         decoding = [each for each in self.residency.running if not each.is_prefilling]
@@ -147,9 +193,8 @@ class Scheduler:
         while pending < self._stages * self._max_tokens and (new := self.residency.admit_next()):
             prefilling.append(new)
             pending += new.prefill_end - new.sent
-        # Chunks shrink towards the end of the work, so that the pipeline drains quickly.
-        share = max(MIN_CHUNK, -(-pending // (2 * self._stages - 1)))
-        share = min(share, plan.budget - plan.held_for_guesses)
+        left = [range(each.sent, each.prefill_end) for each in prefilling]
+        share = min(self._chunks.next_size(left), plan.budget - plan.held_for_guesses)
         scores = MAX_SCORED_ROWS
         for request in prefilling:
             size = min(share, self.residency.next_pause(request) - request.sent)
@@ -168,7 +213,11 @@ class Scheduler:
         rows = self._max_tokens - plan.budget
         candidates = plan.decodes
         if rows == 0 and self._speculation.run_ahead:
-            candidates = [each for each in self.residency.running if each.num_generated]
+            candidates = [
+                each
+                for each in self.residency.running
+                if each.num_generated and not each.is_prefilling
+            ]
         limits: dict[Sequence, int] = {}
         for index, request in enumerate(candidates):
             fair_share = -(-plan.budget // (len(candidates) - index))
@@ -178,12 +227,18 @@ class Scheduler:
             if end > start:
                 limits[request] = end - start
                 plan.budget -= end - start
-        guesses = self._speculation.speculator.guess(limits, rows) if limits else {}
+        guesses = self._guess(self._speculation.speculator, limits, rows) if limits else {}
         return [
             self._decode(request, guesses.get(request, []))
             for request in candidates
             if rows or guesses.get(request)
         ]
+
+    def _guess(self, speculator: Speculator, limits: dict[Sequence, int], rows: int) -> Guesses:
+        if rows:
+            return speculator.guess(limits, rows)
+        oldest = self._in_flight[0]
+        return speculator.guess_ahead(limits, oldest.step.num_tokens, self._clock() - oldest.at)
 
     def _decode(self, request: Request, guesses: list[int]) -> Flight:
         request.tokens += guesses
@@ -211,7 +266,9 @@ class Scheduler:
         )
         if request.embeddings is not None:
             span.embeddings = bytearray(request.embeddings[start : span.end].tobytes()) or None
-        request.sent, request.blocks_sent = span.end, len(request.blocks)
+        request.sent = span.end
+        if start < request.length:  # a span sent ahead may be dropped, so the next repeats its news
+            request.blocks_sent = len(request.blocks)
         return Flight(request, request.epoch, span, num_guesses)
 
     def _order_drafts(self, request: Request, end: int) -> int:

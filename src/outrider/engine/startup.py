@@ -1,9 +1,12 @@
 """From options to a running pipeline and a scheduler for it."""
 
-from outrider import resources
-from outrider.backends import require_sparse_ops, stage_devices
+import logging
+
+from outrider.backends import require_sparse_ops
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
+from outrider.cluster.pipeline import Pipeline
+from outrider.cluster.survey import Berth
 from outrider.engine.capacity import plan_capacity, wanted_context
 from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
@@ -12,9 +15,9 @@ from outrider.models.head_source import HeadSource, open_mtp
 from outrider.models.runner import Runner
 from outrider.models.source import ModelSource, open_model
 from outrider.options import EngineOptions
+from outrider.parallel.plan import settle
 from outrider.pipeline.messages import StageSpec
-from outrider.pipeline.partition import partition_layers, share_threads
-from outrider.pipeline.pipeline import Pipeline
+from outrider.pipeline.partition import partition_layers
 from outrider.progress import progress_bar
 from outrider.sampling.grammar import Grammars
 from outrider.speculation.adaptive import AdaptiveSpeculator
@@ -23,6 +26,8 @@ from outrider.speculation.drafter import Drafter
 from outrider.speculation.ngram import NgramDrafter
 from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.speculator import FixedSpeculator
+
+logger = logging.getLogger("outrider")
 
 Draft = ModelSource | HeadSource | None
 
@@ -51,21 +56,32 @@ def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokeniz
 
 def settle_options(source: ModelSource, options: EngineOptions) -> EngineOptions:
     """Fills in what was left to the model."""
-    return options.replace(block_size=options.block_size or source.declare().natural_block_size)
+    model = source.declare()
+    wanted_context(model.rope, options)  # refused now, and not after the load
+    return settle(model, options)
 
 
-def plan_stages(source: ModelSource, draft: Draft, options: EngineOptions) -> list[StageSpec]:
-    wanted_context(source.declare().rope, options)  # refused now, and not after the load
-    layers = partition_layers(source, draft, options)
-    threads = share_threads(options.num_threads or resources.usable_cores(), options.num_stages)
+def plan_stages(
+    source: ModelSource, draft: Draft, options: EngineOptions, berths: list[Berth]
+) -> list[StageSpec]:
+    """One for each rank."""
+    cuts = partition_layers(source, draft, options, [each.room for each in berths if each.room])
     specs = [
-        StageSpec(
-            rank, layers[rank].start, len(layers[rank]), device, threads[rank], source, options
-        )
-        for rank, device in enumerate(stage_devices(options))
+        StageSpec(rank, layers.start, len(layers), device, threads, source, options, member=member)
+        for rank, (layers, berth) in enumerate(zip(cuts, berths))
+        for member, (device, threads) in enumerate(zip(berth.devices, berth.threads))
     ]
-    specs[-1].head = draft if isinstance(draft, HeadSource) else None
-    drafting = specs[-1] if specs[-1].head else specs[0]
+    last = specs[-options.ranks_per_stage]
+    last.head = draft if isinstance(draft, HeadSource) else None
+    kinds = sorted({berth.arithmetic for berth in berths})
+    if len(kinds) > 1 and not options.pipeline_layer_partition:
+        logger.warning(
+            "The stages round differently (%s), so a seed's text depends on the partition; "
+            "set pipeline_layer_partition to %s to keep this one",
+            ", ".join(kinds),
+            [len(layers) for layers in cuts],
+        )
+    drafting = last if last.head else specs[0]
     for spec in specs:
         if source.needs_sparse_ops or (spec is drafting and draft and draft.needs_sparse_ops):
             require_sparse_ops(options.backend, spec.device)
@@ -93,7 +109,7 @@ def start(
     if drafting:
         reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
         reports[0].cache_bytes_per_seat += drafting.cache_bytes_per_seat
-    stages = [(spec.device, report) for spec, report in zip(specs, reports)]
+    stages = [(f"{spec.node}/{spec.device}", report) for spec, report in zip(specs, reports)]
     capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
     pipeline.start(capacity, grammars)
     config = options.speculation()
@@ -105,8 +121,9 @@ def start(
     elif draft:
         most = config.num_speculative_tokens
         drafters.insert(0, RemoteDrafter(first_order=1 if config.adaptive else most))
-    speculator = AdaptiveSpeculator(drafters) if config.adaptive else FixedSpeculator(drafters[0])
     lookahead = int(isinstance(draft, HeadSource))
+    fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if lookahead else None)
+    speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
     return capacity, Speculation(
         speculator, config.num_speculative_tokens, config.run_ahead, lookahead
     )

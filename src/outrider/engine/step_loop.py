@@ -133,13 +133,19 @@ class StepLoop:
             raise StageError(self._failure)
         self.engine.check_health()
 
+    def check_open(self) -> None:
+        """New requests may wait for a missing stage as long as the others do."""
+        if self._failure:
+            raise StageError(self._failure)
+        self.engine.pipeline.check_overdue()
+
     @contextlib.contextmanager
     def stream(self, requests: list[Request], arrived_at: float | None = None) -> Iterator[Stream]:
         """Starts the requests. Leaving the block aborts those that have not finished."""
         stream, now = Stream(requests), arrived_at or time.monotonic()
         deliveries = [Delivery(each, stream, index, now) for index, each in enumerate(requests)]
         with self._lock:
-            self.check_health()
+            self.check_open()
             self._submitted += len(requests)
             self._orders.put(partial(self._add, deliveries))
         try:
@@ -162,15 +168,22 @@ class StepLoop:
         failure = "the engine has been closed"
         try:
             while self._follow_orders():
-                self._deliver(self.engine.step())
+                try:
+                    self._deliver(self.engine.step())
+                except StageError as error:  # the stage may yet come back for later requests
+                    self._fail_streams(str(error))
+                    self._abort(list(self._deliveries))
         except BaseException as error:  # a panic in a Rust extension is not an Exception
-            log.error("The engine has stopped: %s", error, exc_info=type(error) is not StageError)
+            log.error("The engine has stopped: %s", error, exc_info=True)
             failure = str(error) or repr(error)
         with self._lock:
             self._failure = failure
         while not self._orders.empty():  # requests that came too late still need to hear of it
             if (order := self._orders.get()) is not None:
                 order()
+        self._fail_streams(failure)
+
+    def _fail_streams(self, failure: str) -> None:
         for stream in {delivery.stream for delivery in self._deliveries.values()}:
             _call_soon(stream.loop, partial(stream.fail, StageError(failure)))
 

@@ -8,15 +8,16 @@ import torch
 from outrider.batch import Bundle, Capacity
 from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
+from outrider.nodes import node_of
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Vocabulary
 from outrider.spans import Step, StepResult
 
-# Starting a stage, over a private socket to its parent
-
 
 class StageSpec(msgspec.Struct):
-    rank: int
+    """What one process runs. With tensor or context parallelism a stage has several members."""
+
+    rank: int  # in the pipeline
     first_layer: int
     num_layers: int
     device: str
@@ -24,6 +25,15 @@ class StageSpec(msgspec.Struct):
     source: ModelSource
     options: EngineOptions
     head: HeadSource | None = None  # on the last stage
+    member: int = 0  # the first talks to other stages, samples and drafts
+
+    @property
+    def id(self) -> tuple[int, int]:
+        return self.rank, self.member
+
+    @property
+    def node(self) -> int:
+        return node_of(self.options, self.rank)
 
     @property
     def weight_bytes(self) -> int:
@@ -37,7 +47,36 @@ class StageSpec(msgspec.Struct):
         return range(self.first_layer, self.first_layer + self.num_layers)
 
     def __str__(self) -> str:
-        return f"pipeline stage {self.rank} (layers {self.layers[0]} to {self.layers[-1]})"
+        name = f"pipeline stage {self.rank} (layers {self.layers[0]} to {self.layers[-1]})"
+        name = f"rank {self.member} of {name}" if self.options.ranks_per_stage > 1 else name
+        return f"{name} on node {self.node}" if self.options.num_nodes > 1 else name
+
+
+# Orders, from node 0 to each host, and from a host to its ranks
+
+
+class Assign(msgspec.Struct, tag=True):
+    specs: list[StageSpec]
+
+
+class Start(msgspec.Struct, tag=True):
+    """Drop all connections and make new ones. Each loss of a rank begins a new epoch."""
+
+    epoch: int
+    capacity: Capacity
+    vocabulary: Vocabulary | None  # for the last stage
+    addresses: list[str]  # of the nodes
+    key: bytes  # a nonce on the network; each host signs it with the secret
+    folder: str = ""  # where one host's ranks meet
+
+
+class Goodbye(msgspec.Struct, tag=True):
+    error: str | None
+
+
+Order = Assign | Start | Goodbye
+
+# Reports, on the way back
 
 
 class Progress(msgspec.Struct, tag=True):
@@ -50,12 +89,13 @@ class Loaded(msgspec.Struct, tag=True):
     cache_bytes_per_seat: int = 0
 
 
-class Allocated(msgspec.Struct, tag=True):
-    pass
-
-
 class Connected(msgspec.Struct, tag=True):
-    pass
+    epoch: int
+
+
+class Disconnected(msgspec.Struct, tag=True):
+    epoch: int
+    reason: str
 
 
 class Alive(msgspec.Struct, tag=True):
@@ -63,19 +103,23 @@ class Alive(msgspec.Struct, tag=True):
 
 
 class Failed(msgspec.Struct, tag=True):
+    """The rank's process has ended."""
+
     reason: str
-    bad_input: bool
+    bad_input: bool = False
 
 
-Report = Progress | Loaded | Allocated | Connected | Alive | Failed
-HEARTBEAT_SECONDS = 2
+Report = Progress | Loaded | Connected | Disconnected | Alive | Failed
 
 
-class Start(msgspec.Struct):
-    capacity: Capacity
-    meeting_point: str
-    vocabulary: Vocabulary | None = None  # for the last stage
+class News(msgspec.Struct):
+    sender: tuple[int, int]  # a spec's `id`
+    report: Report
 
+
+MAX_ORDER_BYTES = 1 << 28  # an index of a million tensors fits
+MAX_NEWS_BYTES = 1 << 24
+MAX_STEP_BYTES = 1 << 28  # besides the bundle
 
 # Running, around the ring of links
 
@@ -103,6 +147,12 @@ def encode_handoff(step: Step, bundle: Bundle, widths: dict[str, int]) -> bytear
 def decode_handoff(message: bytearray, widths: dict[str, int]) -> tuple[Step, Bundle]:
     handoff = _handoff_decoder.decode(message)
     return handoff.step, {
-        name: torch.frombuffer(data, dtype=torch.float32).view(-1, width)
+        name: _rows(data, handoff.step.num_tokens, width)
         for (name, width), data in zip(widths.items(), handoff.bundle, strict=True)
     }
+
+
+def _rows(data: bytearray, count: int, width: int) -> torch.Tensor:
+    if len(data) != count * width * torch.float32.itemsize:
+        raise ValueError("its bundle does not match its step")
+    return torch.frombuffer(data, dtype=torch.float32).view(count, width)

@@ -1,7 +1,8 @@
 """Sharing out layers and threads among stages."""
 
-import bisect
+import sys
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
@@ -9,10 +10,22 @@ from outrider.options import EngineOptions
 
 # Passes of a draft model for each of the target's, as an adaptive drafter typically runs them.
 TYPICAL_DRAFTS = 3
+WEIGHT_SHARE = 0.85  # of a stage's free memory; the rest is for caches and activations
+SAME_SPEED = 0.8  # measured speeds differ by this much from noise alone
+
+
+class Room(NamedTuple):
+    """What a stage has to work with."""
+
+    speed: float = 1.0
+    memory: int = sys.maxsize
 
 
 def partition_layers(
-    source: ModelSource, draft: ModelSource | HeadSource | None, options: EngineOptions
+    source: ModelSource,
+    draft: ModelSource | HeadSource | None,
+    options: EngineOptions,
+    rooms: list[Room] | None = None,
 ) -> list[range]:
     total, stages = len(source.declare().all_layers), options.num_stages
     counts = options.pipeline_layer_partition
@@ -21,7 +34,11 @@ def partition_layers(
             f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
         )
     if counts is None:
-        counts = balance(_layer_costs(source, draft), stages)
+        counts = balance(
+            _layer_costs(source, draft),
+            _layer_sizes(source, draft),
+            _level(rooms or [Room()] * stages),
+        )
     elif min(counts) < 1 or sum(counts) != total:
         raise ValueError(
             f"pipeline_layer_partition {counts} must give each stage at least one layer, "
@@ -42,22 +59,53 @@ def _layer_costs(source: ModelSource, draft: ModelSource | HeadSource | None) ->
     return costs
 
 
-def balance(costs: list[int], stages: int) -> list[int]:
-    """The sizes of consecutive, non-empty groups whose costliest is as cheap as can be."""
+def _layer_sizes(source: ModelSource, draft: ModelSource | HeadSource | None) -> list[int]:
+    model, precision = source.declare(), source.precision
+    sizes = [precision.bytes_of(model.weights(range(each, each + 1))) for each in model.all_layers]
+    if isinstance(draft, ModelSource):
+        sizes[0] += draft.weight_bytes()
+    elif draft:
+        sizes[-1] += draft.precision.bytes_of(draft.declare(source).scope.weights)
+    return sizes
 
-    def fill(limit: int) -> list[int]:
-        counts, load = [0], 0
-        for index, cost in enumerate(costs):
-            each_needs_one = len(costs) - index <= stages - len(counts)
-            if counts[-1] and (load + cost > limit or each_needs_one):
-                counts.append(0)
-                load = 0
-            counts[-1] += 1
-            load += cost
-        return counts
 
-    limits = range(max(costs), sum(costs) + 1)
-    return fill(limits[bisect.bisect_left(limits, True, key=lambda x: len(fill(x)) <= stages)])
+def balance(costs: list[int], sizes: list[int], rooms: list[Room]) -> list[int]:
+    """The sizes of consecutive, non-empty groups, one for each room, that all fit and whose slowest
+    is as quick as can be."""
+    cost_before, size_before = (list(accumulate(each, initial=0)) for each in (costs, sizes))
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the layers placed so far
+    for room in rooms:
+        best = {
+            end: min(ways, key=lambda way: way[0])
+            for end in range(1, len(costs) + 1)
+            if (
+                ways := [
+                    (
+                        max(slowest, (cost_before[end] - cost_before[start]) / room.speed),
+                        [*counts, end - start],
+                    )
+                    for start, (slowest, counts) in reversed(best.items())
+                    if start < end
+                    and size_before[end] - size_before[start] <= room.memory * WEIGHT_SHARE
+                ]
+            )
+        }
+    if len(costs) not in best:
+        free = ", ".join(f"{room.memory / 1e9:.2f}" for room in rooms)
+        raise ValueError(
+            f"the weights take {sum(sizes) / 1e9:.2f} GB, and the stages have {free} GB free, which "
+            "leaves no room for a cache; quantise them, add a node, or set pipeline_layer_partition"
+        )
+    return best[len(costs)][1]
+
+
+def _level(rooms: list[Room]) -> list[Room]:
+    """Like machines should get like shares, and the same ones at each start."""
+    fastest = max(room.speed for room in rooms)
+    return [
+        room._replace(speed=fastest) if room.speed > fastest * SAME_SPEED else room
+        for room in rooms
+    ]
 
 
 def share_threads(threads: int, stages: int) -> list[int]:

@@ -3,11 +3,15 @@
 import time
 from collections.abc import Callable
 
+import torch
+
 from outrider.backends import create_backend
 from outrider.batch import Bundle, Capacity
+from outrider.distributed.group import Group
 from outrider.models.runner import Runner
 from outrider.pipeline import messages
 from outrider.pipeline.messages import Loaded, StageSpec
+from outrider.pipeline.stale import Foresight
 from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
@@ -17,8 +21,11 @@ from outrider.speculation.head import HeadDrafter
 
 class Stage:
     def __init__(self, spec: StageSpec) -> None:
+        self.spec = spec
         self.ops = create_backend(spec.options.backend, spec.device, spec.threads)
-        self.runner = Runner(spec.source, spec.layers, self.ops, spec.options)
+        members = spec.options.ranks_per_stage
+        self.group = Group(spec.member, members, self.ops.device) if members > 1 else None
+        self.runner = Runner(spec.source, spec.layers, self.ops, spec.options, self.group)
         self.is_last = self.runner.model.is_last(spec.layers)
         self._options = spec.options
         self._incoming = self.runner.model.bundle_widths(spec.layers.start)
@@ -28,6 +35,7 @@ class Stage:
             head = spec.head.declare(spec.source, self.runner.model)
             self.drafter = HeadDrafter(spec.head, head, self.runner, spec.options)
         self._runners = [self.runner, self.drafter] if self.drafter else [self.runner]
+        self._foresight = Foresight()
         self.on_taps: Callable[[Step, Bundle], None] | None = None  # how training sees them
 
     def load(self, advance: Advance) -> None:
@@ -35,7 +43,7 @@ class Stage:
             runner.load(advance)
 
     def memory_report(self) -> Loaded:
-        budget = self.ops.cache_budget(
+        budget = self._options.kv_cache_memory_bytes or self.ops.cache_budget(
             self._options.gpu_memory_utilization, lambda: self.runner.rehearse(self._options)
         )
         per_token = sum(runner.cache_bytes_per_token for runner in self._runners)
@@ -46,11 +54,13 @@ class Stage:
         if self.drafter:
             self.drafter.allocate(capacity, grammars)
         self._sampler = Sampler(self.ops, capacity.context, grammars)
+        row_bytes = sum(self._incoming.values()) * torch.float32.itemsize
+        self.max_message_bytes = messages.MAX_STEP_BYTES + capacity.tokens * row_bytes
 
     def forward(self, step: Step, received: Bundle) -> bytearray:
         """Runs a step on any stage but the last. Returns the message for the next."""
         started = time.perf_counter()
-        bundle = self.runner.run(step.spans, received)
+        bundle = self._run(step, received)
         bundle = {name: rows.cpu() for name, rows in bundle.items()}  # waits for an accelerator
         step.busy_seconds.append(time.perf_counter() - started)
         return messages.encode_handoff(step, bundle, self._outgoing)
@@ -58,16 +68,32 @@ class Stage:
     def finish(self, step: Step, received: Bundle) -> StepResult:
         """Runs a step on the last stage."""
         started = time.perf_counter()
-        taps = dict(self.runner.run(step.spans, received))
+        taps = dict(self._run(step, received))
         results = self._sampler(step.spans, taps.pop("logits"))
+        self._foresight.note(step, results)
         rounds = self.drafter.follow(step.spans, results, taps) if self.drafter else []
         if self.on_taps:
             self.on_taps(step, taps)
         busy = [*step.busy_seconds, time.perf_counter() - started]
         return StepResult(step.number, results, busy, rounds)
 
-    def relay(self, message: bytearray) -> bytearray:
-        step, received = messages.decode_handoff(message, self._incoming)
-        if self.is_last:
-            return messages.encode(self.finish(step, received))
-        return self.forward(step, received)
+    def decode(self, message: bytearray) -> tuple[Step, Bundle]:
+        return messages.decode_handoff(message, self._incoming)
+
+    def relay(self, step: Step, received: Bundle) -> bytearray:
+        """Runs a step on any stage but the first. Returns the message to pass on."""
+        if not self.is_last:
+            return self.forward(step, received)
+        if self._foresight.rules_out(step):
+            return messages.encode(StepResult(step.number, [], step.busy_seconds))
+        return messages.encode(self.finish(step, received))
+
+    def assist(self) -> None:
+        """Waits for the stage's first member to begin a step, and does this member's part."""
+        assert self.group
+        self._run(*self.decode(self.group.share(None)))
+
+    def _run(self, step: Step, received: Bundle) -> Bundle:
+        if self.group and self.spec.member == 0:
+            self.group.share(messages.encode_handoff(step, received, self._incoming))
+        return self.runner.run(step.spans, received)

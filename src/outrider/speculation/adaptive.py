@@ -3,6 +3,7 @@
 import math
 import operator
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,14 +11,14 @@ from outrider.sequence import Sequence
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Offer
 from outrider.speculation.odds import Odds
-from outrider.speculation.speculator import Speculator
+from outrider.speculation.speculator import Guesses, Speculator
 
 # Drafting must promise this much, since the estimates that chose it were picked for looking good.
 REQUIRED_GAIN = 1.03
 # The share of time that may go to finding out whether an idle drafter would pay again.
 PROBING_SHARE = 0.01
-# A span is sent ahead of unverified ones only for guesses at least this likely to count.
-RUN_AHEAD_CHANCE = 0.4
+# Even idle time is not quite free: stages may share memory bandwidth, and estimates are off.
+FREE_TIME_PRICE = 0.2
 # Catching up is paid once, and then serves for the rest of a sequence, or this many tokens.
 SETUP_HORIZON = 256
 
@@ -46,33 +47,46 @@ class AdaptiveSpeculator(Speculator):
         self.drafter = drafters[0]
         self._odds = {drafter: Odds() for drafter in drafters}
         self._step_costs = CostCurve()
+        self._first_stage_costs = CostCurve()
+        self._rate = math.inf  # the tokens a second that the last real step promised
         self._probing_seconds = 0.0
         self._rates_sent: dict[Sequence, list[float]] = {}  # of its latest guesses, in order
 
-    def observe(self, rows: int, seconds: float) -> None:
+    def observe(self, rows: int, seconds: float, first_stage_seconds: float) -> None:
         self._step_costs.observe(rows, seconds)
+        self._first_stage_costs.observe(rows, first_stage_seconds)
         self._probing_seconds += PROBING_SHARE * seconds
 
-    def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
+    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
         contenders = [[self._bid(d, each, n) for d in self._odds] for each, n in limits.items()]
         # One plain step, now and then, measures what drafting has to beat.
-        if rows and not self._step_costs.knows(rows):
+        if not self._step_costs.knows(rows):
             return {}
         bids = [max(rivals, key=lambda bid: self._worth(bid, len(limits))) for rivals in contenders]
-        if rows:
-            self._share_out(bids, rows)
-        else:
-            for bid in bids:
-                bid.count = sum(chance >= RUN_AHEAD_CHANCE for chance in bid.chances)
-        guesses: dict[Sequence, list[int]] = {}
-        for drafter in self._odds:
-            guesses |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
-        for bid in bids:
-            sent = bid.rates[: len(guesses.get(bid.sequence, ()))]
-            self._rates_sent[bid.sequence] = self._rates_in_flight(bid.sequence) + sent
-        if rows:
-            self._pass_over([rivals[0] for rivals in contenders if not rivals[0].count])
+        self._share_out(bids, rows)
+        guesses = self._place(bids)
+        self._pass_over([rivals[0] for rivals in contenders if not rivals[0].count])
         return guesses
+
+    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
+        """Until the next result comes, this stage has nothing else to do, so its time is free.
+        What it spends beyond that holds up the real step that the result may call for."""
+        free_seconds = max(0.0, self._step_costs.seconds(oldest_rows) - age)
+
+        def best_use(bids: list[Bid]) -> tuple[float, list[Bid]]:
+            best, taken, options = 0.0, 0, list(_likeliest_first(bids))
+            for count, (_, tokens, drafting) in enumerate(options, start=1):
+                seconds = drafting + self._first_stage_costs.seconds(count)
+                lost = max(0.0, seconds - free_seconds) + FREE_TIME_PRICE * seconds
+                if (gain := tokens - self._rate * lost) > best:
+                    best, taken = gain, count
+            return best, [bid for bid, _, _ in options[:taken]]
+
+        contenders = [[self._bid(d, each, n) for d in self._odds] for each, n in limits.items()]
+        bids = [max(rivals, key=lambda bid: best_use([bid])[0]) for rivals in contenders]
+        for bid in best_use(bids)[1]:
+            bid.count += 1
+        return self._place(bids)
 
     def forget(self, sequence: Sequence) -> None:
         for drafter, odds in self._odds.items():
@@ -111,23 +125,26 @@ class AdaptiveSpeculator(Speculator):
         """Adds guesses, likeliest first, and keeps the number at which the rate peaks."""
         step_seconds = self._step_costs.seconds
         # The prompt chunks in the step make extra rows dearer, but their time is not decoding's.
-        tokens, seconds = float(len(bids)), step_seconds(len(bids)) - step_seconds(rows)
-        best_rate, best_count = REQUIRED_GAIN * tokens / step_seconds(len(bids)), 0
-        queue = [(chance, depth, bid) for bid in bids for depth, chance in enumerate(bid.chances)]
-        queue.sort(key=lambda entry: -entry[0])
-        widths: Counter[tuple[Drafter, int]] = Counter()
-        for count, (chance, depth, bid) in enumerate(queue, start=1):
-            width = widths[bid.drafter, depth]
-            widths[bid.drafter, depth] += 1
-            tokens += chance
-            seconds += bid.drafter.round_seconds(width + 1) - bid.drafter.round_seconds(width)
-            seconds += 0 if depth else bid.setup_share
-            if (rate := tokens / (seconds + step_seconds(rows + count))) > best_rate:
-                best_rate, best_count = rate, count
-        for _, _, bid in queue[:best_count]:
+        others = step_seconds(rows) - step_seconds(len(bids))
+        self._rate, taken = REQUIRED_GAIN * len(bids) / step_seconds(len(bids)), 0
+        options = list(_likeliest_first(bids))
+        for count, (_, tokens, drafting) in enumerate(options, start=1):
+            rate = (len(bids) + tokens) / (drafting + step_seconds(rows + count) - others)
+            if rate > self._rate:
+                self._rate, taken = rate, count
+        for bid, _, _ in options[:taken]:
             bid.count += 1
 
-    def _order(self, drafter: Drafter, bids: list[Bid]) -> dict[Sequence, list[int]]:
+    def _place(self, bids: list[Bid]) -> Guesses:
+        guesses: Guesses = {}
+        for drafter in self._odds:
+            guesses |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
+        for bid in bids:
+            sent = bid.rates[: len(guesses.get(bid.sequence, ()))]
+            self._rates_sent[bid.sequence] = self._rates_in_flight(bid.sequence) + sent
+        return guesses
+
+    def _order(self, drafter: Drafter, bids: list[Bid]) -> Guesses:
         taken = [bid for bid in bids if bid.count]
         guesses = drafter.propose({bid.sequence: bid.count for bid in taken})
         for bid in taken:
@@ -146,3 +163,18 @@ class AdaptiveSpeculator(Speculator):
             if self._probing_seconds >= bid.offer.setup_seconds + self.drafter.round_seconds(1):
                 bid.count = 1
                 self._order(self.drafter, [bid])
+
+
+def _likeliest_first(bids: list[Bid]) -> Iterator[tuple[Bid, float, float]]:
+    """Each guess's bid, with the tokens expected and the time spent drafting up to that guess."""
+    queue = [(chance, depth, bid) for bid in bids for depth, chance in enumerate(bid.chances)]
+    queue.sort(key=lambda entry: -entry[0])
+    widths: Counter[tuple[Drafter, int]] = Counter()
+    tokens = seconds = 0.0
+    for chance, depth, bid in queue:
+        width = widths[bid.drafter, depth]
+        widths[bid.drafter, depth] += 1
+        tokens += chance
+        seconds += bid.drafter.round_seconds(width + 1) - bid.drafter.round_seconds(width)
+        seconds += 0 if depth else bid.setup_share
+        yield bid, tokens, seconds

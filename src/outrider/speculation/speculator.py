@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from outrider.sequence import Sequence
 from outrider.speculation.drafter import Drafter
 
+Guesses = dict[Sequence, list[int]]
+
 
 class Speculator(ABC):
     """All that the scheduler knows of speculation."""
@@ -13,14 +15,16 @@ class Speculator(ABC):
     yields_to_prompts = True  # its guesses take only the rows that prompt chunks leave
 
     @abstractmethod
-    def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
-        """Guesses, within each limit, to add to a step that already has `rows` rows.
+    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
+        """Guesses, within each limit, to add to a step that already has `rows` rows."""
 
-        With no rows, the step would run ahead: the sequences' last tokens are already in flight.
-        """
+    @abstractmethod
+    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
+        """Guesses for a step of their own, since the sequences' last tokens are in flight already.
+        The next result to come is of a step of `oldest_rows` rows that left `age` seconds ago."""
 
-    def observe(self, rows: int, seconds: float) -> None:
-        """A step of this size took this long."""
+    def observe(self, rows: int, seconds: float, first_stage_seconds: float) -> None:
+        """A step of this size took this long to come back."""
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None: ...
@@ -31,12 +35,21 @@ class FixedSpeculator(Speculator):
 
     yields_to_prompts = False
 
-    def __init__(self, drafter: Drafter) -> None:
-        self.drafter = drafter
+    def __init__(self, drafter: Drafter, ahead: Drafter | None = None) -> None:
+        """`ahead` stands in for a drafter that cannot guess beyond a step in flight."""
+        self.drafter, self._ahead = drafter, ahead or drafter
 
-    def guess(self, limits: dict[Sequence, int], rows: int) -> dict[Sequence, list[int]]:
-        offered = {each: len(self.drafter.offer(each, n).kinds) for each, n in limits.items()}
-        return self.drafter.propose({each: count for each, count in offered.items() if count})
+    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
+        return _take_all(self.drafter, limits)
+
+    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
+        return _take_all(self._ahead, limits)
 
     def forget(self, sequence: Sequence) -> None:
-        self.drafter.forget(sequence)
+        for drafter in {self.drafter, self._ahead}:
+            drafter.forget(sequence)
+
+
+def _take_all(drafter: Drafter, limits: dict[Sequence, int]) -> Guesses:
+    offered = {each: len(drafter.offer(each, limit).kinds) for each, limit in limits.items()}
+    return drafter.propose({each: count for each, count in offered.items() if count})

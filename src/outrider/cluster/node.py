@@ -1,0 +1,157 @@
+"""The life of every node but node 0: join, run the stages that it is given, and rejoin if need be."""
+
+import contextlib
+import logging
+import queue
+import secrets
+import socket
+import threading
+import time
+from typing import NamedTuple
+
+import msgspec
+from msgspec.msgpack import decode
+from msgspec.structs import replace
+
+from outrider.cluster import joining
+from outrider.cluster.host import Host
+from outrider.cluster.joining import HELLOS, NONCE_BYTES, NOTICE_SECONDS, Answer, Hello
+from outrider.cluster.survey import survey
+from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS, Link, Listener
+from outrider.distributed.meeting import Meeting, address_towards, join_store, sign
+from outrider.errors import StageError
+from outrider.options import EngineOptions
+from outrider.pipeline import messages
+from outrider.pipeline.messages import Assign, Failed, Goodbye, News, Order, StageSpec, Start
+
+logger = logging.getLogger("outrider")
+
+RETRY_SECONDS, ANSWER_SECONDS = 0.2, 10
+
+
+class Lost(NamedTuple):
+    what_it_did: str
+
+
+class Node:
+    def __init__(self, options: EngineOptions) -> None:
+        self._options = options
+        self._secret = joining.read_secret(options)
+        self._master = joining.master_address(options), options.master_port or 0
+        self._identity = joining.identify(options)
+        self._berths = msgspec.Raw(msgspec.msgpack.encode(survey(options)))
+        self._host = Host(self._secret, self._pass_on)
+        self._events: queue.SimpleQueue[Order | Lost | Exception | None] = queue.SimpleQueue()
+        self._link: Link | None = None
+        self._engine: bytes | None = None  # the one that it has joined
+        self._is_running = False
+
+    def serve(self) -> None:
+        """Returns when node 0 closes its engine."""
+        try:
+            self._join(patience=None)
+            while not isinstance(event := self._events.get(), Goodbye):
+                self._handle(event)
+            if event.error:
+                raise StageError(f"node 0 could not start: {event.error}")
+        finally:
+            self._host.close()
+            self._hang_up()
+
+    def _handle(self, event: object) -> None:
+        match event:
+            case Assign(specs):
+                self._host.obey(Assign([self._localise(spec) for spec in specs]))
+                logger.info("Running %s", ", ".join(map(str, specs)))
+            case Start():
+                self._host.obey(replace(event, addresses=[self._master[0], *event.addresses[1:]]))
+            case Lost(what_it_did):
+                logger.warning("Node 0 %s", what_it_did)
+                self._hang_up()
+                self._join(max(self._options.recovery_timeout, ANSWER_SECONDS))
+
+    def _localise(self, spec: StageSpec) -> StageSpec:
+        own = {name: getattr(self._options, name) for name in joining.OWN_OPTIONS}
+        return replace(spec, options=spec.options.replace(**own))
+
+    def _join(self, patience: float | None) -> None:
+        """On a thread that can be left behind: nothing frees a call to a frozen store."""
+        outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        threading.Thread(target=self._keep_knocking, args=(outcome,), daemon=True).start()
+        began, wait = time.monotonic(), 1.0
+        while patience is None or time.monotonic() - began < patience:
+            with contextlib.suppress(queue.Empty):
+                if error := outcome.get(timeout=wait):
+                    raise error
+                logger.info("Joined node 0 at %s:%d", *self._master)
+                return
+            logger.warning("Waiting for node 0 at %s:%d", *self._master)
+            wait = NOTICE_SECONDS
+        raise StageError(f"node 0 has been out of reach for {patience:g} s (recovery_timeout)")
+
+    def _keep_knocking(self, outcome: queue.SimpleQueue[Exception | None]) -> None:
+        # Node 0 takes this long to notice that a node's former self has gone.
+        rivals_until = None
+        while True:
+            try:
+                answer = self._knock()
+            except ValueError as error:
+                return outcome.put(error)
+            except (OSError, RuntimeError) as error:
+                if self._engine and isinstance(error, ConnectionRefusedError):
+                    return outcome.put(StageError("node 0 has exited"))
+            else:
+                if answer.verdict == "welcome":
+                    return outcome.put(None)
+                now = time.monotonic()
+                rivals_until = rivals_until or now + (MISSED_HEARTBEATS + 2) * HEARTBEAT_SECONDS
+                if answer.verdict == "refused" or now > rivals_until:
+                    return outcome.put(ValueError(answer.reason))
+            time.sleep(RETRY_SECONDS)
+
+    def _knock(self) -> Answer:
+        socket.create_connection(self._master, HEARTBEAT_SECONDS).close()  # torch retries noisily
+        store, address = join_store(*self._master), address_towards(self._master[0])
+        nonce, deadline = secrets.token_bytes(NONCE_BYTES), time.monotonic() + ANSWER_SECONDS
+        hello = Hello(self._options.node_rank or 0, address, self._identity, self._berths)
+        store.queue_push(HELLOS, joining.seal(self._secret, nonce, hello))
+        while not store.check([joining.answer_key(nonce)]):
+            time.sleep(RETRY_SECONDS / 4)
+        sealed = store.get(joining.answer_key(nonce))
+        store.delete_key(joining.answer_key(nonce))
+        if not (sealed.startswith(nonce) and (message := joining.unseal(self._secret, sealed))):
+            raise ValueError(
+                f"node {hello.node} and node 0 have different secrets in {joining.SECRET_VARIABLE}"
+            )
+        answer = decode(message, type=Answer)
+        if answer.verdict == "welcome":
+            if self._engine not in (None, answer.engine):
+                self._host.close()  # its ranks were cut out for another engine
+            self._engine = answer.engine
+            place = Meeting(store, sign(self._secret, nonce + answer.nonce), address, True)
+            place.deadline = time.monotonic() + ANSWER_SECONDS
+            missed = MISSED_HEARTBEATS if self._is_running else None
+            listener = Listener(self._hear, self._lose, messages.MAX_ORDER_BYTES, missed)
+            self._link = Link(place, f"the link to node {hello.node}", 1, listener)
+        return answer
+
+    def _hear(self, message: bytearray) -> None:
+        order = decode(message, type=Order)
+        if isinstance(order, Start) and self._link:  # until now, loading could keep node 0 silent
+            self._is_running = True
+            self._link.expect_heartbeats(MISSED_HEARTBEATS)
+        self._events.put(order)
+
+    def _lose(self, what_it_did: str) -> None:
+        self._events.put(Lost(what_it_did))
+
+    def _pass_on(self, news: News) -> None:
+        if isinstance(news.report, Failed):
+            logger.warning("%s", news.report.reason)
+        if link := self._link:
+            link.send(messages.encode(news))
+
+    def _hang_up(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            link.close()

@@ -1,0 +1,142 @@
+"""The stages as one thing that takes steps and gives back their results, in order."""
+
+import contextlib
+import os
+import threading
+import time
+from functools import partial
+
+from outrider.batch import Capacity
+from outrider.cluster.host import Reporter
+from outrider.cluster.supervisor import Supervisor
+from outrider.errors import StageError
+from outrider.options import EngineOptions
+from outrider.pipeline.messages import Loaded, StageSpec, Start
+from outrider.pipeline.stage import Stage
+from outrider.pipeline.wiring import Cut, Wiring
+from outrider.progress import Advance
+from outrider.sampling.grammar import Grammars
+from outrider.spans import Step, StepResult
+
+LOOK_UP_SECONDS = 0.1  # during an outage, so that the caller can still take and abort requests
+
+
+class FirstRank:
+    """Runs on the caller's thread. Between epochs, a thread of its own looks after the wiring."""
+
+    is_alive = True
+
+    def __init__(self, stage: Stage, report: Reporter) -> None:
+        self.wiring: Wiring | None = None
+        self.busy = threading.Lock()  # a pass must end before its group is connected anew
+        self._stage, self._report = stage, report
+        self._thread: threading.Thread | None = None
+
+    def start(self, order: Start) -> None:
+        earlier, self.wiring = self.wiring, Wiring(self._stage, order, self._report)
+        arguments = (earlier, self._thread, self.wiring)
+        self._thread = threading.Thread(target=self._keep, args=arguments, daemon=True)
+        self._thread.start()
+
+    def cut(self) -> None:
+        if self.wiring:
+            self.wiring.cut()
+
+    def close(self) -> None:
+        if self.wiring and self._thread:
+            self.wiring.retire()
+            self._thread.join()
+
+    def _keep(self, earlier: Wiring | None, keeper: threading.Thread | None, own: Wiring) -> None:
+        if earlier and keeper:
+            earlier.retire()
+            keeper.join()
+        with contextlib.closing(own), contextlib.suppress(Cut):
+            with self.busy:
+                own.connect()
+            own.wait_until_cut()
+
+
+class Pipeline:
+    """After a loss, `submit` and `result` raise `Cut` until `reconnect` has succeeded."""
+
+    def __init__(self, options: EngineOptions) -> None:
+        self.supervisor = Supervisor(options)
+        self._patience = options.recovery_timeout
+        self._owner = os.getpid()
+
+    def place(self, specs: list[StageSpec]) -> None:
+        self._specs, self.first = specs, Stage(specs[0])
+        self._rank = FirstRank(self.first, partial(self.supervisor.host.report, specs[0]))
+        self.supervisor.host.adopt(specs[0], self._rank)
+        self.supervisor.on_loss = self._rank.cut
+
+    def load(self, advance: Advance) -> None:
+        self.supervisor.assign(self._specs, advance)
+        self.first.load(advance)
+
+    def memory_reports(self) -> list[Loaded]:
+        """One for each rank."""
+        others = self.supervisor.memory_reports()  # their weights count against free memory
+        return [self.first.memory_report(), *others]
+
+    def start(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
+        self.first.allocate(capacity, grammars)
+        self.supervisor.start(capacity, grammars.vocabulary if grammars else None)
+        while not self.reconnect():
+            pass
+
+    def reconnect(self) -> bool:
+        """Waits briefly for all stages to be there. Raises if they are overdue."""
+        self.check_overdue()
+        if not self.supervisor.wait_until_whole(LOOK_UP_SECONDS):
+            return False
+        assert self._rank.wiring
+        self._wiring = self._rank.wiring
+        return self._wiring.is_ready
+
+    def submit(self, step: Step) -> None:
+        self._check_owner()
+        with self._rank.busy:
+            self._wiring.check()
+            try:
+                if self.first.is_last:
+                    self._wiring.deliver(self.first.finish(step, {}))
+                else:
+                    self._wiring.send(self.first.forward(step, {}))
+            except BaseException as error:
+                if self.first.group:  # its other members are still in the middle of the pass
+                    self._wiring.break_off(f"a step of {self.first.spec} was broken off")
+                if isinstance(error, StageError):
+                    raise Cut from None
+                raise
+
+    def has_result(self) -> bool:
+        return self._wiring.has_message()
+
+    def result(self) -> StepResult:
+        result, self.arrived_at = self._wiring.receive()
+        return result
+
+    def check(self) -> None:
+        """Raises while a stage is missing. Any thread may ask."""
+        self.check_overdue()
+        if outage := self.supervisor.outage:
+            raise StageError(f"{outage.reason}; waiting for it to come back")
+
+    def check_overdue(self) -> None:
+        self._check_owner()
+        outage = self.supervisor.outage
+        if outage and time.monotonic() - outage.since >= self._patience:
+            raise StageError(
+                f"{outage.reason}, and it was not back within {self._patience:g} s "
+                "(recovery_timeout)"
+            )
+
+    def close(self, error: str | None = None) -> None:
+        if os.getpid() == self._owner:  # a fork's exit must not take its parent's stages along
+            self.supervisor.close(error)
+
+    def _check_owner(self) -> None:
+        if os.getpid() != self._owner:
+            raise StageError("an engine's threads do not survive a fork; create it in the child")

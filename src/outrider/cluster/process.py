@@ -1,0 +1,91 @@
+"""The parent's handle on a rank's process."""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+from msgspec.msgpack import decode
+
+from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
+from outrider.pipeline.messages import Alive, Failed, Report, StageSpec, Start, encode
+
+
+def launch(connection: Connection) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "outrider.pipeline.worker", str(connection.fileno())],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        stdin=subprocess.DEVNULL,
+        pass_fds=[connection.fileno()],
+        process_group=0,  # Ctrl-C is for the parent to act on
+    )
+
+
+class RankProcess:
+    """Its last report is always `Failed`, unless it is closed first."""
+
+    def __init__(self, spec: StageSpec, report: Callable[[Report], None]) -> None:
+        self.is_alive = True
+        self._spec, self._report = spec, report
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = launch(theirs)
+        self._orders: queue.SimpleQueue[StageSpec | Start | None] = queue.SimpleQueue()
+        self._orders.put(spec)
+        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._tell, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, order: Start) -> None:
+        self._orders.put(order)
+
+    def close(self) -> None:
+        self.is_alive = False
+        self._process.kill()  # it holds nothing that outlives a request
+        self._orders.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+
+    def _tell(self) -> None:
+        """On a thread of its own, since a frozen process would hold up whoever writes to it."""
+        with contextlib.suppress(OSError):  # it has died, and the watcher will say how
+            while order := self._orders.get():
+                self._connection.send_bytes(encode(order))
+
+    def _watch(self) -> None:
+        failure, is_beating = None, False
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if is_beating and self._is_silent():
+                    failure = Failed("it has stopped responding")
+                    self._process.kill()
+                    break
+                match decode(self._connection.recv_bytes(), type=Report):
+                    case Alive():
+                        is_beating = True
+                    case Failed() as last_words:
+                        failure = last_words
+                    case report:
+                        self._report(report)
+        explained = self._explain(self._process.wait(), failure)
+        if self.is_alive:
+            self.is_alive = False
+            self._report(explained)
+
+    def _is_silent(self) -> bool:
+        """Counts waits and not seconds, so that time spent suspended is not held against it."""
+        return not any(self._connection.poll(HEARTBEAT_SECONDS) for _ in range(MISSED_HEARTBEATS))
+
+    def _explain(self, status: int, failure: Failed | None) -> Failed:
+        if failure:
+            return Failed(f"{self._spec} failed: {failure.reason}", failure.bad_input)
+        if status < 0:
+            return Failed(f"{self._spec} was killed by {signal.Signals(-status).name}")
+        return Failed(f"{self._spec} exited with status {status}")

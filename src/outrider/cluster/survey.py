@@ -1,0 +1,74 @@
+"""What a machine has to offer."""
+
+import statistics
+import timeit
+
+import msgspec
+import torch
+
+from outrider import resources
+from outrider.backends import create_backend, rank_devices
+from outrider.backends.cpu.backend import instruction_set
+from outrider.models.runner import torch_on_one_thread
+from outrider.nodes import housemates, stages_on
+from outrider.options import EngineOptions
+from outrider.pipeline.partition import Room, share_threads
+
+PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 7  # too big for most processors' caches
+
+
+class Berth(msgspec.Struct):
+    """Where one stage can run: a device and some threads for each of its ranks."""
+
+    devices: list[str]
+    threads: list[int]
+    arithmetic: str  # stages that differ in this differ in their bits
+    room: Room | None = None  # not measured if nothing depends on it
+
+
+def survey(options: EngineOptions) -> list[Berth]:
+    """For each of this node's stages."""
+    mates, own = housemates(options), stages_on(options, options.node_rank or 0)
+    stages = range(stages_on(options, mates[0]).start, stages_on(options, mates[-1]).stop)
+    devices, size = rank_devices(options, stages), options.ranks_per_stage
+    threads = share_threads(options.num_threads or resources.usable_cores(), len(stages) * size)
+    berths = [
+        Berth(ranks, threads[index * size :][:size], _arithmetic(options.backend, ranks[0]))
+        for index, ranks in enumerate(devices)
+    ][own.start - stages.start :][: len(own)]
+    is_uniform = options.num_nodes == 1 and len({each.arithmetic for each in berths}) == 1
+    if not (is_uniform or options.pipeline_layer_partition):
+        everyone = [device for ranks in devices for device in ranks]
+        places = {(each.devices[0], each.threads[0]) for each in berths}
+        speeds = {place: _speed(options.backend, *place) for place in places}
+        for berth in berths:
+            free = min(_free_memory(each) // everyone.count(each) for each in berth.devices)
+            speed = speeds[berth.devices[0], berth.threads[0]]
+            berth.room = Room(speed, free * options.tensor_parallel_size)
+    return berths
+
+
+def _arithmetic(backend: str, device: str) -> str:
+    kind = device.partition(":")[0]
+    if kind != "cpu" or backend not in ("auto", "cpu"):
+        return kind if backend == "auto" else f"{kind} ({backend})"
+    return "cpu (portable)" if instruction_set() == "portable" else "cpu"
+
+
+def _speed(backend: str, device: str, threads: int) -> float:
+    """Weights a second, in the kind of product that checks a few drafts."""
+    with torch_on_one_thread():
+        ops = create_backend(backend, device, threads)
+        strip = ops.quantize(torch.ones(1, PROBE_SHAPE[1]), 8)
+        matrix = ops.pack(strip[torch.zeros(PROBE_SHAPE[0], dtype=torch.int64)])
+        x = torch.ones(PROBE_ROWS, PROBE_SHAPE[1], device=ops.device)
+        times = timeit.repeat(
+            lambda: ops.linear(x, matrix)[0, 0].item(), number=1, repeat=PROBE_RUNS
+        )
+    return PROBE_SHAPE[0] * PROBE_SHAPE[1] / statistics.median(times)
+
+
+def _free_memory(device: str) -> int:
+    if device == "cpu":
+        return resources.free_memory()
+    return torch.get_device_module(device).mem_get_info(device)[0]

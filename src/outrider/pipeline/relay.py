@@ -1,0 +1,83 @@
+"""The life of a rank in a process of its own: load once, then serve epoch after epoch."""
+
+import contextlib
+import queue
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+from msgspec.msgpack import decode
+
+from outrider.distributed.link import HEARTBEAT_SECONDS
+from outrider.errors import StageError
+from outrider.pipeline.messages import Alive, Failed, Progress, Report, StageSpec, Start, encode
+from outrider.pipeline.stage import Stage
+from outrider.pipeline.stale import is_voided
+from outrider.pipeline.wiring import Wiring
+from outrider.sampling.grammar import Grammars
+
+
+class Relay:
+    def __init__(self, parent: Connection, orders: queue.SimpleQueue[bytes]) -> None:
+        self._parent, self._orders = parent, orders
+        self._reporting = threading.Lock()
+        self._epochs: queue.SimpleQueue[tuple[Start, Wiring]] = queue.SimpleQueue()
+
+    def run(self) -> None:
+        """Returns only after a failure, which it has reported."""
+        try:
+            self._serve()
+        except Exception as error:
+            if not isinstance(error, ValueError):
+                traceback.print_exc()
+            self._report(Failed(str(error) or repr(error), isinstance(error, ValueError)))
+
+    def _serve(self) -> NoReturn:
+        torch.set_num_threads(1)
+        stage = Stage(decode(self._orders.get(), type=StageSpec))
+        stage.load(lambda size: self._report(Progress(size)))
+        self._report(stage.memory_report())
+        threading.Thread(target=self._take_orders, args=(stage,), daemon=True).start()
+        start, wiring = self._epochs.get()
+        stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
+        threading.Thread(target=self._beat, daemon=True).start()
+        while True:
+            with contextlib.closing(wiring):
+                try:
+                    wiring.connect()
+                    _relay(stage, wiring)
+                except StageError as error:
+                    wiring.break_off(f"{stage.spec} lost its other ranks: {error}")
+            _, wiring = self._epochs.get()
+
+    def _take_orders(self, stage: Stage) -> NoReturn:
+        wiring = None
+        while True:
+            start = decode(self._orders.get(), type=Start)
+            if wiring:
+                wiring.retire()
+            wiring = Wiring(stage, start, self._report)
+            self._epochs.put((start, wiring))
+
+    def _beat(self) -> None:
+        """From a thread of its own, so that a long step is not taken for a frozen stage."""
+        with contextlib.suppress(OSError):
+            while True:
+                self._report(Alive())
+                time.sleep(HEARTBEAT_SECONDS)
+
+    def _report(self, report: Report) -> None:
+        with self._reporting:
+            self._parent.send_bytes(encode(report))
+
+
+def _relay(stage: Stage, wiring: Wiring) -> NoReturn:
+    while stage.spec.member:
+        stage.assist()
+    while True:
+        (step, received), _ = wiring.receive()
+        if not is_voided(step, (later for (later, _), _ in wiring.backlog)):
+            wiring.send(stage.relay(step, received))

@@ -1,0 +1,30 @@
+"""Telling that a step sent ahead rests on a wrong guess, so that it need not be run."""
+
+from collections.abc import Iterable
+
+from outrider.spans import SpanResult, Step
+
+
+def is_voided(step: Step, waiting: Iterable[Step]) -> bool:
+    """Any stage knows once the scheduler's next step is queueing behind it."""
+    return step.ahead and any(step.number in later.voids for later in waiting)
+
+
+class Foresight:
+    """The last stage knows sooner, as it drew the samples itself."""
+
+    def __init__(self) -> None:
+        self._next_tokens: dict[int, int | None] = {}  # by seat; None after a miss
+
+    def rules_out(self, step: Step) -> bool:
+        stale = step.ahead and all(
+            self._next_tokens.get(span.seat) != span.tokens[0] for span in step.spans
+        )
+        if stale:
+            self._next_tokens |= dict.fromkeys(span.seat for span in step.spans)
+        return stale
+
+    def note(self, step: Step, results: list[SpanResult]) -> None:
+        for span, result in zip(step.spans, results):
+            held = len(result.tokens) + len(result.prompt_logprobs) >= span.num_outputs
+            self._next_tokens[span.seat] = result.tokens[-1] if held and result.tokens else None

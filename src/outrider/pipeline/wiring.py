@@ -1,0 +1,143 @@
+"""One rank's connections to the others, for one epoch."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from outrider.distributed.link import MISSED_HEARTBEATS, Link, Listener
+from outrider.distributed.meeting import (
+    POLL_SECONDS,
+    Meeting,
+    address_towards,
+    file_store,
+    join_store,
+)
+from outrider.errors import StageError
+from outrider.nodes import node_of
+from outrider.pipeline import messages
+from outrider.pipeline.messages import Connected, Disconnected, Report, Start
+from outrider.pipeline.stage import Stage
+
+
+class Cut(StageError):
+    """The epoch is over. Whoever ended it reports why."""
+
+
+class Wiring:
+    """Stages form a ring: steps go from each to the next, and results from the last to the first.
+    One thread connects, sends and receives; any may cut."""
+
+    def __init__(self, stage: Stage, start: Start, report: Callable[[Report], None]) -> None:
+        self._stage, self._start, self._report = stage, start, report
+        self._is_cut, self._is_closed = threading.Event(), threading.Event()
+        self._is_connected = False
+        self._links: list[Link] = []
+        self._inbox: queue.SimpleQueue[tuple[Any, float] | None] = queue.SimpleQueue()
+        self.backlog: deque[tuple[Any, float]] = deque()  # what has arrived, and when
+
+    @property
+    def is_ready(self) -> bool:
+        return self._is_connected and not self._is_cut.is_set()
+
+    def connect(self) -> None:
+        spec, stages = self._stage.spec, self._stage.spec.options.num_stages
+        self.check()
+        try:
+            if group := self._stage.group:
+                folder = Path(self._start.folder, str(spec.rank))
+                folder.mkdir(exist_ok=True)
+                group.connect(str(folder))
+            if spec.member == 0 and stages > 1:
+                # Each waits for the stage before it, so the first has to begin with the next.
+                for outgoing in (True, False) if spec.rank == 0 else (False, True):
+                    self._links.append(self._link(outgoing))
+                self._onward = self._links[spec.rank > 0]
+        except (RuntimeError, OSError) as error:
+            self.break_off(f"{spec} could not connect: {error}")
+        self.check()
+        self._is_connected = True
+        self._report(Connected(self._start.epoch))
+
+    def send(self, message: bytearray) -> None:
+        self.check()
+        self._onward.send(message)
+
+    def deliver(self, message: Any) -> None:
+        self._inbox.put((message, time.perf_counter()))
+
+    def has_message(self) -> bool:
+        return bool(self.backlog) or not self._inbox.empty()
+
+    def receive(self) -> tuple[Any, float]:
+        """The oldest message, and when it arrived."""
+        self.check()
+        while not (self.backlog and self._inbox.empty()):
+            arrival = self._inbox.get()
+            self.check()
+            assert arrival is not None
+            self.backlog.append(arrival)
+        return self.backlog.popleft()
+
+    def break_off(self, reason: str) -> None:
+        if not self._is_cut.is_set():
+            self._report(Disconnected(self._start.epoch, reason))
+            self.cut()
+
+    def cut(self) -> None:
+        """Frees whoever waits on it."""
+        if not self._is_cut.is_set():
+            self._is_cut.set()
+            self._inbox.put(None)
+            if self._stage.group:
+                self._stage.group.close()
+
+    def wait_until_cut(self) -> None:
+        self._is_cut.wait()
+
+    def close(self) -> None:
+        """For the thread that uses it, once it has let go."""
+        self.cut()
+        while self._links:
+            self._links.pop().close()
+        self._is_closed.set()
+
+    def retire(self) -> None:
+        """For any other thread. The group outlives epochs, so a connect that began just after
+        the cut has to be called off as well."""
+        self.cut()
+        while self._stage.group and not self._is_closed.wait(POLL_SECONDS):
+            self._stage.group.close()
+
+    def check(self) -> None:
+        if self._is_cut.is_set():
+            raise Cut
+
+    def _link(self, outgoing: bool) -> Link:
+        spec, start = self._stage.spec, self._start
+        peer = (spec.rank + (1 if outgoing else -1)) % spec.options.num_stages
+        node = node_of(spec.options, peer)
+        if node == spec.node:
+            meeting = Meeting(file_store(f"{start.folder}/links"), start.key)
+        else:
+            assert spec.options.master_port
+            store = join_store(start.addresses[0], spec.options.master_port)
+            meeting = Meeting(store, start.key, address_towards(start.addresses[node]), True)
+        meeting.called_off = self._is_cut
+        decode = messages.decode_result if spec.rank == 0 else self._stage.decode
+        where = f" on node {node}" if meeting.is_remote else ""
+        listener = Listener(
+            lambda message: self.deliver(decode(message)),
+            partial(self._lose, f"pipeline stage {peer}{where}"),
+            0 if outgoing else self._stage.max_message_bytes,
+            MISSED_HEARTBEATS + 1,  # node 0 notices a lost node first, and can say more
+        )
+        name = f"the link from stage {spec.rank if outgoing else peer}"
+        return Link(meeting, name, int(outgoing), listener)
+
+    def _lose(self, peer: str, what_it_did: str) -> None:
+        self.break_off(f"{peer} {what_it_did}, as seen from stage {self._stage.spec.rank}")
