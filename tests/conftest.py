@@ -1,12 +1,22 @@
+import forking
 import pytest
 import tiny_models
 import torch
 from transformers.utils import logging
 
+from outrider.cluster import process
 from outrider.speculation.head import HeadDrafter
 
 logging.disable_progress_bar()
 torch.set_num_threads(1)  # on tiny tensors, more threads only spin against the other test process
+
+LAUNCH, process.launch = process.launch, forking.Forked
+
+
+@pytest.fixture
+def real_processes(monkeypatch):
+    """Ranks start as they do for users: slowly, and as children of this process."""
+    monkeypatch.setattr(process, "launch", LAUNCH)
 
 
 @pytest.fixture(scope="session")

@@ -16,10 +16,8 @@ from helpers import complete, cpu_llm, draft_model
 
 from outrider import SamplingParams, StageError, resources
 from outrider.checkpoint.repository import Repository
-from outrider.cluster import process
 from outrider.cluster.survey import survey
 from outrider.engine import startup
-from outrider.engine.scheduler import Scheduler
 from outrider.models.source import open_model
 from outrider.options import EngineOptions
 from outrider.pipeline.partition import Room, balance
@@ -32,7 +30,7 @@ earlier_children = set()
 
 
 @pytest.fixture(autouse=True)
-def ignore_earlier_children():
+def ignore_earlier_children(real_processes):
     """The server that other tests share has a stage too."""
     earlier_children.update(psutil.Process().children())
 
@@ -47,7 +45,7 @@ def workers(parent=None):
 
 
 def plan(folder, **settings):
-    options = EngineOptions(model=str(folder), device="cpu", **settings)
+    options = EngineOptions(model=str(folder), nnodes=1, device="cpu", **settings)
     source = open_model(Repository(options.model), options)
     draft = startup.open_drafter(source, options, None)
     return startup.plan_stages(source, draft, options, survey(options))
@@ -164,37 +162,6 @@ def test_two_engines_share_a_process_sleep_and_leave_nothing_behind(llama):
     del second
     gc.collect()
     assert not workers() and set(threading.enumerate()) <= threads
-
-
-@pytest.mark.parametrize("when", ["idle", "busy"])
-def test_a_dead_stage_is_named(llama, monkeypatch, when):
-    with cpu_llm(llama, pipeline_layer_partition=[2, 3, 1]) as llm:
-        victim, apply = workers()[0], Scheduler.apply
-
-        def kill_first(*arguments):
-            victim.kill()
-            return apply(*arguments)
-
-        if when == "idle":
-            victim.kill()
-        else:
-            monkeypatch.setattr(Scheduler, "apply", kill_first)
-        for _ in range(2):
-            with pytest.raises(
-                StageError, match=r"stage 1 \(layers 2 to 4\) was killed by SIGKILL"
-            ):
-                complete(llm, [1], GREEDY)
-    assert not workers()
-
-
-def test_a_frozen_stage_is_named(llama, monkeypatch):
-    monkeypatch.setattr(process, "MISSED_HEARTBEATS", 2)
-    with cpu_llm(llama, pipeline_parallel_size=2) as llm:
-        complete(llm, [1], GREEDY)
-        workers()[0].suspend()
-        with pytest.raises(StageError, match=r"stage 1 .* stopped responding"):
-            complete(llm, [1], GREEDY)
-    assert not workers()
 
 
 def test_a_forked_child_is_told_to_make_its_own_engine(llama, monkeypatch):

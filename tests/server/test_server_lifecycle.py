@@ -1,6 +1,7 @@
 """Clients that leave or dawdle, a full queue, signals, a dead stage, and a mixed load."""
 
 import threading
+import time
 from contextlib import closing, contextmanager
 
 import openai
@@ -109,9 +110,9 @@ def test_metrics_count_a_request(start_server, llama):
 
 
 @pytest.mark.parametrize("busy", [False, True])
-def test_a_dead_stage_is_named_to_streams_and_probes(start_server, llama, busy):
+def test_a_dead_stage_is_named_to_streams_and_probes(start_server, llama, busy, real_processes):
     others = set(psutil.Process().children())
-    server = start_server(llama, {"pipeline_parallel_size": 2})
+    server = start_server(llama, {"pipeline_parallel_size": 2, "recovery_timeout": 0})
     [stage] = set(psutil.Process().children()) - others
     assert server.call("/health")[0] == 200
     if busy:
@@ -125,9 +126,12 @@ def test_a_dead_stage_is_named_to_streams_and_probes(start_server, llama, busy):
     status, reply = next(r for r in (server.call("/health") for _ in range(9999)) if r[0] != 200)
     assert status == 503 and "stage 1" in reply["error"]["message"]
     assert server.call(TEXT, {"prompt": "a"})[0] == 503
+    while server.call("/health")[0] != 200:  # it has been restarted meanwhile
+        time.sleep(0.05)
+    assert server.call(TEXT, {"prompt": "a"})[0] == 200
 
 
-def test_a_hung_stage_does_not_hold_up_closing(start_server, llama, monkeypatch):
+def test_a_hung_stage_does_not_hold_up_closing(start_server, llama, monkeypatch, real_processes):
     monkeypatch.setattr(step_loop, "LAST_STEP_SECONDS", 0.01)
     others = set(psutil.Process().children())
     server = start_server(llama, {"pipeline_parallel_size": 2})

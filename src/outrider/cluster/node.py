@@ -1,4 +1,4 @@
-"""The life of every node but node 0: join, run the stages that it is given, and rejoin if need be."""
+"""The life of every node but node 0: join, run the stages it is given, and rejoin if need be."""
 
 import contextlib
 import logging
@@ -41,7 +41,7 @@ class Node:
         self._identity = joining.identify(options)
         self._berths = msgspec.Raw(msgspec.msgpack.encode(survey(options)))
         self._host = Host(self._secret, self._pass_on)
-        self._events: queue.SimpleQueue[Order | Lost | Exception | None] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Order | Lost] = queue.SimpleQueue()
         self._link: Link | None = None
         self._engine: bytes | None = None  # the one that it has joined
         self._is_running = False
@@ -112,7 +112,7 @@ class Node:
     def _knock(self) -> Answer:
         socket.create_connection(self._master, HEARTBEAT_SECONDS).close()  # torch retries noisily
         store, address = join_store(*self._master), address_towards(self._master[0])
-        nonce, deadline = secrets.token_bytes(NONCE_BYTES), time.monotonic() + ANSWER_SECONDS
+        nonce = secrets.token_bytes(NONCE_BYTES)
         hello = Hello(self._options.node_rank or 0, address, self._identity, self._berths)
         store.queue_push(HELLOS, joining.seal(self._secret, nonce, hello))
         while not store.check([joining.answer_key(nonce)]):

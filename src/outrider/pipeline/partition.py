@@ -1,6 +1,7 @@
 """Sharing out layers and threads among stages."""
 
 import sys
+from collections import defaultdict
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -75,26 +76,19 @@ def balance(costs: list[int], sizes: list[int], rooms: list[Room]) -> list[int]:
     cost_before, size_before = (list(accumulate(each, initial=0)) for each in (costs, sizes))
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the layers placed so far
     for room in rooms:
-        best = {
-            end: min(ways, key=lambda way: way[0])
-            for end in range(1, len(costs) + 1)
-            if (
-                ways := [
-                    (
-                        max(slowest, (cost_before[end] - cost_before[start]) / room.speed),
-                        [*counts, end - start],
-                    )
-                    for start, (slowest, counts) in reversed(best.items())
-                    if start < end
-                    and size_before[end] - size_before[start] <= room.memory * WEIGHT_SHARE
-                ]
-            )
-        }
+        ways = defaultdict(list)
+        for start, (slowest, counts) in reversed(best.items()):
+            for end in range(start + 1, len(costs) + 1):
+                if size_before[end] - size_before[start] <= room.memory * WEIGHT_SHARE:
+                    seconds = (cost_before[end] - cost_before[start]) / room.speed
+                    ways[end].append((max(slowest, seconds), [*counts, end - start]))
+        best = {end: min(ways[end], key=lambda way: way[0]) for end in sorted(ways)}
     if len(costs) not in best:
         free = ", ".join(f"{room.memory / 1e9:.2f}" for room in rooms)
         raise ValueError(
-            f"the weights take {sum(sizes) / 1e9:.2f} GB, and the stages have {free} GB free, which "
-            "leaves no room for a cache; quantise them, add a node, or set pipeline_layer_partition"
+            f"the weights take {sum(sizes) / 1e9:.2f} GB, and the stages have {free} GB free, "
+            "which leaves no room for a cache; quantise them, add a node, or set "
+            "pipeline_layer_partition"
         )
     return best[len(costs)][1]
 

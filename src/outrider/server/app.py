@@ -121,7 +121,7 @@ class Api:
 
     def _check_room(self, choices: int) -> None:
         """An idle server takes any request, or one with many choices could never get in."""
-        self.steps.check_health()
+        self.steps.check_open()
         unfinished = self.steps.num_unfinished
         if unfinished and unfinished + choices > self._most_unfinished:
             message = f"the queue is full, with {unfinished} unfinished; retry later"

@@ -13,7 +13,7 @@ from random import Random
 import torch
 
 from outrider import resources
-from outrider.backends import stage_devices
+from outrider.backends import rank_devices
 from outrider.checkpoint.repository import Repository
 from outrider.engine.engine import Engine
 from outrider.engine.startup import settle_options
@@ -124,7 +124,7 @@ class TrainingRun:
     def _fit(self, began: float) -> None:
         work, options = self._work, self._options
         torch.set_num_threads(options.num_threads or resources.usable_cores())
-        device = torch.device(stage_devices(options)[0])
+        device = torch.device(rank_devices(options, range(1))[0][0])
         fitting = Fitting(self._source, self._corpus, device, options.max_model_len or CONTEXT)
         if work.checkpoint.exists():
             fitting.restore(work.checkpoint)
