@@ -69,9 +69,10 @@ class Stage:
         """Runs a step on the last stage."""
         started = time.perf_counter()
         taps = dict(self._run(step, received))
-        results = self._sampler(step.spans, taps.pop("logits"))
+        samples = self._sampler.draw(step.spans, taps.pop("logits"))
+        rounds = self.drafter.follow(step.spans, samples, taps) if self.drafter else []
+        results = samples.results()  # the step's one wait for an accelerator
         self._foresight.note(step, results)
-        rounds = self.drafter.follow(step.spans, results, taps) if self.drafter else []
         if self.on_taps:
             self.on_taps(step, taps)
         busy = [*step.busy_seconds, time.perf_counter() - started]

@@ -1,5 +1,7 @@
 """Samples every output row of a step, and checks each span's guesses against the samples."""
 
+from collections.abc import Callable
+
 import numpy as np
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from outrider.sampling.grammar import GrammarError, Grammars, Matcher
 from outrider.sampling.keys import position_key
 from outrider.sampling.processors import edit_logits, edits_logits, mask_logits
 from outrider.spans import Admission, Span, SpanResult
+
+Draw = tuple[int, float, float, float, int]  # the fields of a DRAW
 
 
 class Seat:
@@ -24,13 +28,25 @@ class Seat:
         self.matcher = Matcher(grammars, lark) if grammars and lark else None
         self.dead_ends: dict[int, str] = {}  # the latest span's positions that nothing can fill
 
+    @property
+    def reads_history(self) -> bool:
+        """Whether the host has to know a row's position and earlier tokens to sample it."""
+        return self.edits_logits or self.matcher is not None
+
     def write(self, span: Span) -> None:
         self.history[span.start : span.end] = span.tokens
         if self.matcher:
             self.matcher.rewind(max(0, span.start - self.request.prompt_length))
             self.dead_ends.clear()
 
-    def constrain(self, row: Tensor, position: int) -> None:
+    def draw(self, position: int, vocabulary: int) -> Draw:
+        params, key = self.request.params, position_key(self.request.noise_key, position)
+        top_k = min(max(params.top_k, 0), vocabulary)
+        return key, params.temperature, params.top_p, params.min_p, top_k
+
+    def edit(self, row: Tensor, position: int) -> None:
+        if self.edits_logits:
+            edit_logits(row, self.request, self.history[:position])
         start = self.request.prompt_length
         if self.matcher and position >= start and not self.dead_ends:
             try:
@@ -39,6 +55,21 @@ class Seat:
                 # Nearly always after a forbidden guess, which the sample before it contradicts:
                 # then the row is void, and nobody hears of this.
                 self.dead_ends[position] = str(error)
+
+
+class Samples:
+    """A token for each output row. The host does not wait for them until it asks for results."""
+
+    def __init__(self, tokens: Tensor, judge: Callable[[list[int]], list[SpanResult]]) -> None:
+        self.tokens = tokens
+        self._judge = judge
+        self._results: list[SpanResult] | None = None
+
+    def results(self) -> list[SpanResult]:
+        """Has to be called before the sampler's next step."""
+        if self._results is None:
+            self._results = self._judge(self.tokens.tolist())
+        return self._results
 
 
 class Sampler:
@@ -51,8 +82,11 @@ class Sampler:
         self._seats: dict[int, Seat] = {}
 
     def __call__(self, spans: list[Span], logits: Tensor) -> list[SpanResult]:
+        return self.draw(spans, logits).results()
+
+    def draw(self, spans: list[Span], logits: Tensor) -> Samples:
         """Edits `logits` in place."""
-        draws: list[tuple[int, float, float, float, int]] = []
+        draws: list[Draw] = []
         raw: list[np.ndarray | None] = []
         for span in spans:
             seat, row = self._seat_of(span), len(draws)
@@ -63,18 +97,19 @@ class Sampler:
                 if wanted
                 else None
             )
-            top_k = min(max(params.top_k, 0), logits.shape[1])
             for position in positions:
-                if seat.edits_logits:
-                    edit_logits(logits[len(draws)], seat.request, seat.history[:position])
-                seat.constrain(logits[len(draws)], position)
-                key = position_key(seat.request.noise_key, position)
-                draws.append((key, params.temperature, params.top_p, params.min_p, top_k))
-        samples = iter(self._ops.sample(logits, np.array(draws, DRAW)))
-        return [
-            self._result(span, [next(samples) for _ in range(span.num_outputs)], rows)
-            for span, rows in zip(spans, raw)
-        ]
+                if seat.reads_history:
+                    seat.edit(logits[len(draws)], position)
+                draws.append(seat.draw(position, logits.shape[1]))
+
+        def judge(tokens: list[int]) -> list[SpanResult]:
+            samples = iter(tokens)
+            return [
+                self._result(span, [next(samples) for _ in range(span.num_outputs)], rows)
+                for span, rows in zip(spans, raw)
+            ]
+
+        return Samples(self._ops.sample_on_device(logits, np.array(draws, DRAW)), judge)
 
     def _seat_of(self, span: Span) -> Seat:
         if span.admission:

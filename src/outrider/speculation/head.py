@@ -1,31 +1,51 @@
-"""An EAGLE-3 or MTP head on the last stage. remote.py is the scheduler's side of it."""
+"""An EAGLE-3 or MTP head on the last stage. remote.py is the scheduler's side of it.
 
-import time
+The host plans for every number of guesses that a span could have right, and the device picks among
+those plans. So all rounds are queued behind the verification, with no wait in between, unless a
+request's grammar or penalties have to see its tokens.
+"""
+
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.backends.base import DRAW
 from outrider.batch import Bundle, Capacity
 from outrider.models.head import Head
 from outrider.models.head_source import HeadSource
 from outrider.models.runner import BaseRunner, Runner, torch_on_one_thread
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Grammars
-from outrider.sampling.sampler import Sampler
-from outrider.spans import Admission, Span, SpanResult
+from outrider.sampling.sampler import Draw, Samples, Seat
+from outrider.spans import Span
+from outrider.speculation.stopwatch import Stopwatch
 
 
 @dataclass
 class Chain:
-    """A request's drafts in the making. The next row pairs `token` with position's state."""
+    """A request's drafts in the making, and where they start if none of its guesses is right."""
 
+    span: int  # in the step
     seat: int
+    row: int
+    sample: int
     position: int
-    token: int
+    guesses: list[int]
     wanted: int
-    drafts: list[int]
+
+
+class Tips(NamedTuple):
+    """Each chain's next row, on the device. It pairs a token with the state of a position."""
+
+    tokens: Tensor
+    states: Tensor
+    positions: Tensor
+    picks: Tensor  # of the draws that sample them
 
 
 class HeadDrafter(BaseRunner):
@@ -41,77 +61,118 @@ class HeadDrafter(BaseRunner):
         self._vocab_size = target.model.vocab_size
         ids = source.target_ids
         self._target_ids = torch.tensor(ids, device=self.ops.device) if ids else None
-        self._admissions: dict[int, Admission] = {}
+        self._seats: dict[int, Seat] = {}
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
         self._allocate(capacity, [self.head.rope], self.head.input_widths)
-        self._absorb = self._compile(self.head.absorb)
-        self._draft = self._compile(self.head.draft)
-        self._sampler = Sampler(self.ops, capacity.context, grammars)
-        self._no_logits = torch.empty(
-            0, self._vocab_size, dtype=torch.float32, device=self.ops.device
-        )
+        self._absorb = self._capture(self.head.absorb)
+        self._draft = self._capture(self.head.draft)
+        self._context, self._grammars = capacity.context, grammars
 
-    def follow(
-        self, spans: list[Span], results: list[SpanResult], taps: Bundle
-    ) -> list[tuple[int, float]]:
+    def follow(self, spans: list[Span], samples: Samples, taps: Bundle) -> list[tuple[int, float]]:
         """Takes in a step, and adds drafts to its results. Returns each round's width and time."""
         with torch_on_one_thread():
-            return self._follow(spans, results, taps)
+            chains, states = self._take_in(spans, samples, taps)
+            if not chains:
+                return []
+            tips, draws = self._start(chains, samples.tokens, states)
+            stopwatch, rounds = Stopwatch(self.ops.device), []
+            while chains:
+                tips = self._extend(chains, tips, draws, len(rounds))
+                rounds.append((chains, tips.tokens))
+                stopwatch.lap()
+                rows = [row for row, chain in enumerate(chains) if chain.wanted > len(rounds)]
+                if 0 < len(rows) < len(chains):
+                    kept = self._upload(rows)
+                    tips = Tips(*(each[kept] for each in tips))
+                chains = [chains[row] for row in rows]
+        results = samples.results()
+        for depth, (chains, tokens) in enumerate(rounds):
+            for chain, token in zip(chains, tokens.tolist()):
+                if depth < chain.wanted:
+                    results[chain.span].drafts.append(token)
+        return [(len(chains), seconds) for (chains, _), seconds in zip(rounds, stopwatch.read())]
 
-    def _follow(
-        self, spans: list[Span], results: list[SpanResult], taps: Bundle
-    ) -> list[tuple[int, float]]:
-        shifted, chains, rows, first_row = [], [], [], 0
-        for span, result in zip(spans, results):
-            following = self._following_tokens(span, result)
-            # The rows after a miss keep their place, so that the taps need no gathering.
-            padded = following + [0] * (len(span.tokens) - len(following))
-            shifted.append(replace(span, tokens=padded, num_outputs=0))
-            self._sampler([self._as_history(span, following)], self._no_logits)
-            if span.num_drafts and result.tokens:
-                position = span.start + len(following) - 1
-                chains.append(
-                    Chain(span.seat, position, following[-1], span.num_drafts, result.drafts)
-                )
-                rows.append(first_row + len(following) - 1)
-            first_row += len(span.tokens)
+    def _take_in(
+        self, spans: list[Span], samples: Samples, taps: Bundle
+    ) -> tuple[list[Chain], Tensor]:
+        """Pairs each row with the token after it: one of the prompt's, or else its sample.
+
+        The rows after a miss keep their place, so that the taps need no gathering.
+        """
+        shifted, chains, row, sample = [], [], 0, 0
+        sampled_rows: list[int] = []
+        their_samples: list[int] = []
+        for number, span in enumerate(spans):
+            if span.admission:
+                self._seats[span.seat] = Seat(span.admission, self._context, self._grammars)
+            seat, wanted = self._seats[span.seat], span.num_drafts
+            known = seat.request.tokens[span.start + 1 : span.end + 1]
+            unknown = len(span.tokens) - len(known)
+            shifted.append(replace(span, tokens=known + [0] * unknown, num_outputs=0))
+            row, sample = row + len(span.tokens), sample + span.num_outputs
+            sampled_rows += range(row - unknown, row)
+            their_samples += range(sample - unknown, sample)
+            if seat.reads_history:
+                result = samples.results()[number]
+                seat.write(Span(span.seat, span.start + 1, known + result.tokens, 0, 0, []))
+                wanted = 0 if result.error else wanted
+            if wanted and unknown:
+                first = (row - unknown, sample - unknown, span.end - unknown)
+                guesses = span.tokens[len(known) + 1 :]
+                chains.append(Chain(number, span.seat, *first, guesses, wanted))
         with self._snapshots(spans):
-            states, rounds = self._absorb(shifted, taps)["state"], []
-        while chains:
-            started = time.perf_counter()
-            states = self._extend(chains, states[rows])
-            rounds.append((len(chains), time.perf_counter() - started))
-            rows = [row for row, chain in enumerate(chains) if len(chain.drafts) < chain.wanted]
-            chains = [chains[row] for row in rows]
-        return rounds
+            batch = self.batches.build(shifted, taps)
+            targets, sources = self._upload([sampled_rows, their_samples])
+            batch.tokens[targets] = samples.tokens[sources]
+            return chains, self._absorb(batch)["state"]
 
-    def _following_tokens(self, span: Span, result: SpanResult) -> list[int]:
-        """The true token after each of the span's rows, as far as they are known."""
-        if span.admission:
-            self._admissions[span.seat] = span.admission
-        known = self._admissions[span.seat].tokens[span.start + 1 : span.end + 1]
-        return known + result.tokens
+    def _start(
+        self, chains: list[Chain], samples: Tensor, states: Tensor
+    ) -> tuple[Tips, NDArray[np.void]]:
+        """Counts the right guesses. The draws cover every position that a chain could reach."""
+        draws: list[Draw] = []
+        firsts, checks, most = [], [], max(len(chain.guesses) for chain in chains)
+        for chain in chains:
+            firsts.append((chain.sample, chain.row, chain.position, len(draws)))
+            reach, seat = len(chain.guesses) + chain.wanted, self._seats[chain.seat]
+            draws += (seat.draw(chain.position + 2 + i, self._vocab_size) for i in range(reach))
+            never_right = [(0, -1)] * (1 + most - len(chain.guesses))
+            checks.append([*enumerate(chain.guesses, chain.sample), *never_right])
+        verdicts, guesses = self._upload(checks).unbind(2)
+        accepted = (samples[verdicts] == guesses).cumprod(1).sum(1)
+        sample, row, positions, picks = self._upload(firsts).T + accepted
+        return Tips(samples[sample], states[row], positions, picks), np.array(draws, DRAW)
 
-    def _as_history(self, span: Span, following: list[int]) -> Span:
-        admission = span.admission
-        if admission:
-            params = admission.params.replace(logprobs=None, prompt_logprobs=None)
-            admission = replace(admission, params=params)
-        return Span(span.seat, span.start + 1, following, 0, 0, [], admission)
+    def _extend(self, chains: list[Chain], tips: Tips, draws: NDArray[np.void], depth: int) -> Tips:
+        stand_ins = [Span(chain.seat, chain.position, [0], 1, 0, []) for chain in chains]
+        batch = self.batches.build(stand_ins, {"state": tips.states})
+        size = batch.block_size
+        blocks = batch.block_tables[batch.seats, tips.positions // size]
+        batch.tokens.copy_(tips.tokens)
+        batch.positions.copy_(tips.positions)
+        batch.slots.copy_(blocks * size + tips.positions % size)
+        outputs = self._draft(batch)
+        logits = self._widen(outputs["logits"])
+        self._edit(chains, tips, logits, depth)
+        tokens = self.ops.sample_on_device(logits, draws, tips.picks)
+        return Tips(tokens, outputs["state"], tips.positions + 1, tips.picks + 1)
 
-    def _extend(self, chains: list[Chain], states: Tensor) -> Tensor:
-        rows = [Span(chain.seat, chain.position, [chain.token], 1, 0, []) for chain in chains]
-        outputs = self._draft(rows, {"state": states})
-        as_text = [replace(row, start=row.start + 1) for row in rows]
-        for chain, result in zip(chains, self._sampler(as_text, self._widen(outputs["logits"]))):
-            if not result.tokens:  # a grammar has no way on
-                chain.wanted = 0
-                continue
-            [chain.token] = result.tokens
-            chain.drafts.append(chain.token)
-            chain.position += 1
-        return outputs["state"]
+    def _edit(self, chains: list[Chain], tips: Tips, logits: Tensor, depth: int) -> None:
+        """Applies penalties and grammars, for which the host has to wait for the last round."""
+        if not any(self._seats[chain.seat].reads_history for chain in chains):
+            return
+        tokens, positions = tips.tokens.tolist(), tips.positions.tolist()
+        for chain, token, position, row in zip(chains, tokens, positions, logits):
+            if (seat := self._seats[chain.seat]).reads_history:
+                seat.write(Span(chain.seat, position + 1, [token], 0, 0, []))
+                seat.edit(row, position + 2)
+                if seat.dead_ends:
+                    chain.wanted = depth
+
+    def _upload(self, integers: list[Any]) -> Tensor:
+        """A blocking copy would wait for all that the device has queued."""
+        return torch.from_numpy(np.array(integers, np.int64)).to(self.ops.device, non_blocking=True)
 
     def _widen(self, logits: Tensor) -> Tensor:
         """Noise is keyed by the target's token ids, so the logits have to stand at those."""

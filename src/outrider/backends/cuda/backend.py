@@ -92,7 +92,12 @@ class CudaBackend(Backend):
         return attention.attend(queries, cache, batch, scale, window, self._programs)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
-        return sampling.sample(logits, draws)
+        return self.sample_on_device(logits, draws).tolist()
+
+    def sample_on_device(
+        self, logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None
+    ) -> Tensor:
+        return sampling.sample(logits, draws, picks)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return sampling.log_sum_exp(logits)

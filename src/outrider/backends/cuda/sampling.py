@@ -19,12 +19,14 @@ from outrider.backends.cuda.launch import launch
 CHUNK = 8192
 
 
-def sample(logits: Tensor, draws: NDArray[np.void]) -> list[int]:
+def sample(logits: Tensor, draws: NDArray[np.void], picks: Tensor | None) -> Tensor:
     # Not blocking, so that the launch is queued while the forward pass still runs.
     fields = torch.from_numpy(draws.view(np.int32)).to(logits.device, non_blocking=True)
-    tokens = logits.new_empty(len(draws), dtype=torch.int32)
-    launch(_sample, (len(draws),), logits, fields, tokens, **_row_shape(logits))
-    return tokens.tolist()
+    if picks is not None:
+        fields = fields.view(len(draws), -1)[picks]
+    tokens = logits.new_empty(len(logits), dtype=torch.int32)
+    launch(_sample, (len(logits),), logits, fields, tokens, **_row_shape(logits))
+    return tokens
 
 
 def log_sum_exp(logits: Tensor) -> Tensor:
