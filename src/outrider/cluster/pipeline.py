@@ -98,16 +98,14 @@ class Pipeline:
     def submit(self, step: Step) -> None:
         self._check_owner()
         with self._rank.busy:
-            self._wiring.check()
             try:
-                if self.first.is_last:
-                    self._wiring.deliver(self.first.finish(step, {}))
-                else:
-                    self._wiring.send(self.first.forward(step, {}))
+                self._wiring.run(step, {})
             except BaseException as error:
-                if self.first.group:  # its other members are still in the middle of the pass
+                # Others may be left in the middle of a pass, or waiting for a bundle.
+                is_lost = isinstance(error, StageError)
+                if is_lost or self.first.group or any(self.first.spec.direct_links):
                     self._wiring.break_off(f"a step of {self.first.spec} was broken off")
-                if isinstance(error, StageError):
+                if is_lost:
                     raise Cut from None
                 raise
 

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 import torch
 
@@ -105,7 +104,7 @@ class Link:
                     self._listener.deliver(message)
         except RuntimeError as error:
             reason = "has stopped responding" if "Timed out" in str(error) else "has disconnected"
-        except (ValueError, msgspec.DecodeError) as error:
+        except Exception as error:  # whatever stops this thread, someone has to hear of it
             reason = f"sent a bad message: {error}"
         if not self._closing:
             self._listener.on_loss(reason)

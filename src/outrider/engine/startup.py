@@ -1,12 +1,14 @@
 """From options to a running pipeline and a scheduler for it."""
 
 import logging
+from itertools import pairwise
 
 from outrider.backends import require_sparse_ops
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
 from outrider.cluster.pipeline import Pipeline
 from outrider.cluster.survey import Berth
+from outrider.distributed.device_link import can_link
 from outrider.engine.capacity import plan_capacity, wanted_context
 from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
@@ -73,6 +75,10 @@ def plan_stages(
     ]
     last = specs[-options.ranks_per_stage]
     last.head = draft if isinstance(draft, HeadSource) else None
+    for before, after in pairwise(specs[:: options.ranks_per_stage]):
+        # Between machines the network sets the pace, and gloo knows which interface to use.
+        if before.node == after.node and can_link(before.device, after.device, same_machine=True):
+            before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
     kinds = sorted({berth.arithmetic for berth in berths})
     if len(kinds) > 1 and not options.pipeline_layer_partition:
         logger.warning(

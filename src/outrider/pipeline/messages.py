@@ -26,6 +26,7 @@ class StageSpec(msgspec.Struct):
     options: EngineOptions
     head: HeadSource | None = None  # on the last stage
     member: int = 0  # the first talks to other stages, samples and drafts
+    direct_links: tuple[bool, bool] = (False, False)  # whether bundles come, and go, card to card
 
     @property
     def id(self) -> tuple[int, int]:

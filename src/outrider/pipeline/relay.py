@@ -15,7 +15,6 @@ from outrider.distributed.link import HEARTBEAT_SECONDS
 from outrider.errors import StageError
 from outrider.pipeline.messages import Alive, Failed, Progress, Report, StageSpec, Start, encode
 from outrider.pipeline.stage import Stage
-from outrider.pipeline.stale import is_voided
 from outrider.pipeline.wiring import Wiring
 from outrider.sampling.grammar import Grammars
 
@@ -48,7 +47,10 @@ class Relay:
             with contextlib.closing(wiring):
                 try:
                     wiring.connect()
-                    _relay(stage, wiring)
+                    while stage.spec.member:
+                        stage.assist()
+                    while True:
+                        wiring.run(*wiring.next_step())
                 except StageError as error:
                     wiring.break_off(f"{stage.spec} lost its other ranks: {error}")
             _, wiring = self._epochs.get()
@@ -72,12 +74,3 @@ class Relay:
     def _report(self, report: Report) -> None:
         with self._reporting:
             self._parent.send_bytes(encode(report))
-
-
-def _relay(stage: Stage, wiring: Wiring) -> NoReturn:
-    while stage.spec.member:
-        stage.assist()
-    while True:
-        (step, received), _ = wiring.receive()
-        if not is_voided(step, (later for (later, _), _ in wiring.backlog)):
-            wiring.send(stage.relay(step, received))

@@ -28,8 +28,8 @@ class Stage:
         self.runner = Runner(spec.source, spec.layers, self.ops, spec.options, self.group)
         self.is_last = self.runner.model.is_last(spec.layers)
         self._options = spec.options
-        self._incoming = self.runner.model.bundle_widths(spec.layers.start)
-        self._outgoing = self.runner.model.bundle_widths(spec.layers.stop)
+        self.incoming = self.runner.model.bundle_widths(spec.layers.start)
+        self.outgoing = self.runner.model.bundle_widths(spec.layers.stop)
         self.drafter = None
         if spec.head:
             head = spec.head.declare(spec.source, self.runner.model)
@@ -54,19 +54,22 @@ class Stage:
         if self.drafter:
             self.drafter.allocate(capacity, grammars)
         self._sampler = Sampler(self.ops, capacity.context, grammars)
-        row_bytes = sum(self._incoming.values()) * torch.float32.itemsize
+        row_bytes = sum(self.incoming.values()) * torch.float32.itemsize
         self.max_message_bytes = messages.MAX_STEP_BYTES + capacity.tokens * row_bytes
 
-    def forward(self, step: Step, received: Bundle) -> bytearray:
-        """Runs a step on any stage but the last. Returns the message for the next."""
+    def forward(self, step: Step, received: Bundle) -> Bundle:
+        """Runs a step on any stage but the last."""
         started = time.perf_counter()
         bundle = self._run(step, received)
-        bundle = {name: rows.cpu() for name, rows in bundle.items()}  # waits for an accelerator
+        if (device := self.ops.device).type != "cpu":
+            torch.get_device_module(device).current_stream(device).synchronize()
         step.busy_seconds.append(time.perf_counter() - started)
-        return messages.encode_handoff(step, bundle, self._outgoing)
+        return bundle
 
     def finish(self, step: Step, received: Bundle) -> StepResult:
         """Runs a step on the last stage."""
+        if self._foresight.rules_out(step):
+            return StepResult(step.number, [], step.busy_seconds)
         started = time.perf_counter()
         taps = dict(self._run(step, received))
         samples = self._sampler.draw(step.spans, taps.pop("logits"))
@@ -78,23 +81,12 @@ class Stage:
         busy = [*step.busy_seconds, time.perf_counter() - started]
         return StepResult(step.number, results, busy, rounds)
 
-    def decode(self, message: bytearray) -> tuple[Step, Bundle]:
-        return messages.decode_handoff(message, self._incoming)
-
-    def relay(self, step: Step, received: Bundle) -> bytearray:
-        """Runs a step on any stage but the first. Returns the message to pass on."""
-        if not self.is_last:
-            return self.forward(step, received)
-        if self._foresight.rules_out(step):
-            return messages.encode(StepResult(step.number, [], step.busy_seconds))
-        return messages.encode(self.finish(step, received))
-
     def assist(self) -> None:
         """Waits for the stage's first member to begin a step, and does this member's part."""
         assert self.group
-        self._run(*self.decode(self.group.share(None)))
+        self._run(*messages.decode_handoff(self.group.share(None), self.incoming))
 
     def _run(self, step: Step, received: Bundle) -> Bundle:
         if self.group and self.spec.member == 0:
-            self.group.share(messages.encode_handoff(step, received, self._incoming))
+            self.group.share(messages.encode_handoff(step, received, self.incoming))
         return self.runner.run(step.spans, received)

@@ -9,11 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from outrider.batch import Bundle
+from outrider.distributed.device_link import DeviceReceiver, DeviceSender
 from outrider.distributed.link import MISSED_HEARTBEATS, Link, Listener
 from outrider.distributed.meeting import (
     POLL_SECONDS,
     Meeting,
     address_towards,
+    dist,
     file_store,
     join_store,
 )
@@ -22,6 +25,8 @@ from outrider.nodes import node_of
 from outrider.pipeline import messages
 from outrider.pipeline.messages import Connected, Disconnected, Report, Start
 from outrider.pipeline.stage import Stage
+from outrider.pipeline.stale import is_voided
+from outrider.spans import Step
 
 
 class Cut(StageError):
@@ -37,8 +42,10 @@ class Wiring:
         self._is_cut, self._is_closed = threading.Event(), threading.Event()
         self._is_connected = False
         self._links: list[Link] = []
+        self._card_in: DeviceReceiver | None = None
+        self._card_out: DeviceSender | None = None
         self._inbox: queue.SimpleQueue[tuple[Any, float] | None] = queue.SimpleQueue()
-        self.backlog: deque[tuple[Any, float]] = deque()  # what has arrived, and when
+        self._backlog: deque[tuple[Any, float]] = deque()  # what has arrived, and when
 
     @property
     def is_ready(self) -> bool:
@@ -57,31 +64,52 @@ class Wiring:
                 for outgoing in (True, False) if spec.rank == 0 else (False, True):
                     self._links.append(self._link(outgoing))
                 self._onward = self._links[spec.rank > 0]
+                self._connect_cards()
         except (RuntimeError, OSError) as error:
             self.break_off(f"{spec} could not connect: {error}")
         self.check()
         self._is_connected = True
         self._report(Connected(self._start.epoch))
 
-    def send(self, message: bytearray) -> None:
+    def run(self, step: Step, received: Bundle) -> None:
+        """Runs a step on this stage, and passes on what comes of it."""
+        stage = self._stage
         self.check()
-        self._onward.send(message)
+        if stage.is_last and stage.spec.rank == 0:
+            self._deliver(stage.finish(step, received))
+        elif stage.is_last:
+            self._onward.send(messages.encode(stage.finish(step, received)))
+        elif self._card_out:
+            bundle = stage.forward(step, received)
+            self._onward.send(
+                messages.encode_handoff(step, {}, {})
+            )  # first: it prompts the receive
+            self._card_out.send(bundle)
+        else:
+            bundle = stage.forward(step, received)
+            self._onward.send(messages.encode_handoff(step, bundle, stage.outgoing))
 
-    def deliver(self, message: Any) -> None:
-        self._inbox.put((message, time.perf_counter()))
+    def next_step(self) -> tuple[Step, Bundle]:
+        """On any stage but the first. It passes over steps that later ones have voided."""
+        while True:
+            (step, received), _ = self.receive()
+            if self._card_in:
+                received = self._card_in.receive(step.num_tokens)
+            if not is_voided(step, (later for (later, _), _ in self._backlog)):
+                return step, received
 
     def has_message(self) -> bool:
-        return bool(self.backlog) or not self._inbox.empty()
+        return bool(self._backlog) or not self._inbox.empty()
 
     def receive(self) -> tuple[Any, float]:
         """The oldest message, and when it arrived."""
         self.check()
-        while not (self.backlog and self._inbox.empty()):
+        while not (self._backlog and self._inbox.empty()):
             arrival = self._inbox.get()
             self.check()
             assert arrival is not None
-            self.backlog.append(arrival)
-        return self.backlog.popleft()
+            self._backlog.append(arrival)
+        return self._backlog.popleft()
 
     def break_off(self, reason: str) -> None:
         if not self._is_cut.is_set():
@@ -95,6 +123,8 @@ class Wiring:
             self._inbox.put(None)
             if self._stage.group:
                 self._stage.group.close()
+            for end in filter(None, (self._card_in, self._card_out)):
+                end.close()
 
     def wait_until_cut(self) -> None:
         self._is_cut.wait()
@@ -128,16 +158,42 @@ class Wiring:
             store = join_store(start.addresses[0], spec.options.master_port)
             meeting = Meeting(store, start.key, address_towards(start.addresses[node]), True)
         meeting.called_off = self._is_cut
-        decode = messages.decode_result if spec.rank == 0 else self._stage.decode
         where = f" on node {node}" if meeting.is_remote else ""
         listener = Listener(
-            lambda message: self.deliver(decode(message)),
+            self._hear,
             partial(self._lose, f"pipeline stage {peer}{where}"),
             0 if outgoing else self._stage.max_message_bytes,
             MISSED_HEARTBEATS + 1,  # node 0 notices a lost node first, and can say more
         )
         name = f"the link from stage {spec.rank if outgoing else peer}"
         return Link(meeting, name, int(outgoing), listener)
+
+    def _connect_cards(self) -> None:
+        stage, rank = self._stage, self._stage.spec.rank
+
+        def store(sender: int) -> dist.Store:
+            return file_store(f"{self._start.folder}/cards-{sender}")
+
+        comes, goes = stage.spec.direct_links
+        if comes:
+            self._card_in = DeviceReceiver(store(rank - 1), stage.ops.device, stage.incoming)
+        if goes:
+            self._card_out = DeviceSender(store(rank), stage.ops.device, stage.outgoing)
+        for end in filter(None, (self._card_in, self._card_out)):
+            if self._is_cut.is_set():
+                end.close()
+            end.wait_until_connected()
+
+    def _hear(self, message: bytearray) -> None:
+        spec = self._stage.spec
+        if spec.rank == 0:
+            self._deliver(messages.decode_result(message))
+        else:
+            widths = {} if spec.direct_links[0] else self._stage.incoming
+            self._deliver(messages.decode_handoff(message, widths))
+
+    def _deliver(self, message: Any) -> None:
+        self._inbox.put((message, time.perf_counter()))
 
     def _lose(self, peer: str, what_it_did: str) -> None:
         self.break_off(f"{peer} {what_it_did}, as seen from stage {self._stage.spec.rank}")
