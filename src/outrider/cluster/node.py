@@ -72,6 +72,9 @@ class Node:
 
     def _localise(self, spec: StageSpec) -> StageSpec:
         own = {name: getattr(self._options, name) for name in joining.OWN_OPTIONS}
+        spec.source.relocate(self._options.model)
+        if spec.head and (config := self._options.speculation()):
+            spec.head.relocate(config.model or self._options.model)
         return replace(spec, options=spec.options.replace(**own))
 
     def _join(self, patience: float | None) -> None:
