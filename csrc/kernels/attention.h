@@ -269,7 +269,8 @@ class Attention {
     if (block_size_ % kTile == 0) return cache_.key(slot(band, position), band.head);
     for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
       const Element* key = cache_.key(slot(band, position + lane), band.head);
-      for (int i = 0; i < size_; ++i) gathered_[i * kTile + lane] = key[i * kTile];
+      Element* copy = gathered_ + lane;  // locals, which the stores cannot alias
+      for (int i = 0, size = size_; i < size; ++i) copy[i * kTile] = key[i * kTile];
     }
     return gathered_;
   }
