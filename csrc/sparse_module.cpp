@@ -124,6 +124,7 @@ void compress(Program& program, LayoutBuffers layout, const RowCache& states, Ro
 void select_top(Program& program, LayoutBuffers layout, Rows queries, Rows weights,
                 const RowCache& keys, Rows out) {
   require_shape(queries, out.shape(0), weights.shape(1) * keys.width);
+  require(keys.shard.size == 1, "an indexer must see all its keys");
   program.ops.emplace_back(SelectTop{to_layout(layout), queries.data(), weights.data(),
                                      int(weights.shape(1)), keys, int(out.shape(1)), out.data()});
 }

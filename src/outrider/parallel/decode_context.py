@@ -12,6 +12,7 @@ from torch import Tensor
 from outrider.backends.base import Cache, Norm, Partial
 from outrider.backends.shard import WHOLE, Shard
 from outrider.backends.sparse import Rows
+from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Batch
 from outrider.cache.declarations import AnyCache, PagedCache, PagedRows
 from outrider.distributed.group import Group
@@ -129,6 +130,7 @@ class DecodeContextOps:
         self._ops.host(self._merge, *partial)
         return partial.mixed
 
+    @torch_on_one_thread()
     def _merge(self, mixed: Tensor, log_mass: Tensor) -> None:
         """Two collectives, so that the large tensor is summed and never gathered."""
         share = self._group.all_gather(log_mass).softmax(0)[self._group.rank]
