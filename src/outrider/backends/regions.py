@@ -15,21 +15,21 @@ _SAME_SIZE_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 class Region(NamedTuple):
-    """`tensor[index]`, whose first dimension runs over the pieces."""
+    """`tensor[where]`, whose first dimension runs over the pieces."""
 
     tensor: Tensor
-    index: tuple[Indices, ...]
+    where: tuple[Indices, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.index[0].shape + self.tensor.shape[len(self.index) :]
+        return self.where[0].shape + self.tensor.shape[len(self.where) :]
 
     @property
     def piece_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.tensor.itemsize
 
     def read(self) -> Bytes:
-        taken = self._integers()[self.index]
+        taken = self._integers()[self.where]
         array = taken.cpu().numpy() if isinstance(taken, Tensor) else taken
         return np.ascontiguousarray(array).view(np.uint8).reshape(len(array), self.piece_bytes)
 
@@ -37,7 +37,7 @@ class Region(NamedTuple):
         target, given = self._integers(), pieces.view(f"i{self.tensor.itemsize}")
         on_host = isinstance(target, np.ndarray)
         source = given if on_host else torch.tensor(given, device=target.device)
-        target[self.index] = source.reshape(self.shape)
+        target[self.where] = source.reshape(self.shape)
 
     def _integers(self) -> Any:
         """NumPy where it can reach: it copies whole runs, and wakes none of PyTorch's threads."""
