@@ -183,7 +183,7 @@ class Compressed(CodedMatrix):
             _require(self._parts["weight"], (self._outputs, self._inputs))
             return 8
         words = self._parts["weight_packed"]
-        bits = _bits(words, words.shape[-1], self._inputs)
+        bits = _bits(words, 1, self._inputs)
         _require(words, (self._outputs, _words(self._inputs, bits)), "int32")
         return bits
 
@@ -196,7 +196,7 @@ class Compressed(CodedMatrix):
         zeros, (rows, groups) = self._parts.get("weight_zero_point"), self._scales_shape
         if zeros and zeros.dtype == "int32":
             _require(zeros, (_words(rows, self._bits), groups))
-        elif zeros:
+        elif zeros and math.prod(zeros.shape) != rows * groups:
             _require(zeros, self._scales.shape)
         return zeros is not None
 
@@ -215,7 +215,7 @@ class Gptq(CodedMatrix):
 
     def _check_codes(self) -> int:
         words = self._parts["qweight"]
-        bits = _bits(words, words.shape[0], self._inputs)
+        bits = _bits(words, 0, self._inputs)
         _require(words, (_words(self._inputs, bits), self._outputs), "int32")
         return bits
 
@@ -301,9 +301,9 @@ def _words(codes: int, bits: int) -> int:
     return -(-codes * bits // 32)
 
 
-def _bits(stored: StoredTensor, words: int, inputs: int) -> int:
+def _bits(stored: StoredTensor, axis: int, inputs: int) -> int:
     for bits in (4, 8, 2, 3, 5, 6, 7, 1):
-        if _words(inputs, bits) == words:
+        if stored.shape[axis : axis + 1] == (_words(inputs, bits),):
             return bits
     raise ValueError(f"{stored.key} has shape {list(stored.shape)}, not one for {inputs} inputs")
 

@@ -55,7 +55,8 @@ class Index(msgspec.Struct):
     scheme: Scheme = msgspec.field(default_factory=Scheme)
 
     def __contains__(self, name: str) -> bool:
-        return bool(self.parts(name).keys() & {*CODE_NAMES, "keys"})
+        words = self.parts(name).keys()
+        return bool(words & set(CODE_NAMES)) or words >= {"keys", "values"}
 
     def parts(self, name: str) -> dict[str, str]:
         """The names of the tensors that a declared one is stored as, by their last word."""

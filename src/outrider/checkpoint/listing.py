@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from outrider.checkpoint.index import FLOAT_TYPES, FileMark, Index, Shape, StoredTensor
-from outrider.checkpoint.origin import Origin
+from outrider.checkpoint.origin import LFS_POINTER, READS_AT_A_TIME, Origin, refuse_pointer
 from outrider.checkpoint.repository import Repository
 from outrider.checkpoint.schemes import Scheme
 
-LFS_POINTER = b"version https://git-lfs"
 LARGEST_HEADER = 100_000_000  # that the safetensors format allows
-HEADERS_AT_A_TIME = 8
 TORCH_TYPES = {
     "F64": "float64",
     "F32": "float32",
@@ -46,9 +44,11 @@ class _Entry(msgspec.Struct):
 
 def index_tensors(repository: Repository, scheme: Scheme) -> Index:
     """Of a shard that a folder lacks, only the names are listed: another node may have it."""
+    if repository.gguf:
+        return repository.gguf.index()
     origin, files = repository.origin, _weight_files(repository)
     index = Index(origin, {}, {}, scheme)
-    with ThreadPoolExecutor(HEADERS_AT_A_TIME) as pool:
+    with ThreadPoolExecutor(READS_AT_A_TIME) as pool:
         for file, listing in zip(files, pool.map(lambda file: list_file(origin, file), files)):
             if listing:
                 tensors, index.marks[file] = listing
@@ -78,7 +78,7 @@ def _weight_files(repository: Repository) -> dict[str, list[str]]:
         for key, file in listing.get("weight_map", {}).items():
             shards[file].append(key)
         # Merging shards may leave their listing behind.
-        if shards and not origin.find(single) and origin.read_start(min(shards), 1):
+        if shards and not origin.find(single) and origin.read(min(shards), 1):
             return dict(sorted(shards.items()))
         if origin.fetch(single):
             return {single: []}
@@ -91,7 +91,7 @@ def _weight_files(repository: Repository) -> dict[str, list[str]]:
 
 
 def list_file(origin: Origin, file: str) -> Listing | None:
-    start = origin.read_start(file, len(LFS_POINTER))
+    start = origin.read(file, len(LFS_POINTER))
     if start is None:
         return None
     refuse_pointer(start, origin.describe(file))
@@ -106,13 +106,8 @@ def list_file(origin: Origin, file: str) -> Listing | None:
     return tensors, FileMark(0, 0, path.stat().st_size)
 
 
-def refuse_pointer(start: bytes, path: str) -> None:
-    if start.startswith(LFS_POINTER):
-        raise ValueError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")
-
-
 def _list_safetensors(origin: Origin, file: str, header_bytes: int) -> Listing:
-    header = (origin.read_start(file, min(header_bytes, LARGEST_HEADER)) or b"")[:header_bytes]
+    header = origin.read(file, min(header_bytes, LARGEST_HEADER)) or b""
     tensors, size = {}, header_bytes
     try:
         for key, raw in msgspec.json.decode(header[8:], type=dict[str, msgspec.Raw]).items():

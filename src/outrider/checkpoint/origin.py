@@ -1,6 +1,7 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
 import re
+from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 # The end of the name of one part of a split GGUF file
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 HUB_TIMEOUT_SECONDS = 60
+READS_AT_A_TIME = 8  # of headers
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -53,17 +56,18 @@ class Origin(msgspec.Struct, frozen=True):
         except errors.EntryNotFoundError:
             return None
 
-    def read_start(self, file: str, size: int) -> bytes | None:
+    def read(self, file: str, size: int, start: int = 0) -> bytes | None:
         """Up to `size` bytes. A file on the hub is not downloaded for that."""
         if path := self.find(file):
             with path.open("rb") as opened:
+                opened.seek(start)
                 return opened.read(size)
         if not self.revision:
             return None
         try:
             response = get_session().get(
                 hf_hub_url(self.name, file, revision=self.revision),
-                headers=build_hf_headers() | {"range": f"bytes=0-{size - 1}"},
+                headers=build_hf_headers() | {"range": f"bytes={start}-{start + size - 1}"},
                 timeout=HUB_TIMEOUT_SECONDS,
             )
             hf_raise_for_status(response)
@@ -71,10 +75,16 @@ class Origin(msgspec.Struct, frozen=True):
             return None
         except Exception as error:  # the HTTP client's errors share no base with the hub's
             raise ValueError(f"the hub did not provide {file} of {self.name}: {error}") from error
-        return response.content
+        is_whole = response.status_code != HTTPStatus.PARTIAL_CONTENT  # a server may ignore ranges
+        return response.content[start : start + size] if is_whole else response.content
 
     def describe(self, file: str) -> str:
         return str(self.find(file) or f"{self.name}/{file}")
+
+
+def refuse_pointer(start: bytes, path: str) -> None:
+    if start.startswith(LFS_POINTER):
+        raise ValueError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")
 
 
 def split_tag(model: str) -> tuple[str, str | None]:

@@ -1,15 +1,17 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""A model's files, in a folder, in a GGUF file or on the Hugging Face hub."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
-from outrider.checkpoint.origin import Origin
+from outrider.checkpoint.gguf.model import GgufModel, models_among, with_tag
+from outrider.checkpoint.origin import Origin, split_tag
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
+MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json")
 
 
 class _NoProgress(tqdm):
@@ -23,21 +25,51 @@ class Repository:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.folder = Path(name).expanduser()
-        self.is_local = self.folder.is_dir()
-        if self.folder.is_file():
-            raise ValueError(f"{name} is a file; give the folder that holds config.json")
-        if not self.is_local:
+        self.gguf: GgufModel | None = None
+        self._location, tag = split_tag(name)
+        self.folder = Path(self._location).expanduser()
+        self.is_local = self.folder.exists()
+        if self.is_local:
+            self.origin = Origin(str(self.folder.absolute()))
+        elif self._location.endswith(".gguf"):
+            raise ValueError(f"there is no file {name!r}; for one on the hub, give NAME:Q4_K_M")
+        else:
             self.folder = self._download_settings(revision)
-        self.origin = (
-            Origin(str(self.folder.absolute())) if self.is_local else Origin(name, self.folder.name)
+            self.origin = Origin(self._location, self.folder.name)
+        if self.folder.is_file():
+            self.gguf = GgufModel(self.origin, self.folder.name)
+        elif file := self._choose_gguf(tag):
+            self.gguf = GgufModel(self.origin, file)
+
+    def _choose_gguf(self, tag: str | None) -> str | None:
+        """With no tag, only where there is no other kind of model."""
+        if tag is None and any((self.folder / name).is_file() for name in MARKS_OF_A_FOLDER):
+            return None
+        on_disk = (path.relative_to(self.folder) for path in self.folder.glob("**/*.gguf"))
+        models = models_among(path.as_posix() for path in on_disk)
+        if not (self.is_local or (tag and with_tag(models, tag))):
+            models = models_among(self._files_on_hub())
+        found = with_tag(models, tag) if tag else sorted(models.values())
+        if len(found) == 1 or not (found or tag):
+            return found[0] if found else None
+        choices = ", ".join(sorted(models_among(found) or models)) or "none"
+        problem = "several GGUF files" if found else "no GGUF file"
+        raise ValueError(
+            f"{self._location} has {problem}{f' for {tag}' if tag else ''}; give "
+            f"{self._location}:TAG, where TAG is the end of one of these names: {choices}"
         )
+
+    def _files_on_hub(self) -> list[str]:
+        try:
+            return list_repo_files(self._location, revision=self.origin.revision)
+        except Exception as error:  # the HTTP client's errors share no base with the hub's
+            raise ValueError(f"the hub did not list {self._location}: {error}") from error
 
     def _download_settings(self, revision: str | None) -> Path:
         try:
             return Path(
                 snapshot_download(
-                    self.name,
+                    self._location,
                     revision=revision,
                     allow_patterns=SETTINGS_FILES,
                     ignore_patterns=["*/*"],
@@ -52,6 +84,8 @@ class Repository:
             ) from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
+        if self.gguf:
+            return self.gguf.settings.get(name)
         path = self.folder / name
         if not path.is_file():
             return None

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from outrider.backends.quantized import Layout, Quantized, dense
 from outrider.checkpoint.coded import CodedMatrix, Load, coded_matrix, cut
+from outrider.checkpoint.gguf.blocks import is_block_type, stored_bytes
+from outrider.checkpoint.gguf.matrices import GgufTensor, SplitExpansion
 from outrider.checkpoint.index import FLOAT_TYPES, Index, Shape, StoredTensor
 from outrider.checkpoint.listing import TORCH_TYPES, list_file, unpickle
 
@@ -29,7 +31,7 @@ class PlainTensor:
 
 def stored_form(
     index: Index, name: str, shape: Shape, indices: bool = False
-) -> PlainTensor | CodedMatrix | None:
+) -> PlainTensor | CodedMatrix | GgufTensor | SplitExpansion | None:
     """Checks a declared tensor against what is stored. None if that is on another machine."""
     parts = {word: index.tensors[part] for word, part in index.parts(name).items()}
     if any(part.dtype is None for part in parts.values()):
@@ -37,12 +39,16 @@ def stored_form(
     if coded := coded_matrix(name, parts, shape, index.scheme):
         return coded
     stored = parts.get("weight")
+    if stored is None and parts.keys() >= {"keys", "values"}:
+        return SplitExpansion(parts["keys"], parts["values"], shape)
     if stored is None:
         raise ValueError(f"{name} is quantised, but config.json has no quantization_config for it")
     if stored.shape != shape:
         raise ValueError(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
         )
+    if stored.paired_heads or is_block_type(stored.dtype):
+        return GgufTensor(stored)
     if stored.dtype not in (TORCH_TYPES.values() if indices else FLOAT_TYPES):
         spelling = next((k for k, v in TORCH_TYPES.items() if v == stored.dtype), stored.dtype)
         raise ValueError(f"{name} has the unsupported type {spelling}")
@@ -108,6 +114,9 @@ class TensorReader:
             if self._unpickled[0] != path:
                 self._unpickled = (path, unpickle(path))
             return self._unpickled[1][stored.key].detach()
+        if is_block_type(stored.dtype):
+            row_bytes = stored_bytes(str(stored.dtype), stored.shape[-1:])
+            return _map(path, stored.offset, (math.prod(stored.shape[:-1]), row_bytes), torch.uint8)
         if stored.dtype not in TORCH_TYPES.values():
             raise ValueError(f"{stored.key} has the unsupported type {stored.dtype}")
         return _map(path, stored.offset, stored.shape, getattr(torch, str(stored.dtype)))

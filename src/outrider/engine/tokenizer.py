@@ -32,22 +32,20 @@ class Encoded(NamedTuple):
 
 
 def has_tokenizer(repository: Repository) -> bool:
+    if repository.gguf:
+        return bool(repository.gguf.vocabulary.tokens)
     return any((repository.folder / name).is_file() for name in VOCABULARY_FILES)
 
 
 class Tokenizer:
     def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
-        from transformers import AutoTokenizer  # slow, and not needed for token ids
-
         self.name = repository.name
         if not has_tokenizer(repository):
             raise ValueError(
                 f"{self.name} has no tokenizer.json; name a tokenizer, or set skip_tokenizer_init"
             )
         try:
-            self.library: Any = AutoTokenizer.from_pretrained(
-                **_location(repository, trust_remote_code), trust_remote_code=trust_remote_code
-            )
+            self.library = _load(repository, trust_remote_code)
         except Exception as error:  # the Rust parser raises the base class
             raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
         added = self.library.added_tokens_decoder.values()
@@ -122,6 +120,22 @@ class Tokenizer:
                     f"speculative_config: the draft model {draft.name} has another tokenizer than "
                     f"{self.name}: its token {index} is {token!r}, not {ours[index]!r}"
                 )
+
+
+def _load(repository: Repository, trust_remote_code: bool) -> Any:
+    import transformers  # slow, and not needed for token ids
+
+    if repository.gguf is None:
+        return transformers.AutoTokenizer.from_pretrained(
+            **_location(repository, trust_remote_code), trust_remote_code=trust_remote_code
+        )
+    vocabulary = repository.gguf.vocabulary
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=vocabulary.tokenizer(),
+        bos_token=vocabulary.text(vocabulary.bos_token_id),
+        eos_token=vocabulary.text(vocabulary.eos_token_id),
+        chat_template=repository.gguf.chat_template,
+    )
 
 
 def _location(repository: Repository, with_code: bool) -> dict[str, Any]:

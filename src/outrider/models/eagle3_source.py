@@ -15,7 +15,7 @@ from outrider.layers.weights import Precision
 from outrider.models.decoder import Decoder
 from outrider.models.eagle3 import Eagle3Config, Eagle3Head
 from outrider.models.head_source import HeadSource
-from outrider.models.source import ModelSource, check_tensors, fetch_tensors
+from outrider.models.source import ModelSource, check_tensors, fetch_if_alone
 from outrider.options import EngineOptions
 from outrider.speculative_config import SpeculativeConfig
 from outrider.validation import checked, parse
@@ -56,6 +56,8 @@ def open_eagle3(
 def _read(
     repository: Repository, wanted: SpeculativeConfig, target: Decoder, options: EngineOptions
 ) -> HeadSource:
+    if repository.gguf:
+        raise ValueError("a GGUF file holds a whole model; its method is draft_model")
     stored = repository.read_json("config.json")
     if stored is None:
         raise ValueError("it has no config.json")
@@ -91,8 +93,7 @@ def _read(
     target_ids = _target_ids(config, target, index)
     head = Eagle3Head(config, target)
     layouts = check_tensors("it", head.scope.weights, index) if index else {}
-    if (options.nnodes or 1) == 1:
-        fetch_tensors(head.scope.weights, index)
+    fetch_if_alone(head.scope.weights, index, options)
     stored_dtype = main_dtype(index) if index else "bfloat16"
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
     precision = Precision(dtype, wanted.quantization or options.quantization, layouts)

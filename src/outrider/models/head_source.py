@@ -2,6 +2,7 @@
 
 import msgspec
 
+from outrider.checkpoint.schemes import read_scheme
 from outrider.checkpoint.tensors import Index
 from outrider.layers.weights import Precision
 from outrider.models import family_config
@@ -9,7 +10,7 @@ from outrider.models.decoder import Decoder
 from outrider.models.eagle3 import Eagle3Config, Eagle3Head
 from outrider.models.head import Head
 from outrider.models.mtp import declare_mtp
-from outrider.models.source import ModelSource, check_tensors
+from outrider.models.source import ModelSource, check_tensors, planned_layouts
 from outrider.speculative_config import SpeculativeConfig
 
 
@@ -49,6 +50,7 @@ def open_mtp(wanted: SpeculativeConfig, target: ModelSource) -> HeadSource:
         raise ValueError("speculative_config: this model's drafter is DSpark, not MTP")
     if target.config.get("num_nextn_predict_layers") == 0:
         raise ValueError("speculative_config: the model has no MTP layer, as its config says")
+    layouts = {}
     if target.index is not None:
         source.index = target.index.renamed(lambda n: n if n.startswith(scope.prefix) else None)
         if not source.index.tensors:
@@ -56,8 +58,10 @@ def open_mtp(wanted: SpeculativeConfig, target: ModelSource) -> HeadSource:
                 f"speculative_config: the checkpoint has no MTP layer ({scope.prefix}*)"
             )
         layouts = check_tensors("the MTP layer", scope.weights, source.index, scope.spare_prefixes)
-        source.precision = msgspec.structs.replace(
-            source.precision, layouts=target.precision.layouts | layouts
-        )
+    elif target.precision.layouts:  # it is only being sized up
+        layouts = planned_layouts(read_scheme(target.config), scope.weights)
+    source.precision = msgspec.structs.replace(
+        source.precision, layouts=target.precision.layouts | layouts
+    )
     target.lends_embedding = target.lends_output = True
     return source

@@ -11,7 +11,7 @@ from outrider.backends.quantized import Layout
 from outrider.checkpoint.config import read_config
 from outrider.checkpoint.listing import index_tensors, main_dtype
 from outrider.checkpoint.repository import Repository
-from outrider.checkpoint.schemes import read_scheme
+from outrider.checkpoint.schemes import Scheme, read_scheme
 from outrider.checkpoint.tensors import Index, TensorReader, stored_form
 from outrider.layers.weights import Blocks, Experts, Linear, Precision, Table, Weight, layout_key
 from outrider.models import MODEL_TYPES, family_config
@@ -55,18 +55,38 @@ class ModelSource(msgspec.Struct):
 
 
 def describe_model(repository: Repository, options: EngineOptions) -> ModelSource:
-    """From the config alone."""
+    """From the config alone, or from a GGUF file's header."""
+    source = _from_config(repository, options)
+    if repository.gguf:
+        _find_tensors(source, repository, options)
+    return source
+
+
+def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
+    source = _from_config(repository, options)
+    if options.load_format == "dummy":
+        source.precision = Precision(source.precision.dtype_name, options.quantization)
+        return source
+    weights = _find_tensors(source, repository, options)
+    if repository.gguf:
+        repository.gguf.note_requantized()
+    fetch_if_alone(weights, source.index, options)
+    return source
+
+
+def _from_config(repository: Repository, options: EngineOptions) -> ModelSource:
+    """A bad config is refused before any weights are downloaded."""
     config = read_config(repository, options.hf_overrides or {}, MODEL_TYPES)
-    # A bad config is refused before any weights are downloaded.
     scheme, model = read_scheme(config), family_config(config).declare()
     dtype = (config.get("dtype") or "bfloat16") if options.dtype == "auto" else options.dtype
-    layouts = {
-        layout_key(name): layout
-        for name in _projections(model.weights(model.all_layers))
-        if (layout := scheme.planned_layout(name))
-    }
+    layouts = planned_layouts(scheme, model.weights(model.all_layers))
     precision = Precision(dtype, options.quantization, layouts, scheme.reordered)
     return ModelSource(config, None, precision)
+
+
+def planned_layouts(scheme: Scheme, weights: Iterable[Weight]) -> dict[str, Layout]:
+    planned = {layout_key(name): scheme.planned_layout(name) for name in _projections(weights)}
+    return {key: layout for key, layout in planned.items() if layout}
 
 
 def _projections(weights: Iterable[Weight]) -> Iterator[str]:
@@ -78,45 +98,44 @@ def _projections(weights: Iterable[Weight]) -> Iterator[str]:
             yield from (name + weight.suffix for name in weight.outputs)
 
 
-def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
-    source = describe_model(repository, options)
-    if options.load_format == "dummy":
-        source.precision = Precision(source.precision.dtype_name, options.quantization)
-        return source
-    family, is_alone = family_config(source.config), (options.nnodes or 1) == 1
+def _find_tensors(
+    source: ModelSource, repository: Repository, options: EngineOptions
+) -> list[Weight]:
+    """Gives the source its index and its true precision. Returns the weights that were checked."""
+    family = family_config(source.config)
 
     def declared_name(name: str) -> str | None:
         is_text = not name.startswith(VISION_PREFIXES)
         return family.canonical_name(name.removeprefix(TEXT_PREFIX)) if is_text else None
 
     index = index_tensors(repository, read_scheme(source.config)).renamed(declared_name)
-    _resolve_tying(source.config, source.declare(), index, is_alone)
-    model = source.declare()
-    own = index.renamed(lambda name: None if _is_draft_layer(name, model, source.config) else name)
-    weights = model.weights(model.all_layers)
-    layouts = check_tensors(repository.name, weights, own, model.spare_prefixes)
     if index.scheme.method in ("awq", "gptq") and not any(".qweight" in n for n in index.tensors):
         raise ValueError(
             f"{repository.name} has no quantised tensors, though its config.json says "
             f"{index.scheme.method}; remove the quantization_config"
         )
-    if is_alone:  # otherwise each stage fetches what it loads
-        fetch_tensors(weights, index)
-    unseen = {
-        key: layout
-        for key, layout in source.precision.layouts.items()
-        if any(index.tensors[part].dtype is None for part in index.parts(_a_name(key)).values())
-    }
-    dtype = main_dtype(index) if options.dtype == "auto" else options.dtype
+    model = source.declare()
+    _resolve_tying(source.config, model, index, _is_alone(options))
+    if model.head is model.embedding and not source.config["tie_word_embeddings"]:
+        model = source.declare()
+    own = index.renamed(lambda name: None if _is_draft_layer(name, model, source.config) else name)
+    weights, dtype = model.weights(model.all_layers), source.precision.dtype_name
+    layouts = check_tensors(repository.name, weights, own, model.spare_prefixes)
+    if options.dtype == "auto" and not repository.gguf:
+        dtype = main_dtype(index)
     source.index = index
-    source.precision = Precision(
-        dtype, options.quantization, unseen | layouts, index.scheme.reordered
-    )
-    return source
+    source.precision = Precision(dtype, options.quantization, layouts, index.scheme.reordered)
+    return weights
 
 
-def _a_name(key: str) -> str:
-    return key.replace(".experts.", ".experts.0.")
+def _is_alone(options: EngineOptions) -> bool:
+    return (options.nnodes or 1) == 1
+
+
+def fetch_if_alone(weights: Iterable[Weight], index: Index | None, options: EngineOptions) -> None:
+    """Among several machines, each stage fetches only what it loads."""
+    if _is_alone(options):
+        fetch_tensors(weights, index)
 
 
 def fetch_tensors(weights: Iterable[Weight], index: Index | None) -> None:
@@ -170,8 +189,10 @@ def check_tensors(
             form = stored_form(index, name, shape, name in indices)
         except ValueError as error:
             raise ValueError(f"{owner}: {error}") from None
-        if form and form.layout:
-            layouts[layout_key(name)] = form.layout
+        is_coded_elsewhere = form is None and len(index.parts(name)) > 1
+        layout = index.scheme.planned_layout(name) if is_coded_elsewhere else form and form.layout
+        if layout:
+            layouts[layout_key(name)] = layout
     return layouts
 
 
