@@ -31,7 +31,7 @@ bench: .venv/installed .venv/tools
 
 .venv/tools: requirements-dev.txt | .venv/installed
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0  # an oracle; its pins are not needed
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
 	touch $@
 
 -include gpu.mk

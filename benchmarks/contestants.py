@@ -23,9 +23,10 @@ def model_name(size: str) -> str:
 
 
 class Outrider:
-    def __init__(self, size: str, quantization: str | None = "int8", **options: Any) -> None:
+    def __init__(self, size: str | Path, quantization: str | None = "int8", **options: Any) -> None:
+        """`size` may be a GGUF file instead."""
         self.llm = LLM(
-            model_name(size),
+            size if isinstance(size, Path) else model_name(size),
             quantization=quantization,
             device="cpu",
             num_threads=THREADS,
@@ -58,15 +59,17 @@ class Outrider:
 
 
 def gguf_file(size: str, quantization: str) -> Path:
+    """`quantization` is Outrider's name or llama.cpp's."""
     FILES.mkdir(parents=True, exist_ok=True)
-    half, path = (FILES / f"{size}-{kind}.gguf" for kind in ("F16", GGUF_TYPES[quantization]))
+    kind = GGUF_TYPES.get(quantization, quantization)
+    half, path = (FILES / f"{size}-{each}.gguf" for each in ("F16", kind))
     partial = FILES / "partial.gguf"
     if not half.exists():
         write_gguf(model_name(size), partial)
         partial.rename(half)
     if not path.exists():
         params = llama_cpp.llama_model_quantize_default_params()
-        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{GGUF_TYPES[quantization]}")
+        params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
         llama_cpp._logger.set_verbose(False)
         if llama_cpp.llama_model_quantize(bytes(half), bytes(partial), ctypes.byref(params)):
             raise RuntimeError(f"llama.cpp could not quantise {half}")

@@ -123,8 +123,8 @@ class CodedMatrix(ABC):
 
     def _find_block(self, rule: Rule) -> tuple[int, int]:
         """The outputs and inputs that share a scale: as the config says, if the shapes agree."""
-        stored = self._scales.shape[:: -1 if self.scales_by_input else 1]
-        found = (*stored, 1, 1)[:2]
+        direction = -1 if self.scales_by_input else 1
+        found = (*self._scales.shape[::direction], 1, 1)[:2]
         stated = (rule.rows, rule.layout.group_size) if rule.layout else (1, WHOLE_ROW)
         blocks = [(WHOLE_ROW, WHOLE_ROW), (1, WHOLE_ROW), stated]
         if found[1] and self._inputs % found[1] == 0:
@@ -133,7 +133,9 @@ class CodedMatrix(ABC):
             if (-(-self._outputs // rows), -(-self._inputs // columns)) == found:
                 return rows, columns
         expected = [-(-self._outputs // stated[0]), -(-self._inputs // stated[1])]
-        raise ValueError(f"{self._scales.key} has shape {list(stored)}, not {expected}")
+        raise ValueError(
+            f"{self._scales.key} has shape {list(self._scales.shape)}, not {expected[::direction]}"
+        )
 
     def _by_output(self, values: Tensor, transposed: bool = False) -> Tensor:
         return values.T if transposed else values.reshape(self._scales_shape)

@@ -28,18 +28,6 @@ from outrider.backends.sparse import SparseBackend, Stack
 from outrider.checkpoint.coded import cut
 from outrider.checkpoint.tensors import Shape, TensorReader
 
-__all__ = [
-    "Blocks",
-    "Experts",
-    "Linear",
-    "Precision",
-    "RMSNorm",
-    "Role",
-    "Table",
-    "Weight",
-    "dense",
-]
-
 # What a matrix does decides how few bits it can stand. Embeddings and output heads lose more at
 # 4 bits than any other; routers and stream mixers steer everything else, and are tiny.
 Role = Literal["projection", "expert", "delicate", "exact"]

@@ -69,7 +69,7 @@ def declared_tensors(
     tensors: dict[str, StoredTensor], config: dict[str, Any]
 ) -> dict[str, StoredTensor]:
     """A tensor that no family has keeps its name, by which it is then refused."""
-    declared = {}
+    declared: dict[str, StoredTensor] = {}
     for key, stored in tensors.items():
         if key not in ROPE_TENSORS:
             declared |= dict(_entries(key, stored, config))
