@@ -40,9 +40,9 @@ void place(Program& program, Ints rows, Rows x, OptionalNorm norm, size_t column
 void linear(Program& program, Ints rows, Rows x, OptionalNorm norm, const Matrix& weight,
             std::optional<Array<float, 1>> bias, std::optional<Rows> residual, Rows out) {
   require_shape(x, out.shape(0), weight.inputs);
-  require_shape(out, x.shape(0), weight.outputs);
-  if (bias) require(int(bias->size()) == 2 * weight.panels() * kTile, "the bias is not padded");
-  if (residual) require_shape(*residual, x.shape(0), weight.outputs);
+  require_shape(out, x.shape(0), weight.all_outputs());
+  if (bias) require(int(bias->size()) == weight.all_lanes(), "the bias is not padded");
+  if (residual) require_shape(*residual, x.shape(0), weight.all_outputs());
   program.ops.emplace_back(Linear{rows.data(), x.data(), to_norm(norm, weight.inputs), weight,
                                   bias ? bias->data() : nullptr,
                                   residual ? residual->data() : nullptr, out.data()});

@@ -9,7 +9,7 @@ and of a gated `linear`.
 import gc
 import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider import resources
-from outrider.backends.quantized import Quantized
+from outrider.backends.quantized import Quantized, concatenate
 from outrider.backends.regions import Indices, Region, whole_blocks
 from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch, Bundle
@@ -75,6 +75,10 @@ class Backend(ABC):
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
     ) -> Matrix:
         """Takes [outputs, inputs]. A gated matrix has its gate rows first, then its up rows."""
+
+    def pack_parts(self, parts: Sequence[Quantized], bias: Tensor | None = None) -> Matrix:
+        """Stacks rows that are in different layouts. A backend may keep each as it is."""
+        return self.pack(concatenate(parts), bias)
 
     @abstractmethod
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:

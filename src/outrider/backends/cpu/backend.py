@@ -1,7 +1,7 @@
 """Hands each op to the native kernels: at once, or into a recording."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 from outrider.backends.base import Backend, Forward, Norm, Partial
 from outrider.backends.cpu import _native, packing
 from outrider.backends.cpu._native import Program
+from outrider.backends.cpu.buffers import Buffers
 from outrider.backends.cpu.cache import Cache
 from outrider.backends.cpu.packing import TILE, Matrix
 from outrider.backends.cpu.recording import Counter, Recording
@@ -42,6 +43,7 @@ class CpuBackend(Backend):
     def __init__(self, threads: int) -> None:
         self._executor = _native.Executor(threads, instruction_set())
         self._arena = Arena()
+        self._buffers = Buffers()
         self._recording: Recording | None = None
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
@@ -60,6 +62,9 @@ class CpuBackend(Backend):
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
     ) -> Matrix:
         return packing.pack(weight, bias, gated, self._arena)
+
+    def pack_parts(self, parts: Sequence[Quantized], bias: Tensor | None = None) -> Matrix:
+        return packing.pack_parts(parts, bias, self._arena)
 
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
         return Cache(slots, heads, head_size, dtype)
@@ -167,7 +172,7 @@ class CpuBackend(Backend):
     def _allocate(self, like: Tensor, width: int) -> Tensor:
         if self._recording:
             return self._recording.allocate(like, width)
-        return torch.empty(len(like), width, dtype=torch.float32)
+        return self._buffers.lease(len(like), width)
 
     def _issue(self, op: Callable[..., None], *arguments: Any) -> None:
         program = self._recording.program if self._recording else Program()

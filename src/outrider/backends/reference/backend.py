@@ -1,6 +1,5 @@
 """Every op in float32, whatever the weights are stored in."""
 
-from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -51,9 +50,7 @@ class ReferenceBackend(Backend):
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, copy=True)  # lets go of the checkpoint's file
         else:
-            weight = replace(
-                weight, codes=weight.codes.to(self.device), scales=weight.scales.to(self.device)
-            )
+            weight = weight.to(self.device)
         return Matrix(weight, None if bias is None else bias.to(self.device), gated)
 
     def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
