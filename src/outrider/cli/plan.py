@@ -41,3 +41,5 @@ def plan(
             decimal(sum(stage.cache_bytes_per_request for stage in stages)),
         )
     Console().print(table)
+    if sizes.ranks_per_stage > 1:
+        print(f"\nEach stage has {sizes.ranks_per_stage} ranks; these are the sizes of its first.")

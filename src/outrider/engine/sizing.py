@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from outrider.backends.base import sixteen_bits_or_float32
 from outrider.checkpoint.repository import Repository
 from outrider.engine import startup
+from outrider.models.head_source import HeadSource
+from outrider.models.part import Part
 from outrider.models.runner import cache_storage
 from outrider.models.source import ModelSource, describe_model
 from outrider.options import EngineOptions
@@ -13,6 +15,8 @@ from outrider.pipeline.partition import partition_layers
 
 @dataclass
 class StageSize:
+    """If a stage has several ranks, that of the first, which holds any drafter."""
+
     first_layer: int
     num_layers: int
     weight_bytes: int = 0
@@ -26,13 +30,15 @@ class Sizes:
     active_parameters: int  # that one token uses
     max_model_len: int
     stages: list[StageSize]
+    ranks_per_stage: int
 
 
 def size_up(options: EngineOptions) -> Sizes:
     source = describe_model(Repository(options.model, options.revision), options)
     draft = startup.open_drafter(source, options.replace(load_format="dummy"), None)
-    options, model = startup.settle_options(source, options), source.declare()
-    stages = []
+    options = startup.settle_options(source, options)
+    model, stages = Part.planned(source, options).model, []
+    head = draft.declare(source, model) if isinstance(draft, HeadSource) else None
     for layers in partition_layers(source, draft, options):
         parts = [(source.precision, model.weights(layers), model.caches(layers))]
         if isinstance(draft, ModelSource):
@@ -45,19 +51,19 @@ def size_up(options: EngineOptions) -> Sizes:
                         small.caches(small.all_layers),
                     )
                 )
-        elif draft and model.is_last(layers):
-            scope = draft.declare(source).scope
-            parts.append((draft.precision, scope.weights, scope.caches))
+        elif draft and head and model.is_last(layers):
+            parts.append((draft.precision, head.scope.weights, head.scope.caches))
         stages.append(stage := StageSize(layers.start, len(layers)))
         for precision, weights, caches in parts:
             storage = cache_storage(options, sixteen_bits_or_float32(precision.dtype))
             stage.weight_bytes += precision.bytes_of(weights)
             stage.cache_bytes_per_token += sum(cache.bytes_per_token(storage) for cache in caches)
             stage.cache_bytes_per_request += sum(cache.bytes_per_seat(storage) for cache in caches)
-    weights = model.weights(model.all_layers)
+    weights = source.declare().weights(model.all_layers)
     return Sizes(
         sum(weight.num_parameters for weight in weights),
         round(sum(weight.num_parameters * weight.share_used for weight in weights)),
         options.max_model_len or model.rope.default_context,
         stages,
+        options.ranks_per_stage,
     )

@@ -1,6 +1,5 @@
 """The loop that every family shares: embed, run some layers, and score the vocabulary."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,7 +9,7 @@ import msgspec
 from torch import Tensor
 
 from outrider.batch import Batch, Bundle
-from outrider.cache.declarations import AnyCache, PagedRows
+from outrider.cache.declarations import AnyCache
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Heads, Share
@@ -81,12 +80,6 @@ class Decoder:
     def rope(self) -> Rope:
         """The one that sets the context length."""
         return self.ropes[0]
-
-    @property
-    def natural_block_size(self) -> int:
-        """The smallest in which no cache wastes a row."""
-        caches = self.caches(self.all_layers)
-        return math.lcm(16, *(cache.ratio for cache in caches if isinstance(cache, PagedRows)))
 
     @property
     def spare_prefixes(self) -> list[str]:

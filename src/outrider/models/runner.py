@@ -17,12 +17,12 @@ from outrider.distributed.group import Group
 from outrider.layers.rope import Rope
 from outrider.layers.weights import Precision, Weight
 from outrider.models.decoder import AroundLayer
+from outrider.models.part import Part
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
-from outrider.parallel.decode_context import split_context
-from outrider.parallel.plan import Peers, shard_name
+from outrider.parallel.decode_context import DecodeContextOps
+from outrider.parallel.plan import shard_name
 from outrider.parallel.prefill_context import SplitStep, deal
-from outrider.parallel.tensor import TensorShare
 from outrider.progress import Advance
 from outrider.spans import Span
 
@@ -126,20 +126,16 @@ class Runner(BaseRunner):
         options: EngineOptions,
         group: Group | None = None,
     ) -> None:
-        self.model = model = source.declare()
-        self.layers = layers or model.all_layers
         self._group = group or Group(0, 1, ops.device)
         self.shard = shard_name(self._group.rank, options) if group else ""
-        self._peers = Peers.of(self._group, options)
-        caches, self._share = model.caches(self.layers), None
-        if self._peers.tensor.size > 1:
-            self._share = TensorShare(self._peers.tensor, model.vocab_size, caches)
-            model.divide(self._share, self._share.vocabulary)
-        weights = model.weights(self.layers)
+        part = Part(source, options, self._group)
+        self.model, self._peers, self._share = part.model, part.peers, part.share
+        self.layers = layers or self.model.all_layers
+        weights, caches = self.model.weights(self.layers), self.model.caches(self.layers)
         super().__init__(weights, caches, (source.index, source.precision), ops, options)
-        interleave = options.cp_kv_cache_interleave_size
-        self._layer_ops = split_context(ops, self._peers.decode, caches, interleave)
-        self._forward = functools.partial(model.forward, self._layer_ops, self.layers)
+        decode = self._peers.decode
+        self._layer_ops = DecodeContextOps(ops, decode, caches) if decode.size > 1 else ops
+        self._forward = functools.partial(self.model.forward, self._layer_ops, self.layers)
         # A CUDA graph would leave out the collectives.
         self._eager |= ops.device.type != "cpu" and self._peers.meet_in_every_layer
 
