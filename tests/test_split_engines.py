@@ -56,7 +56,7 @@ PAIRS = [
     ("Tensor", "Decode context"),
     ("Prefill context", "Decode context"),
 ]
-FEW_BITS_ROW, CONNECTORS_ROW = "Quantised weights and an int8 cache", "Connectors"
+FEW_BITS_ROW = "Quantised weights and an int8 cache"
 
 
 def read_table():
@@ -138,7 +138,7 @@ def assert_agree(ours, theirs, within):
 def test_every_row_of_the_table_is_checked():
     rows = {row for case in ALONE.values() for row in case.rows}
     rows |= {ranks_row(first) for first, _ in PAIRS}
-    assert TABLE.keys() == {*rows, *ALWAYS, FEW_BITS_ROW, CONNECTORS_ROW}
+    assert TABLE.keys() == {*rows, *ALWAYS, FEW_BITS_ROW}
     assert all(row.keys() == SPLITS.keys() for row in TABLE.values())
     assert TABLE["Prefill-context ranks"]["Tensor"] == TABLE["Tensor ranks"]["Prefill context"]
 
