@@ -14,6 +14,11 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def ops(device):
     return create_backend("cuda", device, 1)

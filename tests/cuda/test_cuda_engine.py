@@ -1,12 +1,17 @@
 """Whole models through the CUDA backend."""
 
+import functools
+
 import pytest
+import tiny_deepseek
 import tiny_models
 import torch
+from helpers import NGRAM, draft_model, eagle3
+from kernel_checks import SMALL, SMALL_V4
 from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
-from outrider.speculation.head import HeadDrafter
+from outrider.pipeline.stage import Stage
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -14,11 +19,15 @@ OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**24}
 ORACLE = {"device": "cpu", "backend": "reference"}
 
 
-def generate(model, lengths, max_tokens, **options):
-    """Greedy for the first prompt, and seeded sampling for the others."""
+def generate(model, lengths, max_tokens, sampling=None, **options):
+    """By default, greedy for the first prompt and seeded sampling for the others."""
     prompts = [{"prompt_token_ids": tiny_models.prompt(n, seed=n)} for n in lengths]
     params = [
-        SamplingParams(temperature=0.8 * bool(i), seed=i, max_tokens=max_tokens, logprobs=0)
+        SamplingParams(
+            seed=i,
+            max_tokens=max_tokens,
+            **sampling or {"temperature": 0.8 * bool(i), "logprobs": 0},
+        )
         for i in range(len(lengths))
     ]
     with LLM(model, **OPTIONS | options) as llm:
@@ -36,28 +45,94 @@ def assert_same_text(actual, expected):
 
 
 def test_a_drafter_changes_nothing(device, tmp_path):
-    target = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=2)
-    draft = tiny_models.make("llama", tmp_path / "draft", num_hidden_layers=1, rms_norm_eps=2.0)
-    drafter = {"model": str(draft), "num_speculative_tokens": 2, "adaptive": False}
+    target = tiny_models.make("llama", tmp_path / "target", **SMALL)
+    draft = tiny_models.make("llama", tmp_path / "draft", **SMALL, rms_norm_eps=10.0)
+    drafter = draft_model(draft, num_speculative_tokens=2)
     actual, stats = generate(
-        target, [3, 6], 7, device=device, backend="cuda", speculative_config=drafter, block_size=4
+        target, [3, 6], 4, device=device, backend="cuda", speculative_config=drafter, block_size=4
     )
-    assert_same_text(actual, generate(target, [3, 6], 7, **ORACLE)[0])
+    assert_same_text(actual, generate(target, [3, 6], 4, **ORACLE)[0])
     assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
-def test_an_eagle3_head_drafts_from_the_same_logits(device, llama, tmp_path, monkeypatch):
-    seen, widen = [], HeadDrafter._widen
-    monkeypatch.setattr(
-        HeadDrafter, "_widen", lambda self, x: seen.append(x.cpu().clone()) or widen(self, x)
+@pytest.fixture
+def host_waits(monkeypatch):
+    """For each step, an S for every launch of the sampler, and a W for every read by the host."""
+    from outrider.backends.cuda import sampling
+
+    steps = []
+
+    def spy(owner, name, note):
+        original = getattr(owner, name)
+
+        def noted(*arguments, **keywords):
+            if steps:
+                steps[-1] += note
+            return original(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, noted)
+
+    spy(sampling, "launch", "S")
+    for read in ("tolist", "item", "cpu", "__bool__", "__int__", "__index__"):
+        spy(torch.Tensor, read, "W")
+    finish = Stage.finish
+    monkeypatch.setattr(Stage, "finish", lambda *given: steps.append("") or finish(*given))
+    return steps
+
+
+def check_head(model, config, device, lengths, temperature, host_waits, draft_logits):
+    """A random head agrees with its target through shared noise, so the temperature is high."""
+    run = functools.partial(
+        generate, model, lengths, 5, {"temperature": temperature}, speculative_config=config
     )
-    head = {"method": "eagle3", "model": str(Head().save(tmp_path)), "adaptive": False}
-    config = head | {"num_speculative_tokens": 2}
-    actual, _ = generate(llama, [3], 4, device=device, backend="cuda", speculative_config=config)
-    rounds = len(seen)
-    assert_same_text(actual, generate(llama, [3], 4, **ORACLE, speculative_config=config)[0])
-    assert rounds >= 2
-    torch.testing.assert_close(seen[:rounds], seen[rounds:], atol=1e-4, rtol=0)
+    actual, stats = run(device=device, backend="cuda")
+    ours, waits = [each.cpu() for each in draft_logits], list(host_waits)
+    draft_logits.clear()
+    expected, expected_stats = run(**ORACLE)
+    assert [each.token_ids for each in actual] == [each.token_ids for each in expected]
+    torch.testing.assert_close(ours, draft_logits, atol=1e-4, rtol=0)
+    assert 0 < stats.accepted_tokens == expected_stats.accepted_tokens < stats.draft_tokens
+    assert any(step.startswith("SSS") for step in waits)
+    assert not any("WS" in step for step in waits)
+
+
+def test_an_eagle3_head_drafts_with_no_wait(device, tmp_path, host_waits, draft_logits):
+    model = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=1)
+    head = Head(taps=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
+    config = eagle3(head, num_speculative_tokens=2)
+    check_head(model, config, device, [3, 2], 4, host_waits, draft_logits)
+
+
+def test_v4_drafts_with_its_mtp_layer(device, tmp_path, host_waits, draft_logits):
+    """Past 12 tokens, the indexer has to choose."""
+    tiny_deepseek.add_mtp(tiny_models.make("deepseek_v4", tmp_path, **SMALL_V4), "deepseek_v4")
+    config = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
+    check_head(tmp_path, config, device, [10], 2, host_waits, draft_logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("deepseek_v3", {"first_k_dense_replace": 0}),
+        ("deepseek_v32", {"index_topk": 3}),
+        ("minimax_m2", {}),
+    ],
+)
+def test_models_with_experts_and_latents(device, tmp_path, family, changes):
+    model = tiny_models.make(family, tmp_path, **SMALL | changes)
+    actual, _ = generate(model, [5], 2, device=device, backend="cuda", enforce_eager=True)
+    assert_same_text(actual, generate(model, [5], 2, **ORACLE)[0])
+
+
+@needs_gpu
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+def test_long_sparse_contexts_match_the_reference(family, tmp_path):
+    """Both of V4's compressors emit. A short ladder keeps the compiling short."""
+    layers = {"compress_ratios": [4, 128]} if family == "deepseek_v4" else {}
+    model = tiny_models.make(family, tmp_path, num_hidden_layers=2, **layers)
+    options = {"max_num_batched_tokens": 48, "speculative_config": NGRAM}
+    actual, _ = generate(model, [250, 1, 33], 24, device="cuda", **options)
+    assert_same_text(actual, generate(model, [250, 1, 33], 24, **ORACLE)[0])
 
 
 @needs_gpu

@@ -2,9 +2,19 @@
 
 import functools
 
+import pytest
+import tiny_models
 import torch
+from kernel_checks import SMALL, SMALL_V4
+from ranks import connect, together
 
+from outrider.backends import create_backend
 from outrider.batch import BatchBuilder, Capacity
+from outrider.checkpoint.repository import Repository
+from outrider.distributed.group import Group
+from outrider.models.runner import Runner
+from outrider.models.source import open_model
+from outrider.options import EngineOptions
 from outrider.spans import Span
 
 WIDTH, SIZE, BLOCK = 32, 16, 4
@@ -24,16 +34,20 @@ class Head:
 
     def __init__(self, ops, seed):
         draw = functools.partial(torch.randn, generator=torch.Generator().manual_seed(seed))
-        self.ops = ops
+        self.ops, self.gain = ops, 0.0
         self.table = ops.pack(draw(10, WIDTH))
         self.qkv = ops.pack(draw(4 * SIZE, 2 * WIDTH) / 8)
         self.rotations = draw(32, SIZE).to(ops.device)
         self.cache = ops.allocate_cache(8 * BLOCK, 1, SIZE, torch.float32).fill_(7)
         self.batches = BatchBuilder(Capacity(24, 4, 20, 8, BLOCK, 32), {"taps": WIDTH}, ops.device)
 
+    def between_ops(self, x):
+        x.mul_(self.gain)  # a graph that held this would keep the gain that it was captured with
+
     def __call__(self, batch):
         ops = self.ops
         x = ops.join((ops.embed(batch.tokens, self.table), None), (batch.received["taps"], None))
+        ops.host(self.between_ops, x)
         queries = ops.rotate_and_store(ops.linear(x, self.qkv), self.rotations, self.cache, batch)
         mixed = ops.attend(queries, self.cache, batch, 0.25)
         return {"hidden": mixed, "outputs": ops.take_rows(mixed, batch.output_rows)}
@@ -43,7 +57,9 @@ def test_padding_changes_no_result_and_no_slot(ops):
     """Two captures share the backend, and both results are read after both have run."""
     eager, captured = ([Head(ops, seed) for seed in (0, 1)] for _ in range(2))
     replays = [ops.capture(head, head.batches.full) for head in captured]
-    for spans in STEPS:
+    for number, spans in enumerate(STEPS):
+        for head in (*eager, *captured):
+            head.gain = 1 + number / 8
         for head in captured:
             head.batches.full.received["taps"].fill_(torch.nan)
         taps = {"taps": torch.randn(sum(len(span.tokens) for span in spans), WIDTH)}
@@ -51,6 +67,44 @@ def test_padding_changes_no_result_and_no_slot(ops):
         expected = [head(head.batches.build(spans, taps)) for head in eager]
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close([h.cache for h in captured], [h.cache for h in eager])
+
+
+def open_runner(folder, device, group=None, **settings):
+    options = EngineOptions(model=str(folder), block_size=BLOCK, **settings)
+    ops = create_backend(options.backend, device, 1)
+    runner = Runner(open_model(Repository(str(folder)), options), None, ops, options, group)
+    runner.load(lambda size: None)
+    runner.allocate(Capacity(24, 4, 4, 8, BLOCK, 32))
+    return runner
+
+
+def test_padding_writes_to_no_ring_and_no_entry(device, tmp_path):
+    """The padding stands where the last step had tokens that completed an entry."""
+    folder = tiny_models.make("deepseek_v4", tmp_path, **SMALL_V4)
+    padded = open_runner(folder, device, backend="cuda")
+    plain = open_runner(folder, device, backend="cuda", enforce_eager=True)
+    caches = [[cache.storage.data.fill_(7) for cache in each.caches] for each in (padded, plain)]
+    steps = [
+        [Span(0, 0, [1, 2, 3, 4], 1, 0, [0, 1])],
+        [Span(0, 4, [5], 1, 2, []), Span(1, 0, [6, 7], 2, 0, [2])],
+    ]
+    for spans in steps:
+        torch.testing.assert_close(padded.run(spans, {}), plain.run(spans, {}))
+        torch.testing.assert_close(*caches)
+
+
+@pytest.mark.parametrize("device", ["cpu"], ids=["interpreter"], indirect=True)
+def test_ranks_meet_inside_a_padded_step(device, tmp_path):
+    folder = tiny_models.make("deepseek_v32", tmp_path, **SMALL, index_topk=2)
+    whole = open_runner(folder, device, backend="reference")
+    for split in ("tensor_parallel_size", "decode_context_parallel_size"):
+        groups = [Group(rank, 2, device) for rank in range(2)]
+        ranks = [open_runner(folder, device, each, backend="cuda", **{split: 2}) for each in groups]
+        spans = [Span(0, 0, [1, 300, 3], 2, 0, [1])]
+        actual, _ = together(
+            lambda _, rank, spans=spans: rank.run(spans, {}), connect(groups), ranks
+        )
+        torch.testing.assert_close(actual, whole.run(spans, {}), atol=1e-4, rtol=0)
 
 
 def test_the_ladder_holds_every_step_up_to_its_top(device):

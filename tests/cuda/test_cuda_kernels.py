@@ -3,49 +3,20 @@
 import numpy as np
 import pytest
 import torch
+from kernel_checks import (
+    assert_matches,
+    assert_partials_match,
+    assert_same_codes,
+    batches,
+    coded,
+    moved,
+    random_norm,
+)
 
-from outrider.backends.base import DRAW, Norm
-from outrider.batch import BatchBuilder, Capacity
-from outrider.spans import Span
+from outrider.backends.base import DRAW
+from outrider.backends.shard import WHOLE, Shard
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def assert_matches(actual, expected, dtype=torch.float32):
-    """Row by row. A 16-bit op rounds up to four times, by half an epsilon each; in float32, the
-    order of a sum matters more."""
-    assert actual.shape == expected.shape
-    errors = (actual.cpu().float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.max() < (1e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps)
-
-
-def random_norm(width):
-    return Norm(torch.rand(width) + 0.5, 1e-2)
-
-
-def moved(value, device):
-    if isinstance(value, Norm):
-        return Norm(value.weight.to(device), value.epsilon)
-    return None if value is None else value.to(device)
-
-
-def batches(extents, block_size, device):
-    """The same step on the host and on the device, from each span's (start, length)."""
-    context = max(start + length for start, length in extents)
-    each, seats = -(-context // block_size), len(extents)
-    tables = torch.randperm(each * seats).view(seats, each).tolist()
-    spans = [
-        Span(seats - 1 - index, start, [0] * length, 1, 0, tables[index])
-        for index, (start, length) in enumerate(extents)
-    ]
-    capacity = Capacity(256, seats, seats, each * seats, block_size, context)
-    builders = [BatchBuilder(capacity, {}, torch.device(where)) for where in ("cpu", device)]
-    return *(builder.build(spans, {}) for builder in builders), each * seats * block_size
 
 
 @pytest.mark.parametrize("stored", [*FLOATS, 8, 4], ids=str)
@@ -72,6 +43,29 @@ def test_embed(ops, device, reference, stored):
     table = ops.quantize(table, stored) if stored in (4, 8) else table.to(stored)
     expected = reference.embed(tokens, reference.pack(table)).cpu()
     assert torch.equal(ops.embed(tokens.to(device), ops.pack(table)).cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"bits": 8, "group": 128, "floating": True},
+        {"bits": 8, "group": 32, "floating": True},
+        {"bits": 4, "group": 32, "floating": True},
+        {"bits": 4, "group": 64, "offsets": True, "ordered": True},
+        {"bits": 5, "group": 32, "offsets": True},
+        {"bits": 6, "group": 16},
+    ],
+    ids=lambda layout: "-".join(f"{key}={value}" for key, value in layout.items()),
+)
+def test_stored_formats(ops, reference, device, layout):
+    """Every code decodes exactly, and both kinds of product use it."""
+    weight, tokens = coded(36, 300, **layout), torch.arange(36, dtype=torch.int32)
+    table = ops.embed(tokens.to(device), ops.pack(weight)).cpu()
+    assert torch.equal(table, weight.dequantize())
+    for x in (torch.randn(3, 300), torch.randn(130, 300)):
+        expected = reference.linear(x, reference.pack(weight, gated=True))
+        actual = ops.linear(x.to(device), ops.pack(weight, gated=True))
+        assert_matches(actual.flatten(), expected.flatten(), torch.bfloat16)
 
 
 def test_take_rows_and_join(ops, reference, device):
@@ -115,9 +109,8 @@ DECODES, MIXED = [(200, 1), (0, 1), (126, 6)], [(90, 1), (33, 4), (70, 67), (0, 
         (MIXED, torch.float32, 1, 256, 7, 37, 20),
     ],
 )
-def test_attend(reference, device, extents, dtype, group, size, block_size, window, programs):
-    from outrider.backends.cuda.attention import attend
-
+def test_attend(ops, reference, device, extents, dtype, group, size, block_size, window, programs):
+    ops.programs = programs
     on_host, on_device, slots = batches(extents, block_size, device)
     queries = torch.randn(len(on_host.tokens), 2 * group * size).to(dtype)
     cache = torch.full((slots, 2, 2, size), torch.nan, dtype=dtype)  # wherever no token is
@@ -126,8 +119,42 @@ def test_attend(reference, device, extents, dtype, group, size, block_size, wind
         used = on_host.block_tables[seat, context // block_size] * block_size + context % block_size
         cache[used] = torch.randn(len(used), 2, 2, size).to(dtype)
     expected = reference.attend(queries.float(), cache, on_host, size**-0.5, window)
-    actual = attend(queries.to(device), cache.to(device), on_device, size**-0.5, window, programs)
+    actual = ops.attend(queries.to(device), cache.to(device), on_device, size**-0.5, window)
     assert_matches(actual, expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shard", "window", "programs"),
+    [
+        (torch.int8, WHOLE, None, 1),
+        (torch.int8, Shard(1, 2, 4), 30, 6),
+        (torch.float32, Shard(2, 3, 2), None, 1),
+    ],
+    ids=str,
+)
+def test_int8_and_sharded_caches(ops, reference, device, dtype, shard, window, programs):
+    """Early tokens see nothing of the later shards."""
+    ops.programs = programs
+    on_host, on_device, slots = batches([(80, 3), (0, 7)], 24, device)
+    expected_cache = reference.allocate_cache(slots // shard.size, 2, 24, dtype)
+    if dtype == torch.int8:
+        expected_cache[0].random_(-127, 128), expected_cache[1].uniform_(0.005, 0.02)
+    else:
+        expected_cache.normal_()
+    cache = moved(expected_cache, device)
+    inputs = torch.randn(10, (6 + 2 * 2) * 24), torch.rand(83, 16)
+    inputs[0][:, -24:] = 0  # values that have no scale
+    queries = reference.rotate_and_store(*inputs, expected_cache, on_host, shard=shard)
+    ours = ops.rotate_and_store(*moved(inputs, device), cache, on_device, shard=shard)
+    if dtype == torch.int8:
+        assert_same_codes(cache, expected_cache)
+    else:
+        assert_matches(cache, expected_cache)
+    expected = reference.attend_shard(queries, expected_cache, on_host, 0.2, window, shard)
+    actual = ops.attend_shard(ours, cache, on_device, 0.2, window, shard)
+    assert_partials_match(actual, expected, ours.dtype)
+    if shard == WHOLE:
+        assert_matches(ops.attend(ours, cache, on_device, 0.2), expected.mixed, ours.dtype)
 
 
 @pytest.mark.parametrize("vocabulary", [300, 9001])

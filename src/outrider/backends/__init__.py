@@ -47,16 +47,8 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
     return devices
 
 
-def stage_devices(options: EngineOptions) -> list[str]:
-    return [ranks[0] for ranks in rank_devices(options, range(options.num_stages))]
-
-
 def require_sparse_ops(name: str, device: str) -> None:
-    if _backend_for(name, device.partition(":")[0]) == "cuda":
-        raise ValueError(
-            "backend 'cuda' has no kernels for experts, latent attention or FP8 weights; "
-            "use device 'cpu', or backend 'reference', which is slow"
-        )
+    """Every backend has them."""
 
 
 def create_backend(name: str, device: str, threads: int) -> Backend:
@@ -70,9 +62,9 @@ def create_backend(name: str, device: str, threads: int) -> Backend:
 
             return SparseCpuBackend(threads)
         case "cuda":
-            from outrider.backends.cuda.backend import CudaBackend
+            from outrider.backends.cuda.sparse import SparseCudaBackend
 
-            return CudaBackend(torch.device(device))
+            return SparseCudaBackend(torch.device(device))
         case _:
             from outrider.backends.reference.sparse import SparseReferenceBackend
 

@@ -76,7 +76,8 @@ class HeadDrafter(BaseRunner):
             if not chains:
                 return []
             tips, draws = self._start(chains, samples.tokens, states)
-            stopwatch, rounds = Stopwatch(self.ops.device), []
+            stopwatch = Stopwatch(self.ops.device)
+            rounds: list[tuple[list[Chain], Tensor]] = []
             while chains:
                 tips = self._extend(chains, tips, draws, len(rounds))
                 rounds.append((chains, tips.tokens))

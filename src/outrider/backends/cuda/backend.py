@@ -1,28 +1,32 @@
 """Hands each op to its kernel. On the device "cpu", Triton's interpreter runs them."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.backends.base import Backend, Forward, Norm
+from outrider.backends.base import SCALE_DTYPE, Backend, Forward, Norm, Partial
 from outrider.backends.cuda import attention, linear, rope, rows, sampling, weights
 from outrider.backends.cuda.graphs import Graphs, Recorder
 from outrider.backends.cuda.weights import Matrix
 from outrider.backends.quantized import Quantized
 from outrider.backends.reference.quantize import quantize
+from outrider.backends.shard import WHOLE, Shard
 from outrider.batch import Batch
 
 QUANTIZED_ROWS_AT_A_TIME = 4096  # bounds the float32 temporaries
 
+# [slots, key or value, heads, head size]. In int8, that and a scale for each head.
+Cache = Tensor | tuple[Tensor, Tensor]
+
 
 class CudaBackend(Backend):
-    """A cache is [slots, key or value, heads, head size]."""
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._recorder: Recorder | None = None
-        self._programs = 1  # how many it takes to fill the device
+        self.programs = 1  # how many it takes to fill the device
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             if gpu.major < 8:
@@ -31,7 +35,7 @@ class CudaBackend(Backend):
                     f"{gpu.major}.{gpu.minor}; use backend 'reference'"
                 )
             self._recorder = Recorder(device)
-            self._programs = 2 * gpu.multi_processor_count
+            self.programs = 2 * gpu.multi_processor_count
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         pieces = weight.split(QUANTIZED_ROWS_AT_A_TIME)
@@ -44,8 +48,11 @@ class CudaBackend(Backend):
     ) -> Matrix:
         return weights.pack(weight, bias, gated, self.device)
 
-    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(slots, 2, heads, head_size, dtype=dtype, device=self.device)
+    def allocate_cache(self, slots: int, heads: int, head_size: int, dtype: torch.dtype) -> Cache:
+        data = torch.empty(slots, 2, heads, head_size, dtype=dtype, device=self.device)
+        if dtype == torch.int8:
+            return data, data.new_empty(slots, 2, heads, dtype=SCALE_DTYPE)
+        return data
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Attention computes in the cache's type, and its result goes straight into a product."""
@@ -54,10 +61,19 @@ class CudaBackend(Backend):
     def capture(self, forward: Forward, full: Batch) -> Forward:
         return Graphs(forward, full, self._recorder)
 
+    def host(self, op: Callable[..., None], *tensors: Tensor) -> None:
+        if self._recorder and self._recorder.is_capturing:
+            self._recorder.pause_for(op, tensors)
+        else:
+            op(*tensors)
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        if table.bits:
-            return weights.dequantize(table, torch.float32, tokens)
-        return rows.gather(table.values, tokens)
+        if not table.bits:
+            return rows.gather(table.values, tokens)
+        x = weights.dequantize(table, torch.float32, tokens)
+        return (
+            x if table.order is None else torch.empty_like(x).index_copy_(1, table.order.long(), x)
+        )
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return rows.gather(x, indices)
@@ -78,18 +94,34 @@ class CudaBackend(Backend):
         self,
         qkv: Tensor,
         rotations: Tensor,
-        cache: Tensor,
+        cache: Cache,
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
+        shard: Shard = WHOLE,
     ) -> Tensor:
-        return rope.rotate_and_store(qkv, rotations, cache, batch, query_norm, key_norm)
+        norms = (query_norm, key_norm)
+        return rope.rotate_and_store(qkv, rotations, _with_scales(cache), batch, *norms, shard)
 
     def attend(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, window: int | None = None
+        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
     ) -> Tensor:
-        queries = rows.as_operand(queries, None, cache.dtype)
-        return attention.attend(queries, cache, batch, scale, window, self._programs)
+        return attention.attend(queries, _with_scales(cache), batch, scale, window, self.programs)
+
+    def attend_shard(
+        self,
+        queries: Tensor,
+        cache: Cache,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        shard: Shard,
+    ) -> Partial:
+        stored = _with_scales(cache)
+        heads = queries.shape[1] // stored[0].shape[-1]
+        log_mass = queries.new_empty(len(queries), heads, dtype=torch.float32)
+        arguments = (stored, batch, scale, window, self.programs, shard, log_mass)
+        return Partial(attention.attend(queries, *arguments), log_mass)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         return self.sample_on_device(logits, draws).tolist()
@@ -101,3 +133,7 @@ class CudaBackend(Backend):
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return sampling.log_sum_exp(logits)
+
+
+def _with_scales(cache: Cache) -> tuple[Tensor, Tensor | None]:
+    return (cache, None) if isinstance(cache, Tensor) else cache

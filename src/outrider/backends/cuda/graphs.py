@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from outrider.backends.base import Forward
 from outrider.backends.cuda.padding import Size, ladder, pad
@@ -52,26 +53,59 @@ class Graphs:
 
 
 class Recorder:
-    """Records all of one backend's graphs, which never run at the same time."""
+    """Records all of one backend's graphs, which never run at the same time.
+
+    A host op ends one graph, and the next begins after it. Most passes are one graph.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool dies with its last graph
+        self._segments: list[Replay] = []
+        self.is_capturing = False
 
     def record(self, step: Replay) -> Replay:
-        graph, device = torch.cuda.CUDAGraph(), self._stream.device
+        device = self._stream.device
+        segments = self._segments = []
         torch.cuda.synchronize(device)
         with torch.cuda.device(device), torch.cuda.stream(self._stream):
             step()  # compiles kernels and sets up cuBLAS, which a capture cannot
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            self._begin()
             try:
                 step()
             finally:
-                graph.capture_end()
+                self._end()
         torch.cuda.synchronize(device)
-        self._graphs.append(graph)
-        return graph.replay
+        return functools.partial(_run_all, segments)
+
+    def pause_for(self, op: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+        self._end()
+        self._segments.append(functools.partial(op, *map(_borrow, tensors)))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+        self.is_capturing = True
+
+    def _end(self) -> None:
+        self.is_capturing = False
+        self._graphs[-1].capture_end()
+        self._segments.append(self._graphs[-1].replay)
+
+
+def _borrow(x: Tensor) -> Tensor:
+    """The same memory, which later ops may have once the model's code has dropped `x`. Owning it
+    would pin a buffer for every host op on every rung of the ladder."""
+    owned = x.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), x.device, len(owned))
+    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+
+
+def _run_all(segments: list[Replay]) -> None:
+    for segment in segments:
+        segment()
 
 
 def _run_into(results: Bundle, forward: Forward, batch: Batch) -> None:

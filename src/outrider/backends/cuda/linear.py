@@ -4,7 +4,7 @@ A few rows cost what it costs to read the weights, so one kernel streams them an
 the way out. Many rows cost arithmetic, and go to cuBLAS.
 """
 
-# ruff: noqa: ANN001, ANN202
+# ruff: noqa: ANN001, ANN201, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
 
 from typing import NamedTuple
@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.backends.cuda.launch import launch
+from outrider.backends.cuda.rows import saturate
 from outrider.backends.cuda.weights import Matrix, dequantize, load_tile
 
 # The most rows that are streamed. For cuBLAS, quantised weights must first be expanded in memory.
@@ -34,7 +35,9 @@ def linear(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
     """`x` is in the matrix's operand type. So is a SwiGLU, since another product follows it."""
     width = len(matrix.values) // (2 if matrix.gated else 1)
     dtype = x.dtype if matrix.gated and residual is None else torch.float32
-    if len(x) <= (STREAMED_ROWS_IF_QUANTIZED if matrix.bits else STREAMED_ROWS):
+    if matrix.order is not None:
+        x = x.index_select(1, matrix.order)
+    if len(x) <= _most_streamed_rows(matrix):
         out = x.new_empty(len(x), width, dtype=dtype)
         stream(x, matrix, residual, out, choose_tiling(len(x), matrix))
         return out
@@ -55,6 +58,14 @@ def linear(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
     return out
 
 
+def _most_streamed_rows(matrix: Matrix) -> int:
+    if matrix.bits:
+        return STREAMED_ROWS_IF_QUANTIZED
+    # A router or a stream mixer would occupy a handful of programs. cuBLAS splits its inputs.
+    narrow = matrix.values.dtype == torch.float32 and matrix.inputs >= 8 * len(matrix.values)
+    return 0 if narrow else STREAMED_ROWS
+
+
 def choose_tiling(rows: int, matrix: Matrix) -> Tiling:
     if matrix.bits:
         return Tiling(16 if rows <= 16 else 64, 32, 256, 4, 3)
@@ -66,7 +77,7 @@ def stream(x: Tensor, matrix: Matrix, residual: Tensor | None, out: Tensor, tile
     launch(
         _stream,
         (triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.outputs)),
-        *(x, matrix.values, matrix.scales, matrix.bias, residual, out, len(x)),
+        *(x, *matrix.tensors, matrix.bias, residual, out, len(x)),
         **matrix.layout,
         OUTPUTS=outputs,
         GATED=matrix.gated,
@@ -86,8 +97,8 @@ def _multiply(x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _stream(
-    x, values, scales, bias, residual, out, num_rows,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    x, values, scales, offsets, bias, residual, out, num_rows,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     OUTPUTS: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -100,9 +111,11 @@ def _stream(
         inputs = start + tl.arange(0, TILE_INPUTS)[:, None]
         inside = (inputs < INPUTS) & (rows[None, :] < num_rows)
         activations = tl.load(x + rows[None, :] * INPUTS + inputs, inside, 0.0)
-        weights = load_tile(values, scales, outputs, start, INPUTS, BITS, GROUP, TILE_INPUTS)
+        weights = load_tile(
+            values, scales, offsets, outputs, start, INPUTS, BITS, GROUP, FLOATING, TILE_INPUTS
+        )
         total = tl.dot(weights.to(activations.dtype), activations, total, input_precision="ieee")
-    _finish(tl.trans(total), bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
+    finish(tl.trans(total), bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -115,13 +128,13 @@ def _finish_product(
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[None, :]
     inside = (rows[:, None] < num_rows) & (outputs < OUTPUTS)
     y = tl.load(product + rows[:, None] * OUTPUTS + outputs, inside, 0.0).to(tl.float32)
-    _finish(y, bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
+    finish(y, bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
 
 
 @triton.jit
-def _finish(
+def finish(
     y, bias, residual, out, rows, num_rows, first_output,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    OUTPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr = None,
 ):  # fmt: skip
     """Stores residual + f(y + bias), for one tile of a product."""
     if bias is not None:
@@ -130,6 +143,8 @@ def _finish(
     FACTORS: tl.constexpr = 2 if GATED else 1
     if GATED:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        if LIMIT is not None:
+            gate, up = tl.minimum(gate, LIMIT), saturate(up, LIMIT)
         y = gate * tl.sigmoid(gate) * up
     first_column = tl.multiple_of(first_output // FACTORS, y.shape[1])
     columns = first_column + tl.arange(0, y.shape[1])[None, :]

@@ -10,33 +10,36 @@ from torch import Tensor
 
 from outrider.backends.base import Norm
 from outrider.backends.cuda.launch import launch
-from outrider.backends.cuda.rows import inverse_rms
+from outrider.backends.cuda.lookup import describe_shard, held_before, holds
+from outrider.backends.cuda.rows import inverse_rms, operand_dtype, saturate, to_int8
+from outrider.backends.shard import Shard
 from outrider.batch import Batch
 
 
 def rotate_and_store(
     qkv: Tensor,
     rotations: Tensor,
-    cache: Tensor,
+    cache: tuple[Tensor, Tensor | None],
     batch: Batch,
     query_norm: Norm | None,
     key_norm: Norm | None,
+    shard: Shard,
 ) -> Tensor:
-    """Returns the queries in the cache's type. A token with a negative slot is not stored."""
-    _, _, kv_heads, size = cache.shape
+    """Returns the queries in attention's type. A token with a negative slot is not stored."""
+    _, _, kv_heads, size = cache[0].shape
     heads = qkv.shape[1] // size - 2 * kv_heads
-    queries = cache.new_empty(len(qkv), heads * size)
+    queries = qkv.new_empty(len(qkv), heads * size, dtype=operand_dtype(cache[0]))
     launch(
         _rotate_and_store,
         (len(qkv), 2),
-        *(qkv, rotations, batch.positions, batch.slots, queries, cache),
+        *(qkv, rotations, batch.positions, batch.slots, queries, *cache, describe_shard(shard)),
         *(query_norm or (None, 0.0)),
         *(key_norm or (None, 0.0)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         SIZE=size,
         PAIRS=rotations.shape[1] // 2,
-        LIMIT=torch.finfo(cache.dtype).max,
+        LIMIT=torch.finfo(queries.dtype).max,
         num_warps=8,
     )
     return queries
@@ -44,7 +47,7 @@ def rotate_and_store(
 
 @triton.jit
 def _rotate_and_store(
-    qkv, rotations, positions, slots, queries, cache,
+    qkv, rotations, positions, slots, queries, cache, scales, share,
     query_gains, query_epsilon, key_gains, key_epsilon,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -56,18 +59,31 @@ def _rotate_and_store(
     rotation = rotations + tl.load(positions + token).to(tl.int64) * (2 * PAIRS)
     slot = tl.load(slots + token).to(tl.int64)
     if tl.program_id(1) == 0:
-        out = queries + token * QUERIES
-        _move_heads(source, out, rotation, query_gains, query_epsilon, HEADS, SIZE, PAIRS, LIMIT)
-    elif slot >= 0:
-        keys, row = source + QUERIES, cache + slot * (2 * KEYS)
-        _move_heads(keys, row, rotation, key_gains, key_epsilon, KV_HEADS, SIZE, PAIRS, LIMIT)
-        _move_heads(keys + KEYS, row + KEYS, rotation, None, 0.0, KV_HEADS, SIZE, 0, LIMIT)
+        turned = _turn_heads(source, rotation, query_gains, query_epsilon, HEADS, SIZE, PAIRS)
+        _store_heads(turned, queries, None, token, HEADS, SIZE, LIMIT)
+    elif holds(share, slot):
+        row = 2 * held_before(share, slot)
+        keys = _turn_heads(
+            source + QUERIES, rotation, key_gains, key_epsilon, KV_HEADS, SIZE, PAIRS
+        )
+        _store_heads(keys, cache, scales, row, KV_HEADS, SIZE, LIMIT)
+        values = _turn_heads(source + QUERIES + KEYS, rotation, None, 0.0, KV_HEADS, SIZE, 0)
+        _store_heads(values, cache, scales, row + 1, KV_HEADS, SIZE, LIMIT)
 
 
 @triton.jit
-def _move_heads(
-    source, out, rotation, gains, epsilon,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr, LIMIT: tl.constexpr,
+def _store_heads(x, out, scales, row, HEADS: tl.constexpr, SIZE: tl.constexpr, LIMIT: tl.constexpr):
+    heads, dims = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    x = saturate(x, LIMIT)
+    if scales is not None:
+        x, steps = to_int8(x)
+        tl.store(scales + row * HEADS + heads, steps, heads < HEADS)
+    tl.store(out + row * (HEADS * SIZE) + heads * SIZE + dims, x, (heads < HEADS) & (dims < SIZE))
+
+
+@triton.jit
+def _turn_heads(
+    source, rotation, gains, epsilon, HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
 ):  # fmt: skip
     """Dimension i turns with dimension i + PAIRS. Those past 2 * PAIRS stay as they are."""
     heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
@@ -85,4 +101,4 @@ def _move_heads(
         cos = tl.load(rotation + dims % PAIRS, turns, 1.0)
         sin = tl.load(rotation + PAIRS + dims % PAIRS, turns, 0.0)
         x = x * cos + partner * tl.where(dims < PAIRS, -sin, sin)
-    tl.store(out + heads * SIZE + dims, tl.minimum(tl.maximum(x, -LIMIT), LIMIT), inside)
+    return x

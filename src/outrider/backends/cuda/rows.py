@@ -20,6 +20,11 @@ def gather(x: Tensor, indices: Tensor) -> Tensor:
     return out
 
 
+def operand_dtype(cached: Tensor) -> torch.dtype:
+    """What both sides of a product with a cache are rounded to."""
+    return torch.bfloat16 if cached.dtype == torch.int8 else cached.dtype
+
+
 def as_operand(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     """norm(x), in the type that a matrix product wants."""
     if norm is None and x.dtype == dtype:
@@ -48,6 +53,21 @@ def place(x: Tensor, out: Tensor, norm: Norm | None = None, indices: Tensor | No
 @triton.jit
 def inverse_rms(x, epsilon, WIDTH: tl.constexpr):
     return tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + epsilon)
+
+
+@triton.jit
+def saturate(x, LIMIT: tl.constexpr):
+    """So that one outlier cannot put an infinity in a cache."""
+    return tl.minimum(tl.maximum(x, -LIMIT), LIMIT)
+
+
+@triton.jit
+def to_int8(x):
+    """Codes, and a column with each row's scale."""
+    scales = tl.div_rn(tl.max(tl.abs(x), axis=1, keep_dims=True), 127.0).to(tl.bfloat16)
+    levels = tl.div_rn(x, tl.where(scales == 0, 1.0, scales.to(tl.float32)))
+    # Floats of this size have no fraction, so the sum rounds to the nearest even integer.
+    return ((levels + 1.5 * 2**23) - 1.5 * 2**23).to(tl.int8), scales
 
 
 @triton.jit(do_not_specialize=["num_rows"])

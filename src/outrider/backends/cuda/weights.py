@@ -1,13 +1,16 @@
 """Weights as the kernels read them.
 
 A matrix is row-major, [outputs, inputs]. A gated one alternates gate and up rows, so that a tile
-of the product holds both factors of its SwiGLU. int4 codes go two to a byte, low nibble first.
+of the product holds both factors of its SwiGLU. 4-bit codes go two to a byte, low nibble first,
+and all wider ones take a byte.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -27,6 +30,9 @@ class Matrix:
     inputs: int
     bits: int = 0  # of a code
     group_size: int = 0
+    floating: bool = False
+    offsets: Tensor | None = None
+    order: Tensor | None = None  # the input that each column multiplies
 
     @property
     def operand_dtype(self) -> torch.dtype:
@@ -34,9 +40,23 @@ class Matrix:
         return torch.bfloat16 if self.bits else self.values.dtype
 
     @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The first arguments of `load_tile`."""
+        return self.values, self.scales, self.offsets
+
+    @property
     def layout(self) -> dict[str, int]:
         """The constants of `load_tile`."""
-        return {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
+        sizes = {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
+        return sizes | {"FLOATING": self.floating}
+
+
+class Stack(NamedTuple):
+    """Matrices end to end. If they have an order of inputs, that has a row for each."""
+
+    joined: Matrix
+    size: int
+    outputs: int
 
 
 def pack(
@@ -49,22 +69,51 @@ def pack(
     bias = None if bias is None else arrange(bias)
     if isinstance(weight, Tensor):
         return Matrix(arrange(weight), None, bias, gated, weight.shape[1])
+    if weight.bits != 4:
+        weight = weight.in_layout(weight.layout._replace(bits=8))
     codes = weight.codes
     if weight.bits == 4:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    layout = (weight.inputs, weight.bits, weight.group_size)
-    return Matrix(arrange(codes), arrange(weight.scales), bias, gated, *layout)
+    layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
+    offsets = None if weight.offsets is None else arrange(weight.offsets)
+    order = None if weight.order is None else weight.order.to(device, copy=True)
+    return Matrix(arrange(codes), arrange(weight.scales), bias, gated, *layout, offsets, order)
+
+
+def stack(members: list[Matrix]) -> Stack:
+    """The members become views of the stack, so that holding on to them costs nothing."""
+    first = members[0]
+    if any(each.layout != first.layout for each in members):
+        raise ValueError(
+            "backend 'cuda' needs all experts of a layer in one format; use device 'cpu'"
+        )
+
+    def join(field: str, neutral: Callable[[], Tensor] | None = None) -> Any:
+        parts = [getattr(each, field) for each in members]
+        if all(part is None for part in parts):
+            return None
+        parts = [neutral() if part is None and neutral else part for part in parts]
+        joined = torch.cat(parts)
+        for part, view in zip(parts, joined.chunk(len(parts))):
+            part.data = view
+        return joined
+
+    values, scales = join("values"), join("scales")
+    offsets = join("offsets", lambda: torch.zeros_like(scales[: len(first.values)]))
+    order = join("order", lambda: torch.arange(first.inputs, device=values.device).int())
+    joined = replace(first, values=values, scales=scales, offsets=offsets, order=order)
+    return Stack(joined, len(members), len(first.values))
 
 
 def dequantize(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
-    """Some rows of a quantised matrix, or all of them."""
+    """Some rows of a quantised matrix, or all of them, with their columns as stored."""
     rows = len(matrix.values if indices is None else indices)
     out = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)
     tile_rows, tile_columns = 16, 256
     launch(
         _dequantize,
         (triton.cdiv(rows, tile_rows), triton.cdiv(matrix.inputs, tile_columns)),
-        *(matrix.values, matrix.scales, indices, out, rows),
+        *(*matrix.tensors, indices, out, rows),
         **matrix.layout,
         ROWS=tile_rows,
         COLUMNS=tile_columns,
@@ -74,8 +123,9 @@ def dequantize(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None
 
 @triton.jit
 def load_tile(
-    values, scales, rows, start,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, COLUMNS: tl.constexpr,
+    values, scales, offsets, rows, start,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The weights of `rows` from column `start` on, with zeros past the end of a row."""
     if BITS == 0:
@@ -88,12 +138,32 @@ def load_tile(
         codes = codes.to(tl.int32)
         if BITS == 4:
             codes = tl.interleave(codes & 15, codes >> 4)
-        # As the mantissa of 2^23, a code is a float already; converting is several times slower.
-        levels = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 2 ** (BITS - 1))
+        levels = _minifloats(codes, BITS) if FLOATING else _integers(codes, BITS)
         steps = _load_columns(scales, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
         grouped = tl.reshape(levels, (rows.shape[0], COLUMNS // GROUP, GROUP))
-        tile = tl.reshape(grouped * steps.to(tl.float32)[:, :, None], (rows.shape[0], COLUMNS))
+        grouped *= steps.to(tl.float32)[:, :, None]
+        if offsets is not None:
+            shifts = _load_columns(offsets, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
+            grouped += shifts.to(tl.float32)[:, :, None]
+        tile = tl.reshape(grouped, (rows.shape[0], COLUMNS))
     return tile
+
+
+@triton.jit
+def _integers(codes, BITS: tl.constexpr):
+    # As the mantissa of 2^23, a code is a float already; converting is several times slower.
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 2 ** (BITS - 1))
+
+
+@triton.jit
+def _minifloats(codes, BITS: tl.constexpr):
+    """E4M3 or E2M1, neither of which Ampere has. With its fields moved to where float16 has them,
+    a code is the right number, subnormals included, but for the difference in exponent bias."""
+    SIGN: tl.constexpr = 2 ** (BITS - 1)
+    MANTISSA_BITS: tl.constexpr = 3 if BITS == 8 else 1
+    BIAS: tl.constexpr = 7 if BITS == 8 else 1
+    half = (codes & SIGN) << (16 - BITS) | (codes & (SIGN - 1)) << (10 - MANTISSA_BITS)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2 ** (15 - BIAS)
 
 
 @triton.jit
@@ -105,8 +175,8 @@ def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _dequantize(
-    values, scales, indices, out, num_rows,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr,
+    values, scales, offsets, indices, out, num_rows,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -114,7 +184,7 @@ def _dequantize(
     taken = tl.minimum(rows, num_rows - 1)
     if indices is not None:
         taken = tl.load(indices + taken)
-    tile = load_tile(values, scales, taken, start, INPUTS, BITS, GROUP, COLUMNS)
+    tile = load_tile(values, scales, offsets, taken, start, INPUTS, BITS, GROUP, FLOATING, COLUMNS)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     inside = (rows[:, None] < num_rows) & (columns < INPUTS)
     tl.store(out + rows[:, None] * INPUTS + columns, tile, inside)
