@@ -35,7 +35,7 @@ class FakePipeline:
         self.capacity, self.stages, self.step_seconds = capacity, stages, step_seconds
         self.slots, self.tables, self.requests = {}, {}, {}
         self.results = deque()
-        self.rings = defaultdict(dict)
+        self.rings, self.has_rings = defaultdict(dict), bool(capacity.snapshots)
 
     def submit(self, step):
         spans, capacity = step.spans, self.capacity
@@ -63,7 +63,7 @@ class FakePipeline:
             self.slots[slots[position]] = hash(
                 (self.slots[slots[position - 1]] if position else 0, token)
             )
-            if self.capacity.snapshots:
+            if self.has_rings:
                 self.check_ring(self.rings[span.seat], position, slots)
             contradicted |= result.tokens[-1:] not in ([], [token])
             if position < span.end - span.num_outputs or contradicted:

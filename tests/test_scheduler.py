@@ -5,9 +5,12 @@ from random import Random
 
 import pytest
 from fake_model import EOS, VOCAB, FakeDrafter, FakePipeline, continuation
+from fake_store import StoringPipeline
 
 from outrider import SamplingParams
 from outrider.batch import Capacity
+from outrider.cache.stores import catalog
+from outrider.engine import transfers
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.speculation.adaptive import AdaptiveSpeculator
@@ -49,7 +52,7 @@ def assert_plain(request):
         assert request.prompt_logprobs == list(range(1, len(prompt)))
 
 
-def simulate(seed):
+def simulate(seed, with_store=False):
     random = Random(seed)
     size, context, tokens = (
         random.choice([1, 3, 4, 16]),
@@ -67,8 +70,12 @@ def simulate(seed):
     speculation = speculator and Speculation(
         speculator, random.randint(1, 6), random.random() < 0.7
     )
-    scheduler = Scheduler(capacity, stages, shares, speculation)
-    pipeline = FakePipeline(capacity, stages)
+    pipeline, storing = FakePipeline(capacity, stages), None
+    if with_store:
+        has_rings = bool(snapshots) or (not shares and random.random() < 0.5)
+        pipeline = StoringPipeline(capacity, stages, random, has_rings)
+        storing = pipeline.storing
+    scheduler = Scheduler(capacity, stages, shares, speculation, storing=storing)
     requests = [random_request(random, capacity) for _ in range(20)]
     arrived = 0
     for _ in range(100_000):
@@ -81,12 +88,16 @@ def simulate(seed):
         elif event < 0.106:
             scheduler.abandon_steps()
             pipeline.results.clear()
+        elif event < 0.3 and storing and storing.store.catch_up():
+            pass
         elif event < 0.7 and (step := scheduler.plan()):
             pipeline.submit(step)
         elif pipeline.results:
             scheduler.apply(pipeline.results.popleft())
         elif scheduler.has_requests:
-            pipeline.submit(scheduler.plan())  # with nothing in flight, there must be work
+            while not (step := scheduler.plan()):  # with nothing in flight, there must be work
+                assert storing.store.catch_up()
+            pipeline.submit(step)
         elif arrived == len(requests):
             break
     for request in requests:
@@ -109,6 +120,15 @@ def test_random_workloads(first_seed):
             rejected=rejected,
         )
     assert min(seen.values()) > 20, seen
+
+
+def test_random_workloads_over_a_faulty_store(monkeypatch, caplog):
+    monkeypatch.setattr(catalog, "RUN_TOKENS", 8)
+    monkeypatch.setattr(transfers, "RUN_TOKENS", 8)
+    caplog.set_level("ERROR")
+    runs = [simulate(seed, with_store=True) for seed in range(60)]
+    for name in ("store_loaded_tokens", "store_errors", "preemptions", "accepted_tokens"):
+        assert sum(getattr(stats, name) for stats in runs) > 20, name
 
 
 def drain(scheduler, stages):

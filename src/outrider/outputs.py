@@ -63,3 +63,6 @@ class Stats:
     draft_tokens_by_position: list[int] = field(default_factory=list)
     accepted_tokens_by_position: list[int] = field(default_factory=list)
     stage_busy_seconds: list[float] = field(default_factory=list)
+    store_loaded_tokens: int = 0
+    store_saved_tokens: int = 0  # handed to the store, which may fail to keep them
+    store_errors: int = 0

@@ -1,36 +1,20 @@
 """Clients that leave or dawdle, a full queue, signals, a dead stage, and a mixed load."""
 
-import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import openai
 import psutil
 import pytest
 from server_client import events, serving
 from server_load import FLAGS, run_load
+from threaded import paused
 
 from outrider.engine import step_loop
 from outrider.server import transport
 
 TEXT = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
-
-
-@contextmanager
-def paused(server):
-    """Holds the engine before its next step, so that a test need not race it."""
-    # A request left over from another test would get to the pause first, and block all orders.
-    server.wait_for("vllm:num_requests_waiting", 0)
-    server.wait_for("vllm:num_requests_running", 0)
-    engine, resume = server.steps.engine, threading.Event()
-    step = engine.step
-    engine.step = lambda: resume.wait() and step()
-    try:
-        yield
-    finally:
-        del engine.step
-        resume.set()
 
 
 def aborted(server):

@@ -9,7 +9,7 @@ from server_client import events
 
 from outrider.checkpoint.repository import Repository
 from outrider.engine.tokenizer import Tokenizer
-from outrider.server.run import bind, exposure_warning
+from outrider.server.listening import bind, exposure_warning
 from outrider.server.settings import MAX_BODY_BYTES, MAX_GRAMMAR_LENGTH, ServerSettings
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

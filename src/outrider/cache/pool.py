@@ -11,6 +11,11 @@ def block_key(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
 
 
+def salted(parent: bytes, kind: bytes, salt: bytes | memoryview) -> bytes:
+    """A parent for a first block. No choice of salt makes it the key of some other block."""
+    return hashlib.sha256(b"salted by " + kind + parent + hashlib.sha256(salt).digest()).digest()
+
+
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size

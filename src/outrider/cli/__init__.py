@@ -10,6 +10,7 @@ from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
 from outrider.cli.plan import plan
+from outrider.cli.route import route
 from outrider.cli.serve import serve
 from outrider.cli.train_drafter import train_drafter
 from outrider.errors import StageError
@@ -23,6 +24,7 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(chat)
 app.command()(serve)
+app.command()(route)
 app.command()(plan)
 app.command()(bench)
 app.command()(train_drafter)

@@ -1,29 +1,31 @@
 """`outrider serve`"""
 
-import json
-import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from outrider.cli.flags import with_flags
+from outrider.cli.listening import (
+    AccessLog,
+    ApiKeys,
+    Host,
+    Origins,
+    Port,
+    ShutdownTimeout,
+    read_api_keys,
+    read_origins,
+)
 from outrider.options import EngineOptions
 from outrider.server.settings import ReasoningFormatName, ServerSettings, ToolFormatName
-from outrider.validation import checked
 
 
 @with_flags
 def serve(
     options: EngineOptions,
-    host: Annotated[str, Option(help="The address to listen on.")] = ServerSettings.host,
-    port: Annotated[
-        int, Option(min=0, max=65535, help="0 picks a free one.")
-    ] = ServerSettings.port,
-    api_key: Annotated[
-        list[str] | None,
-        Option(help="Require this key. Repeatable. Unset: $OUTRIDER_API_KEY or $VLLM_API_KEY."),
-    ] = None,
+    host: Host = ServerSettings.host,
+    port: Port = ServerSettings.port,
+    api_key: ApiKeys = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in the API. Repeatable. Unset: MODEL.")
     ] = None,
@@ -37,32 +39,25 @@ def serve(
         ReasoningFormatName | None,
         Option(help="Whether <think> marks reasoning. Unset: if the template has it."),
     ] = None,
-    allowed_origins: Annotated[
-        list[str] | None, Option(help="Let web pages from this origin call the API. Repeatable.")
-    ] = None,
+    allowed_origins: Origins = None,
     max_waiting_requests: Annotated[
         int, Option(min=0, help="Completions that may queue for a seat; more get a 429.")
     ] = ServerSettings.max_waiting_requests,
-    shutdown_timeout: Annotated[
-        int, Option(min=0, help="Seconds that requests have to finish after SIGTERM.")
-    ] = ServerSettings.shutdown_timeout,
-    access_log: Annotated[bool, Option(help="Log a line for each request.")] = True,
+    shutdown_timeout: ShutdownTimeout = ServerSettings.shutdown_timeout,
+    access_log: AccessLog = True,
     # It is always on. The flag is here so that a command line written for vLLM runs.
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = True,
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
-    api_keys = api_key or _key_in_environment()
-    if "" in api_keys:
-        raise ValueError("--api-key: it is empty; give a key, or leave the flag out")
     settings = ServerSettings(
         host=host,
         port=port,
-        api_keys=api_keys,
+        api_keys=read_api_keys(api_key),
         served_model_names=served_model_name or [],
         chat_template=chat_template and _read_template(chat_template),
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
-        allowed_origins=[origin for given in allowed_origins or () for origin in _origins(given)],
+        allowed_origins=read_origins(allowed_origins),
         max_waiting_requests=max_waiting_requests,
         shutdown_timeout=shutdown_timeout,
         access_log=access_log,
@@ -73,12 +68,6 @@ def serve(
     run(options, settings)
 
 
-def _key_in_environment() -> list[str]:
-    """Not left to Typer, which would make a key of each word of a passphrase."""
-    key = os.environ.get("OUTRIDER_API_KEY") or os.environ.get("VLLM_API_KEY")
-    return [key.strip()] if key else []
-
-
 def _read_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
@@ -86,11 +75,3 @@ def _read_template(given: str) -> str:
         return Path(given).expanduser().read_text(encoding="utf-8")
     except OSError as error:
         raise ValueError(f"--chat-template: cannot read {given}: {error.strerror}") from None
-
-
-def _origins(given: str) -> list[str]:
-    """One origin, or vLLM's JSON list of them."""
-    try:
-        return checked("--allowed-origins", json.loads(given), list[str])
-    except json.JSONDecodeError:
-        return [given]

@@ -11,7 +11,7 @@ from outrider.cluster.host import Reporter
 from outrider.cluster.supervisor import Supervisor
 from outrider.errors import StageError
 from outrider.options import EngineOptions
-from outrider.pipeline.messages import Loaded, StageSpec, Start
+from outrider.pipeline.messages import Loaded, StageSpec, Start, StoreKeys
 from outrider.pipeline.stage import Stage
 from outrider.pipeline.wiring import Cut, Wiring
 from outrider.progress import Advance
@@ -65,6 +65,10 @@ class Pipeline:
         self._patience = options.recovery_timeout
         self._owner = os.getpid()
 
+    @property
+    def is_ours(self) -> bool:
+        return os.getpid() == self._owner
+
     def place(self, specs: list[StageSpec]) -> None:
         self._specs, self.first = specs, Stage(specs[0])
         self._rank = FirstRank(self.first, partial(self.supervisor.host.report, specs[0]))
@@ -80,9 +84,15 @@ class Pipeline:
         others = self.supervisor.memory_reports()  # their weights count against free memory
         return [self.first.memory_report(), *others]
 
-    def start(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
+    def start(
+        self,
+        capacity: Capacity,
+        grammars: Grammars | None = None,
+        store_keys: StoreKeys | None = None,
+    ) -> None:
         self.first.allocate(capacity, grammars)
-        self.supervisor.start(capacity, grammars.vocabulary if grammars else None)
+        self.first.open_store(store_keys)
+        self.supervisor.start(capacity, grammars.vocabulary if grammars else None, store_keys)
         while not self.reconnect():
             pass
 
@@ -116,6 +126,14 @@ class Pipeline:
         result, self.arrived_at = self._wiring.receive()
         return result
 
+    def flush_stores(self) -> list[str]:
+        """Returns every stage's errors, once its saves have arrived or run out of time. The
+        results of any steps in flight are lost."""
+        self.submit(step := Step(-1, []))
+        while (result := self.result()).number != step.number:
+            pass
+        return result.store_errors
+
     def check(self) -> None:
         """Raises while a stage is missing. Any thread may ask."""
         self.check_overdue()
@@ -132,9 +150,9 @@ class Pipeline:
             )
 
     def close(self, error: str | None = None) -> None:
-        if os.getpid() == self._owner:  # a fork's exit must not take its parent's stages along
+        if self.is_ours:  # a fork's exit must not take its parent's stages along
             self.supervisor.close(error)
 
     def _check_owner(self) -> None:
-        if os.getpid() != self._owner:
+        if not self.is_ours:
             raise StageError("an engine's threads do not survive a fork; create it in the child")

@@ -31,6 +31,7 @@ from outrider.pipeline.messages import (
     Progress,
     StageSpec,
     Start,
+    StoreKeys,
 )
 from outrider.progress import Advance
 from outrider.sampling.grammar import Vocabulary
@@ -99,9 +100,11 @@ class Supervisor:
         self._advance = lambda size: None
         return [self._loaded[spec.id] for spec in self._specs[1:]]
 
-    def start(self, capacity: Capacity, vocabulary: Vocabulary | None) -> None:
+    def start(
+        self, capacity: Capacity, vocabulary: Vocabulary | None, store_keys: StoreKeys | None
+    ) -> None:
         with self._changed:
-            self._start = Start(0, capacity, vocabulary, [], b"")
+            self._start = Start(0, capacity, vocabulary, [], b"", store_keys=store_keys)
             self._begin_epoch()
 
     def wait_until_whole(self, seconds: float | None = None) -> bool:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from outrider.engine.engine import Engine
+from outrider.engine.engine import Engine, salt_of
 from outrider.engine.llm import Prompt
 from outrider.engine.step_loop import StepLoop
 from outrider.engine.tokenizer import Encoded, Message
@@ -32,7 +32,7 @@ class AsyncLLM:
 
         Closing the generator, or cancelling its reader, aborts the request.
         """
-        return self._stream(lambda engine: engine.encode(prompt), sampling_params)
+        return self._stream(lambda engine: engine.encode(prompt), sampling_params, salt_of(prompt))
 
     def chat(
         self,
@@ -83,7 +83,10 @@ class AsyncLLM:
         return self._open_steps
 
     async def _stream(
-        self, encode: Callable[[Engine], Encoded], params: SamplingParams | None
+        self,
+        encode: Callable[[Engine], Encoded],
+        params: SamplingParams | None,
+        salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         steps, engine = self._steps, self._steps.engine
         if not isinstance(params := params or self.get_default_sampling_params(), SamplingParams):
@@ -91,7 +94,7 @@ class AsyncLLM:
         # A long prompt or a large schema would stall the event loop.
         prompt = await asyncio.to_thread(encode, engine)
         requests = await asyncio.to_thread(
-            engine.make_requests, prompt.token_ids, params, prompt.embeddings
+            engine.make_requests, prompt.token_ids, params, prompt.embeddings, salt
         )
         first, scores = requests[0], None
         with steps.stream(requests) as stream:

@@ -1,23 +1,26 @@
 """The step loop. Start reading at `Engine.step`."""
 
-import hashlib
 import sys
+import threading
 import weakref
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
+from msgspec import Meta
 from torch import Tensor
 
+from outrider.cache.pool import salted
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.repository import Repository
 from outrider.cluster.node import Node
 from outrider.cluster.pipeline import Pipeline
-from outrider.engine import startup
+from outrider.engine import startup, stores
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
 from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
 from outrider.engine.text import Transcript
 from outrider.engine.tokenizer import Encoded, Tokenizer
+from outrider.engine.transfers import Transfers
 from outrider.errors import StageError
 from outrider.models.source import open_model
 from outrider.nodes import settle_nodes
@@ -37,6 +40,11 @@ class Engine:
     def __init__(self, options: EngineOptions, taps: Sequence[int] = ()) -> None:
         """On any node but node 0, this runs that node's stages, and then exits the program."""
         options = settle_nodes(options)
+        if taps and options.kv_transfer_config:
+            raise ValueError(
+                "kv_transfer_config: a store keeps no hidden states to train on; remove it"
+            )
+        stores.check(options.kv_transfer())
         if options.node_rank:
             Node(options).serve()
             sys.exit()
@@ -53,7 +61,10 @@ class Engine:
         except BaseException as error:
             self.pipeline.close(str(error) or type(error).__name__)
             raise
-        self.close = weakref.finalize(self, self.pipeline.close)
+        self._stepping = threading.Lock()
+        self.close = weakref.finalize(
+            self, _close, self.pipeline, self.scheduler.transfers, self._stepping
+        )
         self._is_cut_off = False
         self._setbacks = 0
 
@@ -69,9 +80,15 @@ class Engine:
         self.grammars = (
             self.tokenizer.grammars(self._vocab_size, self._eos_ids) if self.tokenizer else None
         )
-        self.capacity, speculation = startup.start(pipeline, specs, draft, options, self.grammars)
+        self.capacity, speculation, storing = startup.start(
+            pipeline, specs, draft, options, self.grammars
+        )
         self.scheduler = Scheduler(
-            self.capacity, options.num_stages, options.enable_prefix_caching, speculation
+            self.capacity,
+            options.num_stages,
+            options.enable_prefix_caching,
+            speculation,
+            storing=storing,
         )
 
     def step(self) -> list[Request]:
@@ -79,9 +96,12 @@ class Engine:
         if self._is_cut_off and not self._recover():
             return []
         try:
-            while not self.pipeline.has_result() and (step := self.scheduler.plan()):
-                self.pipeline.submit(step)
-            result = self.pipeline.result()
+            with self._stepping:
+                while not self.pipeline.has_result() and (step := self.scheduler.plan()):
+                    self.pipeline.submit(step)
+                if not self.pipeline.has_result() and self.scheduler.await_store():
+                    return []
+                result = self.pipeline.result()
         except Cut:
             self._is_cut_off, self._setbacks = True, self._setbacks + 1
             self.scheduler.start_over()
@@ -119,6 +139,8 @@ class Engine:
         self.pipeline.check()
 
     def encode(self, prompt: Any) -> Encoded:
+        if isinstance(prompt, Mapping):  # `salt_of` reads that
+            prompt = {key: value for key, value in prompt.items() if key != "cache_salt"}
         match prompt:
             case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:
                 return Encoded(text, self.require_tokenizer("a text prompt").encode(text))
@@ -132,7 +154,11 @@ class Engine:
         )
 
     def make_requests(
-        self, prompt: list[int], params: SamplingParams, embeddings: Tensor | None = None
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        embeddings: Tensor | None = None,
+        cache_salt: str | None = None,
     ) -> list[Request]:
         """One checked request for each of the `n` choices."""
         params = params.replace()  # the caller may have changed fields, or may do so later
@@ -157,10 +183,12 @@ class Engine:
             )
             for choice in range(params.n)
         ]
-        if embeddings is not None:
-            salt = hashlib.sha256(embeddings.numpy().data).digest()
-            for request in requests:
-                request.embeddings, request.salt = embeddings.numpy(), salt
+        rows = None if embeddings is None else embeddings.numpy()
+        salt = b"" if rows is None else salted(b"", b"embeddings", rows.data)
+        if cache_salt is not None:
+            salt = salted(salt, b"request", cache_salt.encode(errors="surrogatepass"))
+        for request in requests:
+            request.embeddings, request.salt = rows, salt
         return requests
 
     def output(self, prompt: str | None, choices: list[Request]) -> RequestOutput:
@@ -222,3 +250,16 @@ class Engine:
                 raise ValueError(
                     f"{name}: token id {max(ids)} is outside the vocabulary of {self._vocab_size}"
                 )
+
+
+def salt_of(prompt: Any) -> str | None:
+    given = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
+    return checked("cache_salt", given, Annotated[str, Meta(min_length=1)] | None)
+
+
+def _close(pipeline: Pipeline, transfers: Transfers | None, stepping: threading.Lock) -> None:
+    try:
+        if transfers and pipeline.is_ours:
+            stores.close(pipeline, transfers, is_idle=not stepping.locked())
+    finally:
+        pipeline.close()

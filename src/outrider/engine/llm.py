@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
-from outrider.engine.engine import Engine
+from outrider.engine.engine import Engine, salt_of
 from outrider.engine.tokenizer import Encoded, Message
 from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, Stats
@@ -38,12 +38,13 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continues prompts: text, `{"prompt_token_ids": [...]}` or `{"prompt_embeds": tensor}`.
 
+        A dictionary may add a `cache_salt`, and then shares its cache only with the same salt.
         `sampling_params` is one for all, one for each, or None for the model's defaults.
         `use_tqdm` shows a progress bar if stderr is a terminal.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         encoded = [self._engine.encode(each) for each in batch]
-        return self._complete(encoded, sampling_params, use_tqdm)
+        return self._complete(encoded, [*map(salt_of, batch)], sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -61,7 +62,7 @@ class LLM:
         conversations: Any = messages if is_batch else [messages]
         variables = {"chat_template": chat_template, "tools": tools, **(chat_template_kwargs or {})}
         encoded = [tokenizer.encode_chat(each, **variables) for each in conversations]
-        return self._complete(encoded, sampling_params, use_tqdm)
+        return self._complete(encoded, [None] * len(encoded), sampling_params, use_tqdm)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json asks for."""
@@ -80,8 +81,8 @@ class LLM:
         """Stops the stages and frees the memory. Garbage collection and exit do so too."""
         with self._turn:
             if self._open_engine is not None:
-                self._final_stats = self.stats()
                 self._open_engine.close()
+                self._final_stats = self.stats()
                 self._open_engine = None
 
     def __enter__(self) -> Self:
@@ -96,12 +97,14 @@ class LLM:
             raise RuntimeError("this LLM has been closed")
         return self._open_engine
 
-    def _complete(self, prompts: list[Encoded], params: Params, show: bool) -> list[RequestOutput]:
+    def _complete(
+        self, prompts: list[Encoded], salts: Sequence[str | None], params: Params, show: bool
+    ) -> list[RequestOutput]:
         each_params = self._one_each(params, len(prompts))
         # All are checked before any runs.
         groups = [
-            self._engine.make_requests(prompt.token_ids, own, prompt.embeddings)
-            for prompt, own in zip(prompts, each_params)
+            self._engine.make_requests(prompt.token_ids, own, prompt.embeddings, salt)
+            for prompt, own, salt in zip(prompts, each_params, salts)
         ]
         requests = [request for group in groups for request in group]
         with (

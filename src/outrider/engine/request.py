@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from outrider.cache.pool import block_key
 from outrider.engine.text import Transcript
 from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from outrider.sampling_params import SamplingParams
@@ -41,6 +42,7 @@ class Request(Sequence):
         self.restore: int | None = None  # the snapshot that its first span starts from
         self.embeddings: np.ndarray | None = None  # of its prompt, if that was given so
         self.salt = b""  # keeps its blocks apart from others with the same token ids
+        self.first_bad_block: int | None = None  # from which the store has let it down
         self.epoch = 0  # rises whenever the spans in flight become void
 
     @property
@@ -51,6 +53,14 @@ class Request(Sequence):
     def needs_prompt_scores(self) -> bool:
         wanted = self.params.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def extend_keys(self, keys: list[bytes], block_size: int, lookahead: int) -> list[bytes]:
+        """Adds those of the blocks that accepted tokens fill, with `lookahead` more after them."""
+        reach = block_size + lookahead
+        for start in range(len(keys) * block_size, self.length - reach + 1, block_size):
+            tokens = self.tokens[start : start + reach]
+            keys.append(block_key(keys[-1] if keys else self.salt, tokens))
+        return keys
 
     def void_spans_in_flight(self) -> None:
         del self.tokens[self.length :]

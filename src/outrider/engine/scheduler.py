@@ -12,6 +12,7 @@ from outrider.cache.pool import BlockPool
 from outrider.engine.chunks import ChunkSizer
 from outrider.engine.request import Request
 from outrider.engine.residency import Residency
+from outrider.engine.transfers import Storing, Transfers
 from outrider.outputs import Stats
 from outrider.sequence import Sequence
 from outrider.spans import MAX_SCORED_ROWS, Span, SpanResult, Step, StepResult
@@ -69,6 +70,7 @@ class Scheduler:
         share_prefixes: bool,
         speculation: Speculation | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        storing: Storing | None = None,
     ) -> None:
         positions = speculation.max_guesses if speculation else 0
         self.stats = Stats(
@@ -77,7 +79,10 @@ class Scheduler:
             stage_busy_seconds=[0.0] * stages,
         )
         lookahead = speculation.lookahead if speculation else 0
-        self.residency = Residency(capacity, share_prefixes, lookahead, self.stats, self._forget)
+        self.transfers = Transfers(storing, self.stats) if storing else None
+        self.residency = Residency(
+            capacity, share_prefixes, lookahead, self.stats, self._forget, self.transfers
+        )
         self._max_tokens = capacity.tokens
         self._stages = stages
         self._speculation = speculation
@@ -119,14 +124,20 @@ class Scheduler:
         self._in_flight.append(Sent(step, flights, self._clock(), not self._in_flight))
         return step
 
+    def await_store(self) -> bool:
+        """If no step is in flight, and none can be before a lookup ends, waits a little for it."""
+        if self.transfers is None or self._in_flight:
+            return False
+        self.transfers.await_lookup(self.residency.waiting)
+        return True
+
     def abandon_steps(self) -> None:
         """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
         self._in_flight.clear()
         if self.residency.snapshots:
             self.residency.snapshots.clear()  # some may never have been taken
         for request in reversed(list(self.residency.running)):
-            self.residency.remove(request)
-            self.residency.waiting.appendleft(request)
+            self.residency.restart(request)
 
     def start_over(self) -> None:
         """After a stage was lost, and its cache with it."""
@@ -137,6 +148,8 @@ class Scheduler:
         """Takes in the oldest step's result. Returns the requests that grew or ended."""
         for stage, seconds in enumerate(result.busy_seconds):
             self.stats.stage_busy_seconds[stage] += seconds
+        if self.transfers:
+            self.transfers.note(result.store_errors)
         if not self._in_flight or self._in_flight[0].step.number != result.number:
             return []  # stale or abandoned
         sent = self._in_flight.popleft()
@@ -144,10 +157,14 @@ class Scheduler:
         self._learn_costs(sent, result, arrived_at)
         grown = []
         for flight, outcome in zip(sent.flights, result.spans, strict=True):
-            if not flight.is_void:
-                self._apply_span(flight, outcome)
-                if outcome.tokens or outcome.error:
-                    grown.append(flight.request)
+            if flight.is_void:
+                continue
+            if outcome.first_bad is not None:
+                self.residency.fall_back(flight.request, outcome.first_bad)
+                continue
+            self._apply_span(flight, outcome)
+            if outcome.tokens or outcome.error:
+                grown.append(flight.request)
         if stale := [each.step.number for each in self._in_flight if each.is_stale]:
             self._in_flight = deque(each for each in self._in_flight if not each.is_stale)
             self._voids += stale
@@ -161,6 +178,8 @@ class Scheduler:
         return 2 * self._stages
 
     def _learn_costs(self, sent: Sent, result: StepResult, arrived_at: float) -> None:
+        if self.transfers and any(span.may_wait for span in sent.step.spans):
+            return
         busy = result.busy_seconds
         if sent.had_clear_run:  # so the time that no stage accounts for went to the links
             self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
@@ -248,7 +267,11 @@ class Scheduler:
     def _chunk(self, chunk: tuple[Request, int]) -> Flight:
         request, size = chunk
         is_last = request.sent + size == request.prefill_end
-        return self._send(request, size, size if request.needs_prompt_scores else int(is_last))
+        flight = self._send(request, size, size if request.needs_prompt_scores else int(is_last))
+        if self.transfers:
+            is_due = self.residency.snapshot_is_due(request, flight.span.end)
+            self.transfers.attach(request, flight.span, is_due)
+        return flight
 
     def _send(self, request: Request, size: int, num_outputs: int, num_guesses: int = 0) -> Flight:
         start, known_blocks = request.sent, request.blocks_sent
@@ -282,6 +305,9 @@ class Scheduler:
 
     def _apply_span(self, flight: Flight, outcome: SpanResult) -> None:
         request, span = flight.request, flight.span
+        if self.transfers and span.start < request.prefill_end:
+            self.residency.count_hit(request, span.start)
+            self.transfers.confirm(request, span)
         # After a preemption, some of the prompt is scored for the second time.
         request.prompt_logprobs += outcome.prompt_logprobs[
             len(request.prompt_logprobs) - span.start :

@@ -9,16 +9,18 @@ from outrider.checkpoint.repository import Repository
 from outrider.cluster.pipeline import Pipeline
 from outrider.cluster.survey import Berth
 from outrider.distributed.device_link import can_link
+from outrider.engine import stores
 from outrider.engine.capacity import plan_capacity, wanted_context
 from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
+from outrider.engine.transfers import Storing
 from outrider.models.eagle3_source import open_eagle3
 from outrider.models.head_source import HeadSource, open_mtp
 from outrider.models.runner import Runner
 from outrider.models.source import ModelSource, open_model
 from outrider.options import EngineOptions
 from outrider.parallel.plan import settle
-from outrider.pipeline.messages import StageSpec
+from outrider.pipeline.messages import Loaded, StageSpec
 from outrider.pipeline.partition import partition_layers
 from outrider.progress import progress_bar
 from outrider.sampling.grammar import Grammars
@@ -100,7 +102,7 @@ def start(
     draft: Draft,
     options: EngineOptions,
     grammars: Grammars | None,
-) -> tuple[Capacity, Speculation | None]:
+) -> tuple[Capacity, Speculation | None, Storing | None]:
     """Loads all weights, and gives the caches the memory that is left."""
     model = pipeline.first.runner.model
     total, drafting = sum(spec.weight_bytes for spec in specs), None
@@ -117,19 +119,35 @@ def start(
         reports[0].cache_bytes_per_seat += drafting.cache_bytes_per_seat
     stages = [(f"{spec.node}/{spec.device}", report) for spec, report in zip(specs, reports)]
     capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
-    pipeline.start(capacity, grammars)
+    storing = _start_stages(pipeline, specs, reports, capacity, grammars)
     config = options.speculation()
     if config is None:
-        return capacity, None
+        return capacity, None, storing
+    most = config.num_speculative_tokens
     drafters: list[Drafter] = [NgramDrafter(config.lookup_sizes)]
     if drafting:
-        drafters.insert(0, ModelDrafter(drafting, capacity, model.vocab_size, grammars))
+        assert isinstance(draft, ModelSource)
+        storing = storing and stores.add_draft_model(storing, draft, drafting, capacity)
+        kept = storing.draft if storing else None
+        drafters.insert(0, ModelDrafter(drafting, capacity, model.vocab_size, grammars, kept))
     elif draft:
-        most = config.num_speculative_tokens
         drafters.insert(0, RemoteDrafter(first_order=1 if config.adaptive else most))
     lookahead = int(isinstance(draft, HeadSource))
     fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if lookahead else None)
     speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
-    return capacity, Speculation(
-        speculator, config.num_speculative_tokens, config.run_ahead, lookahead
-    )
+    return capacity, Speculation(speculator, most, config.run_ahead, lookahead), storing
+
+
+def _start_stages(
+    pipeline: Pipeline,
+    specs: list[StageSpec],
+    reports: list[Loaded],
+    capacity: Capacity,
+    grammars: Grammars | None,
+) -> Storing | None:
+    if (config := specs[0].options.kv_transfer()) is None:
+        pipeline.start(capacity, grammars)
+        return None
+    catalogs, keys = stores.plan_catalogs(specs, reports, capacity)
+    pipeline.start(capacity, grammars, keys)
+    return stores.open_store(config, catalogs)

@@ -60,6 +60,11 @@ class Assign(msgspec.Struct, tag=True):
     specs: list[StageSpec]
 
 
+class StoreKeys(msgspec.Struct):
+    models: list[bytes]  # the target's id in the store, and its head's
+    fingerprints: dict[str, bytes]  # that they were made from
+
+
 class Start(msgspec.Struct, tag=True):
     """Drop all connections and make new ones. Each loss of a rank begins a new epoch."""
 
@@ -69,6 +74,7 @@ class Start(msgspec.Struct, tag=True):
     addresses: list[str]  # of the nodes
     key: bytes  # a nonce on the network; each host signs it with the secret
     folder: str = ""  # where one host's ranks meet
+    store_keys: StoreKeys | None = None
 
 
 class Goodbye(msgspec.Struct, tag=True):
@@ -88,6 +94,8 @@ class Loaded(msgspec.Struct, tag=True):
     cache_bytes_per_token: float
     cache_budget: int
     cache_bytes_per_seat: int = 0
+    fingerprints: dict[str, bytes] = {}  # only for a store
+    head_fingerprint: bytes = b""
 
 
 class Connected(msgspec.Struct, tag=True):
@@ -142,11 +150,13 @@ def encode(message: Any) -> bytearray:
 
 def encode_handoff(step: Step, bundle: Bundle, widths: dict[str, int]) -> bytearray:
     """Copies the bundle, unrounded, so that the stage can go on to its next step."""
-    return encode((step, [bundle[name].cpu().numpy().data for name in widths]))
+    return encode((step, [bundle[name].cpu().numpy().data for name in widths if step.spans]))
 
 
 def decode_handoff(message: bytearray, widths: dict[str, int]) -> tuple[Step, Bundle]:
     handoff = _handoff_decoder.decode(message)
+    if not handoff.step.spans:
+        return handoff.step, {}
     return handoff.step, {
         name: _rows(data, handoff.step.num_tokens, width)
         for (name, width), data in zip(widths.items(), handoff.bundle, strict=True)

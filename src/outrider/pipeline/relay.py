@@ -42,6 +42,7 @@ class Relay:
         threading.Thread(target=self._take_orders, args=(stage,), daemon=True).start()
         start, wiring = self._epochs.get()
         stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
+        stage.open_store(start.store_keys)
         threading.Thread(target=self._beat, daemon=True).start()
         while True:
             with contextlib.closing(wiring):

@@ -2,20 +2,25 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from outrider.backends import create_backend
 from outrider.batch import Bundle, Capacity
+from outrider.cache.stores.mover import HEAD_LAYER
 from outrider.distributed.group import Group
+from outrider.models.decoder import AroundLayer
 from outrider.models.runner import Runner
 from outrider.pipeline import messages
-from outrider.pipeline.messages import Loaded, StageSpec
+from outrider.pipeline.fingerprints import Fingerprints, head_fingerprint, layer_fingerprints
+from outrider.pipeline.messages import Loaded, StageSpec, StoreKeys
 from outrider.pipeline.stale import Foresight
+from outrider.pipeline.transfers import StageTransfers, open_transfers
 from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
-from outrider.spans import Step, StepResult
+from outrider.spans import SpanResult, Step, StepResult
 from outrider.speculation.head import HeadDrafter
 
 
@@ -36,18 +41,26 @@ class Stage:
             self.drafter = HeadDrafter(spec.head, head, self.runner, spec.options)
         self._runners = [self.runner, self.drafter] if self.drafter else [self.runner]
         self._foresight = Foresight()
+        self._fingerprints: Fingerprints = {}
+        self._head_fingerprint = b""
+        self.transfers: StageTransfers | None = None
         self.on_taps: Callable[[Step, Bundle], None] | None = None  # how training sees them
 
     def load(self, advance: Advance) -> None:
         for runner in self._runners:
             runner.load(advance)
+        if self._options.kv_transfer_config and self.spec.member == 0:
+            self._fingerprints = layer_fingerprints(self.spec.source, self.runner)
+            if self.spec.head and self.drafter:
+                self._head_fingerprint = head_fingerprint(self.spec.head, self.drafter)
 
     def memory_report(self) -> Loaded:
         budget = self._options.kv_cache_memory_bytes or self.ops.cache_budget(
             self._options.gpu_memory_utilization, lambda: self.runner.rehearse(self._options)
         )
         per_token = sum(runner.cache_bytes_per_token for runner in self._runners)
-        return Loaded(per_token, budget, sum(each.cache_bytes_per_seat for each in self._runners))
+        per_seat = sum(runner.cache_bytes_per_seat for runner in self._runners)
+        return Loaded(per_token, budget, per_seat, self._fingerprints, self._head_fingerprint)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)
@@ -57,10 +70,20 @@ class Stage:
         row_bytes = sum(self.incoming.values()) * torch.float32.itemsize
         self.max_message_bytes = messages.MAX_STEP_BYTES + capacity.tokens * row_bytes
 
+    def open_store(self, keys: StoreKeys | None) -> None:
+        if keys is None:
+            return
+        if not self._fingerprints.items() <= keys.fingerprints.items():
+            raise ValueError(
+                "its weights or its processor are not those that the engine began with"
+            )
+        self.transfers = open_transfers(self.spec, keys, self.runner, self.drafter, self.group)
+
     def forward(self, step: Step, received: Bundle) -> Bundle:
         """Runs a step on any stage but the last."""
         started = time.perf_counter()
-        bundle = self._run(step, received)
+        with self._moving(step) as around:
+            bundle = self._run(step, received, around)
         if (device := self.ops.device).type != "cpu":
             torch.get_device_module(device).current_stream(device).synchronize()
         step.busy_seconds.append(time.perf_counter() - started)
@@ -71,22 +94,39 @@ class Stage:
         if self._foresight.rules_out(step):
             return StepResult(step.number, [], step.busy_seconds)
         started = time.perf_counter()
-        taps = dict(self._run(step, received))
-        samples = self._sampler.draw(step.spans, taps.pop("logits"))
-        rounds = self.drafter.follow(step.spans, samples, taps) if self.drafter else []
-        results = samples.results()  # the step's one wait for an accelerator
-        self._foresight.note(step, results)
-        if self.on_taps:
-            self.on_taps(step, taps)
+        with self._moving(step) as around:
+            outputs = self._run(step, received, around)
+            results, rounds = self._sample(step, dict(outputs), around) if step.spans else ([], [])
+        for span, result in zip(step.spans, results):
+            if span.transfer:
+                result.first_bad = span.transfer.first_bad
         busy = [*step.busy_seconds, time.perf_counter() - started]
-        return StepResult(step.number, results, busy, rounds)
+        return StepResult(step.number, results, busy, rounds, step.store_errors)
 
     def assist(self) -> None:
         """Waits for the stage's first member to begin a step, and does this member's part."""
         assert self.group
-        self._run(*messages.decode_handoff(self.group.share(None), self.incoming))
+        step, received = messages.decode_handoff(self.group.share(None), self.incoming)
+        with self._moving(step) as around:
+            self._run(step, received, around)
 
-    def _run(self, step: Step, received: Bundle) -> Bundle:
+    def _moving(self, step: Step) -> AbstractContextManager[AroundLayer | None]:
+        return self.transfers.during(step) if self.transfers else nullcontext()
+
+    def _sample(
+        self, step: Step, taps: Bundle, around: AroundLayer | None
+    ) -> tuple[list[SpanResult], list[tuple[int, float]]]:
+        samples, rounds = self._sampler.draw(step.spans, taps.pop("logits")), []
+        if self.drafter:
+            with (around or nullcontext)(HEAD_LAYER):
+                rounds = self.drafter.follow(step.spans, samples, taps)
+        results = samples.results()  # the step's one wait for an accelerator
+        self._foresight.note(step, results)
+        if self.on_taps:
+            self.on_taps(step, taps)
+        return results, rounds
+
+    def _run(self, step: Step, received: Bundle, around: AroundLayer | None) -> Bundle:
         if self.group and self.spec.member == 0:
             self.group.share(messages.encode_handoff(step, received, self.incoming))
-        return self.runner.run(step.spans, received)
+        return self.runner.run(step.spans, received, around) if step.spans else {}

@@ -1,20 +1,15 @@
 """The routes, and what stands in front of them."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.middleware.cors import CORSMiddleware
+from fastapi import APIRouter, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
 from outrider.engine.engine import Engine
 from outrider.engine.step_loop import StepLoop
-from outrider.errors import StageError
 from outrider.server import tokenization
 from outrider.server.chat import ChatReply
 from outrider.server.completions import CompletionReply
@@ -33,8 +28,9 @@ from outrider.server.protocol import (
 )
 from outrider.server.reply import Reply
 from outrider.server.responses import ResponsesReply
-from outrider.server.settings import MAX_BODY_BYTES, ServerSettings
-from outrider.server.transport import Generation, error_response, json_response
+from outrider.server.settings import ServerSettings
+from outrider.server.transport import Generation
+from outrider.server.web import json_response, make_app, read_body
 
 AnyBody = TypeVar("AnyBody", bound=GenerationBody)
 
@@ -48,7 +44,7 @@ class Api:
         self.steps = StepLoop(engine, self._metrics.observe)
 
     def app(self) -> FastAPI:
-        keyed = APIRouter(dependencies=[Depends(self._check_key)])
+        keyed = APIRouter()
         keyed.post("/v1/chat/completions")(self.chat)
         keyed.post("/v1/completions")(self.completions)
         keyed.post("/v1/responses")(self.responses)
@@ -57,18 +53,7 @@ class Api:
         keyed.post("/tokenize")(self.tokenize)
         keyed.post("/detokenize")(self.detokenize)
         keyed.get("/tokenizer_info")(self.tokenizer_info)
-
-        app = FastAPI(openapi_url=None)
-        app.include_router(keyed)
-        app.get("/health")(self.health)  # probes and scrapers carry no key
-        app.get("/metrics")(self.metrics)
-        for kind in (ApiError, ValueError, RecursionError, StageError, HTTPException, Exception):
-            app.add_exception_handler(kind, _explain)
-        if origins := self._settings.allowed_origins:
-            app.add_middleware(
-                CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
-            )
-        return app
+        return make_app(keyed, self.health, self.metrics, self._settings)
 
     async def chat(self, request: Request) -> Response:
         return await self._generate(request, ChatBody, ChatReply)
@@ -108,7 +93,7 @@ class Api:
         prepare: Callable[[ServedModel, AnyBody], Reply],
     ) -> Response:
         arrived_at = time.monotonic()
-        body = parse(await _fields(request), kind)
+        body = parse(read_fields(await read_body(request)), kind)
         self._check_room(body.n)
         reply = await asyncio.to_thread(prepare, self._model, body)
         self._check_room(len(reply.requests))  # others may have come in meanwhile
@@ -117,7 +102,8 @@ class Api:
     async def _answer(
         self, request: Request, work: Callable[[ServedModel, Json], Json]
     ) -> Response:
-        return json_response(await asyncio.to_thread(work, self._model, await _fields(request)))
+        fields = read_fields(await read_body(request))
+        return json_response(await asyncio.to_thread(work, self._model, fields))
 
     def _check_room(self, choices: int) -> None:
         """An idle server takes any request, or one with many choices could never get in."""
@@ -127,15 +113,6 @@ class Api:
             message = f"the queue is full, with {unfinished} unfinished; retry later"
             raise ApiError(429, message, "queue_full")
 
-    async def _check_key(self, request: Request) -> None:
-        if not (keys := self._settings.api_keys):
-            return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            raise ApiError(401, message, "invalid_api_key")
-
     def _card(self, name: str) -> Json:
         return {
             "id": name,
@@ -144,22 +121,3 @@ class Api:
             "owned_by": "outrider",
             "max_model_len": self._model.context,
         }
-
-
-async def _fields(request: Request) -> Json:
-    too_large = ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    raw = bytearray()
-    try:
-        async for piece in request.stream():
-            raw += piece
-            if len(raw) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ValueError("the request body was cut short") from None
-    return read_fields(bytes(raw))
-
-
-async def _explain(request: Request, error: Exception) -> Response:
-    return error_response(ApiError.of(error))

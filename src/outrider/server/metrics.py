@@ -67,6 +67,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, residency = self._scheduler.stats, self._scheduler.residency
+        loaded = stats.store_loaded_tokens
         cache_use = 1 - residency.pool.num_free / residency.pool.size
         for name, description, level in (
             ("num_requests_running", "Completions with a seat.", len(residency.running)),
@@ -86,10 +87,14 @@ class Metrics(Collector):
             ("spec_decode_num_drafts", "Spans that carried drafts.", stats.draft_rounds),
             ("spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
             ("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
+            ("external_prefix_cache_hits", "Tokens loaded from the store.", loaded),
         ):
-            counter = CounterMetricFamily(f"vllm:{name}", description, labels=LABELS)
-            counter.add_metric(self._labels, total)
-            yield counter
+            yield self._counter(f"vllm:{name}", description, total)
+        for name, description, total in (
+            ("saved_tokens", "Tokens handed to the store.", stats.store_saved_tokens),
+            ("errors", "Calls to the store that failed, and bad entries.", stats.store_errors),
+        ):
+            yield self._counter(f"outrider:kv_store_{name}", description, total)
         yield self._counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafts accepted, by their place in the span.",
@@ -102,6 +107,11 @@ class Metrics(Collector):
             "stage",
             stats.stage_busy_seconds,
         )
+
+    def _counter(self, name: str, description: str, total: float) -> Metric:
+        counter = CounterMetricFamily(name, description, labels=LABELS)
+        counter.add_metric(self._labels, total)
+        return counter
 
     def _counters(self, name: str, description: str, label: str, totals: Sequence[float]) -> Metric:
         family = CounterMetricFamily(name, description, labels=[*LABELS, label])

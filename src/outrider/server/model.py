@@ -67,7 +67,7 @@ class ServedModel:
         prompt = prompt[-(body.truncate_prompt_tokens or len(prompt)) :]
         if len(prompt) >= self.context:
             raise self._too_long(field, f"{len(prompt)} tokens")
-        return self.engine.make_requests(prompt, params)
+        return self.engine.make_requests(prompt, params, cache_salt=body.cache_salt)
 
     def _too_long(self, field: str, size: str) -> ApiError:
         # Agents look for this code, or for the first words, to know that they should compact.

@@ -76,6 +76,7 @@ class GenerationBody(Body, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: Alternatives | None = None
+    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: Positive | None = None
     return_token_ids: bool = False

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import msgspec
 from starlette.responses import Response
@@ -14,28 +13,16 @@ from outrider.errors import StageError
 from outrider.outputs import CompletionOutput
 from outrider.server.errors import ApiError
 from outrider.server.reply import Event, Reply
+from outrider.server.web import (
+    KEEP_ALIVE,
+    SILENCE_SECONDS,
+    STREAM_HEADERS,
+    json_response,
+    until_hung_up,
+)
 
-# Comments keep proxies and Node waiting, and leave benchmarks honest. LangChain gives up after two
-# minutes without a real event, so every fourth silence is broken by an empty one.
-SILENCE_SECONDS = 15.0
+# LangChain gives up after two minutes without a real event, so some silences end in an empty one.
 SILENCES_PER_HEARTBEAT = 4
-
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
-
-
-def json_response(
-    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def error_response(error: ApiError) -> Response:
-    hints = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-    return json_response(error.body(), error.status, hints.get(error.status))
 
 
 class Generation(Response):
@@ -48,19 +35,12 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._steps.stream(self._reply.requests, self._arrived_at) as stream:
-            sending = asyncio.create_task(
+            await until_hung_up(
+                receive,
                 self._send_events(stream, send)
                 if self._streamed
-                else self._send_whole(stream, scope, receive, send)
+                else self._send_whole(stream, scope, receive, send),
             )
-            hung_up = asyncio.create_task(_disconnection(receive))
-            try:
-                await asyncio.wait([sending, hung_up], return_when=asyncio.FIRST_COMPLETED)
-                if sending.done():
-                    sending.result()
-            finally:
-                sending.cancel()
-                hung_up.cancel()
 
     async def _send_whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = _without_errors(await stream.read_all())
@@ -102,14 +82,9 @@ class EventWriter:
             if (wait := self._written_at + SILENCE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             elif self._silences + 1 < SILENCES_PER_HEARTBEAT:
-                await self.write(b": keep-alive\n\n", self._silences + 1)
+                await self.write(KEEP_ALIVE, self._silences + 1)
             else:
                 await self.write(_encode([heartbeat()]))
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _without_errors(outputs: list[CompletionOutput]) -> list[CompletionOutput]:

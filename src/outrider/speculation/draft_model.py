@@ -12,6 +12,7 @@ from outrider.sampling.sampler import Sampler
 from outrider.sequence import Sequence
 from outrider.spans import Span
 from outrider.speculation.costs import CostCurve
+from outrider.speculation.draft_store import DraftStore
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 FIRST, LATER = Kind("draft model, first", 0.65), Kind("draft model, later", 0.7)
@@ -35,11 +36,17 @@ class ModelDrafter(Drafter):
     It falls behind while it is not asked for guesses, and catches up when it is."""
 
     def __init__(
-        self, runner: Runner, capacity: Capacity, target_vocab_size: int, grammars: Grammars | None
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        target_vocab_size: int,
+        grammars: Grammars | None,
+        store: DraftStore | None = None,
     ) -> None:
         runner.allocate(capacity)
         self._runner = runner
         self._capacity = capacity
+        self._store = store
         self._target_vocab_size = target_vocab_size
         self._sampler = Sampler(runner.ops, capacity.context, grammars)
         self._costs = CostCurve()
@@ -66,25 +73,23 @@ class ModelDrafter(Drafter):
                 guesses[sequence].append(guess)
                 if len(guesses[sequence]) < orders[sequence]:
                     unseen[sequence] = [guess]
+        if self._store:
+            for sequence in orders:
+                self._store.save(sequence)
         return guesses
 
     def forget(self, sequence: Sequence) -> None:
         if sequence in self._progress:
             self._reconcile(sequence)
             del self._progress[sequence]
+        if self._store:
+            self._store.forget(sequence)
 
     def _reconcile(self, sequence: Sequence) -> Progress:
         """Keeps the rows whose tokens the sequence still has, short of its last."""
         size = self._capacity.block_size
         if sequence not in self._progress:
-            shared = 0
-            # It takes no snapshots, so if it has rings it has to start from the first token.
-            keys = [] if self._runner.cache_bytes_per_seat else sequence.block_keys
-            for block, key in zip(sequence.blocks, keys):
-                if self._filled.get(block) != key or shared + size >= sequence.length:
-                    break
-                shared += size
-            self._progress[sequence] = Progress(shared)
+            self._progress[sequence] = Progress(self._head_start(sequence) * size)
         progress = self._progress[sequence]
         kept = 0
         for token in progress.tentative[: len(sequence.tokens) - 1 - progress.settled]:
@@ -99,6 +104,21 @@ class ModelDrafter(Drafter):
         progress.tentative = progress.tentative[settled - progress.settled : kept]
         progress.settled = settled
         return progress
+
+    def _head_start(self, sequence: Sequence) -> int:
+        """The leading blocks that it has computed for other sequences, or can load."""
+        if self._runner.cache_bytes_per_seat:
+            return 0  # it takes no snapshots of its rings
+        shared, keys = 0, sequence.block_keys[: (sequence.length - 1) // self._capacity.block_size]
+        while shared < len(keys) and self._filled.get(sequence.blocks[shared]) == keys[shared]:
+            shared += 1
+        if self._store is None or (stored := self._store.stored(sequence)) <= shared:
+            return shared
+        for block in sequence.blocks[shared:stored]:
+            self._filled.pop(block, None)
+        loaded = self._store.load(sequence, shared)
+        self._filled.update(zip(sequence.blocks[:loaded], keys))
+        return loaded
 
     def _advance(self, unseen: dict[Sequence, list[int]]) -> list[tuple[Sequence, int]]:
         """Runs one step over what fits of `unseen`; guesses for the sequences that it finishes."""

@@ -1,0 +1,89 @@
+"""Opening and closing the store, and naming the loaded model's entries in it."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from outrider.batch import Capacity
+from outrider.cache.declarations import AnyCache, Paged, Ring
+from outrider.cache.stores.catalog import Catalog
+from outrider.cache.stores.connector import open_connector
+from outrider.cache.stores.entries import digest
+from outrider.cache.stores.mover import HEAD_LAYER, Mover, part_name
+from outrider.cache.stores.store import Store
+from outrider.cluster.pipeline import Pipeline
+from outrider.engine.transfers import Storing, Transfers
+from outrider.errors import StageError
+from outrider.kv_transfer_config import KVTransferConfig
+from outrider.models.runner import Runner
+from outrider.models.source import ModelSource
+from outrider.parallel.plan import shard_names
+from outrider.pipeline.fingerprints import layer_fingerprints, model_id
+from outrider.pipeline.messages import Loaded, StageSpec, StoreKeys
+from outrider.pipeline.transfers import caches_by_layer
+from outrider.spans import HEAD, TARGET
+from outrider.speculation.draft_store import DraftStore
+
+
+def check(config: KVTransferConfig | None) -> None:
+    """Refuses bad settings before any weights are read."""
+    if config:
+        Store(open_connector(config), config.timeout).close()
+
+
+def plan_catalogs(
+    specs: list[StageSpec], reports: list[Loaded], capacity: Capacity
+) -> tuple[list[Catalog], StoreKeys]:
+    """Of the target, and of its head. A layer's rows depend on all before it, wherever they run."""
+    source, size, shards = specs[0].source, capacity.block_size, shard_names(specs[0].options)
+    fingerprints = {name: each for report in reports for name, each in report.fingerprints.items()}
+    model = source.declare()
+    target = model_id(source, model, fingerprints, capacity, shards)
+    catalogs = [_catalog(TARGET, target, size, caches_by_layer(model, model.all_layers), shards)]
+    for spec, report in zip(specs, reports):
+        if spec.head:
+            caches = {HEAD_LAYER: spec.head.declare(source, model).scope.caches}
+            head = digest(target, report.head_fingerprint, source.taps)
+            catalogs.append(_catalog(HEAD, head, size, caches, [""], lookahead=1))
+    return catalogs, StoreKeys([each.model for each in catalogs], fingerprints)
+
+
+def open_store(config: KVTransferConfig, catalogs: list[Catalog]) -> Storing:
+    return Storing(Store(open_connector(config), config.timeout), config, catalogs)
+
+
+def add_draft_model(
+    storing: Storing, source: ModelSource, runner: Runner, capacity: Capacity
+) -> Storing:
+    """It takes no snapshots, so one with rings could not resume from its pages."""
+    if runner.cache_bytes_per_seat:
+        return storing
+    model = model_id(source, runner.model, layer_fingerprints(source, runner), capacity, [""])
+    layers = caches_by_layer(runner.model, runner.layers)
+    catalog = _catalog(len(storing.catalogs), model, capacity.block_size, layers, [""])
+    mover = Mover(storing.store, model, layers, runner.storage, announces=True)
+    return storing._replace(draft=DraftStore(catalog, mover, storing.config))
+
+
+def close(pipeline: Pipeline, transfers: Transfers, is_idle: bool) -> None:
+    """Lets queued saves finish, before the stages are stopped. Only an idle engine can ask them."""
+    errors: list[str] = []
+    with suppress(StageError):
+        errors = pipeline.flush_stores() if is_idle else []
+    if pipeline.first.transfers:
+        pipeline.first.transfers.store.close()
+    transfers.close(errors)
+
+
+def _catalog(
+    number: int,
+    model: bytes,
+    block_size: int,
+    layers: Mapping[int, list[AnyCache]],
+    shards: list[str],
+    lookahead: int = 0,
+) -> Catalog:
+    def parts(kind: type) -> list[str]:
+        having = [index for index in layers if any(isinstance(c, kind) for c in layers[index])]
+        return [part_name(index, shard) for index in having for shard in shards]
+
+    return Catalog(number, model, block_size, parts(Paged), parts(Ring), lookahead)

@@ -1,0 +1,98 @@
+"""What the server and the router both do with HTTP: keys, bodies, errors and hang-ups."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from outrider.errors import StageError
+from outrider.server.errors import ApiError
+from outrider.server.settings import MAX_BODY_BYTES, ServerSettings
+
+Probe = Callable[[], Awaitable[Response]]
+
+# Comments keep proxies and Node waiting, and leave benchmarks honest.
+SILENCE_SECONDS = 15.0
+KEEP_ALIVE = b": keep-alive\n\n"
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    hints = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    return json_response(error.body(), error.status, hints.get(error.status))
+
+
+def make_app(keyed: APIRouter, health: Probe, metrics: Probe, settings: ServerSettings) -> FastAPI:
+    async def check_key(request: Request) -> None:
+        if not (keys := settings.api_keys):
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
+        if scheme.lower() != "bearer" or not any(matches):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            raise ApiError(401, message, "invalid_api_key")
+
+    app = FastAPI(openapi_url=None)
+    app.include_router(keyed, dependencies=[Depends(check_key)])
+    app.get("/health")(health)  # probes and scrapers carry no key
+    app.get("/metrics")(metrics)
+    for kind in (ApiError, ValueError, RecursionError, StageError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    if origins := settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    raw = bytearray()
+    try:
+        async for piece in request.stream():
+            raw += piece
+            if len(raw) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ValueError("the request body was cut short") from None
+    return bytes(raw)
+
+
+async def until_hung_up(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
+    """Cancels the work if the client goes first."""
+    working, hung_up = asyncio.create_task(work), asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait([working, hung_up], return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            working.result()
+    finally:
+        working.cancel()
+        hung_up.cancel()
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    return error_response(ApiError.of(error))

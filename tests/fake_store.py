@@ -1,0 +1,119 @@
+"""The real transfers over the fake model's rows, and a store that fails and dawdles by seed."""
+
+from collections import defaultdict
+from concurrent.futures import Future
+from contextlib import nullcontext
+
+import numpy as np
+from fake_model import RING, WINDOW, FakePipeline, rows_of
+from store_helpers import InMemory
+
+from outrider.cache.declarations import Paged, Ring, Storage
+from outrider.cache.stores.catalog import Catalog
+from outrider.cache.stores.mover import Mover, part_name
+from outrider.cache.stores.store import Store
+from outrider.engine.transfers import Storing
+from outrider.kv_transfer_config import KVTransferConfig
+from outrider.pipeline.transfers import StageTransfers
+
+
+class FakeStore(Store):
+    """With no threads. Jobs run at once, or with `later` when `catch_up` is called."""
+
+    def __init__(self, random, entries, later=False):
+        self._random, self._later = random, [] if later else None
+        super().__init__(InMemory({"entries": entries}), timeout=3600)
+
+    def catch_up(self):
+        jobs, self._later = self._later, []
+        for future, job in jobs:
+            if future.set_running_or_notify_cancel():
+                future.set_result(job())
+        return len(jobs)
+
+    def _work(self, number):
+        pass
+
+    def _submit(self, jobs, job):
+        future, entries = Future(), self.connector.entries
+        if entries and self._random.random() < 0.3:
+            key = self._random.choice(list(entries))
+            entries[key] = entries[key][:-1]
+        if self._later is None:
+            future.set_result(job() if self._random.random() < 0.95 else None)
+        else:
+            self._later.append((future, job))
+        return future
+
+
+def as_bytes(rows):
+    return np.array(rows, np.int64).view(np.uint8)
+
+
+class FakePages(Paged):
+    _locate = None
+
+    def __init__(self, slots, size):
+        self.slots, self.size, self.true_rows = slots, size, set()
+
+    def bytes_per_block(self, storage):
+        return 8 * self.size
+
+    def read_blocks(self, blocks):
+        rows = [[self.slots[block, row] for row in range(self.size)] for block in blocks]
+        assert all(map(self.true_rows.issuperset, rows)), "spoilt rows are being saved"
+        return as_bytes(rows)
+
+    def write_blocks(self, blocks, contents):
+        for block, rows in zip(blocks, contents.view(np.int64).tolist(), strict=True):
+            self.slots.update({(block, row): value for row, value in enumerate(rows)})
+
+
+class FakeRing(Ring):
+    def __init__(self, rings):
+        self.rings = rings
+
+    def live_bytes(self, storage):
+        return 8 * WINDOW
+
+    def read_live(self, seat, position):
+        live = range(position - WINDOW, position)
+        return as_bytes([self.rings[seat].get(each % RING, 0) for each in live])
+
+    def write_live(self, seat, position, contents):
+        for each, row in enumerate(contents.view(np.int64).tolist(), position - WINDOW):
+            self.rings[seat][each % RING] = row
+
+
+class StoringPipeline(FakePipeline):
+    """After a failed load it computes from whatever is in the cache, as a real one does."""
+
+    def __init__(self, capacity, stages, random, has_rings):
+        super().__init__(capacity, stages)
+        self.slots, self.has_rings = defaultdict(int), has_rings
+        entries, size, parts = {}, capacity.block_size, [part_name(0, "")]
+        self._pages = FakePages(self.slots, size)
+        caches = [self._pages, *[FakeRing(self.rings)] * has_rings]
+        store = FakeStore(random, entries)
+        mover = Mover(store, b"fake", {0: caches}, Storage(None, size, 0), announces=True)
+        self._transfers = StageTransfers(store, [mover], lambda own: [own], writes=True)
+        self.storing = Storing(
+            FakeStore(random, entries, later=True),
+            KVTransferConfig(kv_connector="fake"),
+            [Catalog(0, b"fake", size, parts, parts * has_rings)],
+        )
+
+    def submit(self, step):
+        for span in step.spans:
+            self._pages.true_rows.update(rows_of(span.admission.tokens if span.admission else []))
+        with self._transfers.during(step) as around, (around or nullcontext)(0):
+            super().submit(step)
+        for span, result in zip(step.spans, self.results[-1].spans):
+            result.first_bad = span.transfer and span.transfer.first_bad
+
+    def check_ring(self, ring, position, slots):
+        """A wrong row in the ring goes into the pages, and so into the text."""
+        live = range(max(0, position - WINDOW), position)
+        if any(ring.get(each % RING) != self.slots[slots[each]] for each in live):
+            self.slots[slots[position]] = 0
+        ring[position % RING] = self.slots[slots[position]]
