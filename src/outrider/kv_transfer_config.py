@@ -6,6 +6,8 @@ from msgspec import Meta
 
 from outrider.validation import Settings
 
+Salt = Annotated[str, Meta(min_length=1)]  # a request's `cache_salt`
+
 
 class StoreSettings(Settings, kw_only=True):
     """The keys of `kv_connector_extra_config` that hold for every connector."""

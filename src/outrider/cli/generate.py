@@ -79,7 +79,8 @@ def _make_requests(
 ) -> "list[Request]":
     tokens = encode_job(job, session.engine.tokenizer, raw, system)
     with blaming(job.origin):
-        return session.engine.make_requests(tokens, session.params(sampling | job.sampling))
+        params = session.params(sampling | job.sampling)
+        return session.engine.make_requests(tokens, params, cache_salt=job.cache_salt)
 
 
 def _as_text(session: "Session", job: Job, choices: "list[Request]") -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from outrider.kv_transfer_config import Salt
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Count, checked
 
@@ -24,6 +25,7 @@ class Job:
     prompt_token_ids: list[int] | None = None
     sampling: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
+    cache_salt: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     extras: dict[str, Any] = field(default_factory=dict)  # copied to the output
 
@@ -92,6 +94,8 @@ def _from_object(row: Any, origin: str) -> Job:
             job.sampling[name.replace("completion_", "")] = value
         elif name == "system":
             job.system = checked(name, value, str)
+        elif name == "cache_salt":
+            job.cache_salt = checked(name, value, Salt)
         elif name == "tools":
             job.variables[name] = checked(name, value, list[dict[str, Any]])
         elif name == "chat_template_kwargs":

@@ -4,9 +4,8 @@ import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
 from torch import Tensor
 
 from outrider.cache.pool import salted
@@ -22,6 +21,7 @@ from outrider.engine.text import Transcript
 from outrider.engine.tokenizer import Encoded, Tokenizer
 from outrider.engine.transfers import Transfers
 from outrider.errors import StageError
+from outrider.kv_transfer_config import Salt
 from outrider.models.source import open_model
 from outrider.nodes import settle_nodes
 from outrider.options import EngineOptions
@@ -254,7 +254,7 @@ class Engine:
 
 def salt_of(prompt: Any) -> str | None:
     given = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
-    return checked("cache_salt", given, Annotated[str, Meta(min_length=1)] | None)
+    return checked("cache_salt", given, Salt | None)
 
 
 def _close(pipeline: Pipeline, transfers: Transfers | None, stepping: threading.Lock) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from outrider.kv_transfer_config import Salt
 from outrider.server.settings import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from outrider.validation import Count, Positive
 
@@ -76,7 +77,7 @@ class GenerationBody(Body, kw_only=True):
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     prompt_logprobs: Alternatives | None = None
-    cache_salt: Annotated[str, Meta(min_length=1)] | None = None
+    cache_salt: Salt | None = None
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: Positive | None = None
     return_token_ids: bool = False
