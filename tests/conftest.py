@@ -1,4 +1,5 @@
 import forking
+import psutil
 import pytest
 import tiny_models
 import torch
@@ -17,6 +18,22 @@ LAUNCH, process.launch = process.launch, forking.Forked
 def real_processes(monkeypatch):
     """Ranks start as they do for users: slowly, and as children of this process."""
     monkeypatch.setattr(process, "launch", LAUNCH)
+
+
+@pytest.fixture
+def ranks(monkeypatch):
+    """The process of every rank started so far, oldest first. Heartbeats are quick."""
+    started = []
+
+    def launch(connection):
+        forked = forking.Forked(connection)
+        started.append(psutil.Process(forked.pid))
+        return forked
+
+    monkeypatch.setattr(process, "launch", launch)
+    forking.set_heartbeat(0.4, monkeypatch.setattr)
+    yield started
+    assert not psutil.wait_procs(started, timeout=5)[1], "a rank has been left running"
 
 
 @pytest.fixture(scope="session")

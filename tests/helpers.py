@@ -1,8 +1,11 @@
 """Shorthands that the tests share."""
 
+import itertools
 import json
+import time
 
 from outrider import LLM
+from outrider.engine.scheduler import Scheduler
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 4, "adaptive": False}
 
@@ -32,3 +35,22 @@ def edit_json(path, remove=(), **changes):
 def eagle3(folder, **settings):
     fixed = {"num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
     return {"method": "eagle3", "model": str(folder)} | fixed | settings
+
+
+def on_results(monkeypatch, actions):
+    """Calls each action just before the scheduler takes in that many more results."""
+    apply, seen = Scheduler.apply, itertools.count(1)
+
+    def act_first(*arguments):
+        actions.get(next(seen), lambda: None)()
+        return apply(*arguments)
+
+    monkeypatch.setattr(Scheduler, "apply", act_first)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return outcome

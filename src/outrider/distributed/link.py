@@ -19,6 +19,7 @@ HEARTBEAT_SECONDS, MISSED_HEARTBEATS = 2.0, 5
 # gloo closes a connection for good when a wait times out, and an idle engine waits for ever.
 FOREVER = datetime.timedelta(days=3650)
 CONNECT_TIMEOUT = datetime.timedelta(seconds=10)  # both ends are known to be there by then
+SEND_TIMEOUT = datetime.timedelta(seconds=60)  # for one frame
 
 # gloo sends nothing until it has heard that a receive is posted, which would cost a round trip
 # for each message. So some frames are always posted, and a message fills as many as it needs.
@@ -78,15 +79,16 @@ class Link:
         with contextlib.suppress(RuntimeError):
             doomed = self._group.recv([torch.zeros(1)], self._peer, NEVER_SENT)
             doomed.wait(datetime.timedelta(milliseconds=1))
-        for thread in {self._sender, self._receiver} - {threading.current_thread()}:
-            thread.join()
+        if self._receiver is not threading.current_thread():
+            self._receiver.join()
+        self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
 
     def _send_all(self) -> None:
         with contextlib.suppress(RuntimeError):  # the receiver reports the loss
             while (message := self._next_to_send()) is not None:
                 framed = bytearray(len(message).to_bytes(LENGTH_BYTES, "little")) + message
                 for frame in torch.frombuffer(framed, dtype=torch.uint8).split(FRAME_BYTES):
-                    self._group.send([frame], self._peer, DATA).wait(FOREVER)
+                    self._group.send([frame], self._peer, DATA).wait(SEND_TIMEOUT)
 
     def _next_to_send(self) -> bytes | bytearray | None:
         try:

@@ -1,0 +1,58 @@
+"""Links carry whole messages in order, and refuse what is too large or comes from a stranger."""
+
+import queue
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+
+import pytest
+
+from outrider.distributed.link import FRAME_BYTES, FRAMES_POSTED, Link, Listener
+from outrider.distributed.meeting import Meeting, file_store
+
+LIMIT = (FRAMES_POSTED + 2) * FRAME_BYTES
+
+
+@pytest.fixture
+def connect(tmp_path):
+    """Gives one end, and what the other end hears."""
+    heard, links = queue.SimpleQueue(), []
+
+    def end(number, kind):
+        listener = Listener(heard.put, heard.put if number else print, LIMIT, None)
+        return kind(file_store(str(tmp_path / "store")), b"key"), "a link", number, listener
+
+    def both(kind=Meeting):
+        with ThreadPoolExecutor(2) as pool:
+            links.extend(pool.map(lambda each: Link(*each), [end(0, kind), end(1, Meeting)]))
+        return links[0], lambda: heard.get(timeout=30)
+
+    yield both
+    for link in links:
+        link.close()
+
+
+def test_messages_of_every_size_arrive_whole(connect):
+    link, hear = connect()
+    edges = [frames * FRAME_BYTES - 8 + off for frames in (1, 2) for off in (-1, 0, 1)]
+    messages = [Random(size).randbytes(size) for size in (1, *edges, LIMIT, 2)]
+    for message in messages:
+        link.send(message)
+    assert all(hear() == message for message in messages)
+    link.close()
+    assert hear() == "has disconnected"
+
+
+def test_a_message_over_the_limit_ends_the_link(connect):
+    link, hear = connect()
+    link.send(bytes(LIMIT + 1))
+    assert hear() == f"sent a bad message: it has {LIMIT + 1} bytes, and the limit is {LIMIT}"
+
+
+def test_finding_the_meeting_place_is_not_enough(connect):
+    class WithoutTheKey(Meeting):
+        def proof(self, claim):
+            return b"a guess" if "/" in claim else super().proof(claim)
+
+    link, hear = connect(WithoutTheKey)
+    link.send(b"an order")
+    assert hear() == "sent a bad message: it is not part of this engine"

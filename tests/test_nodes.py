@@ -1,0 +1,239 @@
+"""Several machines. Most nodes here are threads, with real ranks behind them."""
+
+import contextlib
+import logging
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import tiny_models
+from helpers import NGRAM, complete, cpu_llm, edit_json, eventually, on_results
+from network import ADDRESSES, Network
+from safetensors.torch import load_file, save_file
+
+from outrider import SamplingParams, StageError
+from outrider.cluster import joining, survey
+from outrider.distributed import link
+from outrider.pipeline.partition import Room, balance
+
+PROMPT = tiny_models.prompt(50)
+PARAMS = SamplingParams(seed=2, max_tokens=60, logprobs=1, ignore_eos=True, logit_bias={4: 9})
+OPTIONS = {"skip_tokenizer_init": True, "speculative_config": NGRAM, "num_threads": 1}
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    with cpu_llm(llama, **OPTIONS) as llm:
+        return complete(llm, PROMPT, PARAMS)
+
+
+@pytest.fixture(autouse=True)
+def quick_survey(monkeypatch):
+    monkeypatch.setattr(survey, "PROBE_SHAPE", (64, 64))
+    monkeypatch.delenv(joining.SECRET_VARIABLE, raising=False)
+
+
+@pytest.fixture
+def network(monkeypatch):
+    try:
+        made = Network()
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"making network namespaces takes root and iproute2: {error}")
+    monkeypatch.setenv(joining.SECRET_VARIABLE, "correct horse")
+    with contextlib.closing(made):
+        yield made
+
+
+@pytest.fixture
+def start(llama, ranks):
+    """Starts a node on a thread. Its future holds node 0's engine, or how another node ended."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def node(rank, model=llama, network=None, **changes):
+        options = OPTIONS | {"nnodes": 2, "node_rank": rank, "master_port": port}
+        options |= {"master_addr": ADDRESSES[0]} if network else {}
+        with network.on(rank) if network else contextlib.nullcontext():
+            return cpu_llm(model, **options | changes)
+
+    pool = ThreadPoolExecutor(8)
+    yield lambda *arguments, **changes: pool.submit(node, *arguments, **changes)
+    pool.shutdown(wait=False)
+
+
+def ending(node):
+    return node.exception(timeout=60)
+
+
+def test_a_cut_cable_and_a_killed_rank_change_no_text(
+    start, network, ranks, expected, monkeypatch, caplog
+):
+    def cut_until_noticed():
+        network.cut()
+        eventually(lambda: "node 1 at 10.77.0.2 (pipeline stage 1, stage 2) has st" in caplog.text)
+        eventually(lambda: "Node 0 has stopped responding" in caplog.text)
+        network.mend()
+
+    other = start(1, network=network, pipeline_parallel_size=3)
+    eventually(lambda: "Waiting for node 0 at 10.77.0.1" in caplog.text)
+    with start(0, network=network, pipeline_parallel_size=3).result(60) as llm:
+        addresses = {each.laddr.ip for rank in ranks for each in rank.net_connections("tcp4")}
+        assert addresses <= {"127.0.0.1", ADDRESSES[1]}
+        on_results(monkeypatch, {4: cut_until_noticed, 14: ranks[1].kill})
+        assert complete(llm, PROMPT, PARAMS) == expected
+        assert len(ranks) == 3  # the cut cost no weights
+    assert "on node 1 was killed by SIGKILL" in caplog.text
+    assert ending(other).code is None
+
+
+def test_neither_idleness_nor_a_long_step_is_a_loss(start, expected, monkeypatch, caplog):
+    first = start(0, nnodes=3)
+    others = [start(2, nnodes=3)]
+    eventually(
+        lambda: "Waiting for node 1 to join" in caplog.text or "node 1, node 2" in caplog.text
+    )
+    others.append(start(1, nnodes=3))
+    with first.result(60) as llm:
+        silence = (link.MISSED_HEARTBEATS + 2) * link.HEARTBEAT_SECONDS
+        on_results(monkeypatch, {2: lambda: time.sleep(silence)})
+        assert complete(llm, PROMPT, PARAMS) == expected
+    assert "requests wait" not in caplog.text
+    assert all(isinstance(ending(each), SystemExit) for each in others)
+
+
+def other_weights(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"] += 1
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "changes", "message"),
+    [
+        (None, {"quantization": "int8"}, "node 1 has quantization 'int8', but node 0 has None"),
+        (None, {"nnodes": 3}, "node 1 has .* 3, but node 0 has 2"),
+        (other_weights, {}, "node 1 has another model .* model.safetensors differs"),
+        (lambda at: edit_json(at / "config.json", rms_norm_eps=1), {}, "node 1 .* config.json"),
+    ],
+)
+def test_both_nodes_say_which_differs(start, llama, tmp_path, spoil, changes, message):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    if spoil:
+        spoil(copy)
+    for node in [start(0), start(1, copy, **changes)]:
+        with pytest.raises(ValueError, match=message):
+            node.result(60)
+
+
+def test_another_version_is_named():
+    ours, theirs = (joining.Identity({"Outrider": each}, {}, {}) for each in ("1.0", "1.1"))
+    assert ours.difference(theirs, 2) == "node 2 has Outrider version 1.1, but node 0 has 1.0"
+
+
+def test_a_wrong_secret_is_turned_away_and_the_wait_goes_on(start, expected, monkeypatch, caplog):
+    monkeypatch.setenv(joining.SECRET_VARIABLE, "right")
+    first = start(0)
+    eventually(lambda: "Waiting for node 1" in caplog.text)
+    monkeypatch.setenv(joining.SECRET_VARIABLE, "wrong")
+    assert "different secrets" in str(ending(start(1)))
+    monkeypatch.setenv(joining.SECRET_VARIABLE, "right\n")
+    start(1)
+    with first.result(60) as llm:
+        assert complete(llm, PROMPT, PARAMS) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nnodes": 2, "master_addr": ADDRESSES[0]}, "OUTRIDER_CLUSTER_SECRET"),
+        ({"nnodes": 2, "node_rank": 1, "master_addr": ADDRESSES[0]}, "OUTRIDER_CLUSTER_SECRET"),
+        ({"nnodes": 2, "node_rank": 2}, "node_rank is 2, but nnodes is 2"),
+        ({"nnodes": 3, "pipeline_parallel_size": 2}, "at least one for each"),
+    ],
+)
+def test_refusals(llama, options, message):
+    with pytest.raises(ValueError, match=message):
+        cpu_llm(llama, **OPTIONS | options)
+
+
+def test_each_node_needs_only_its_own_shards(start, llama, tmp_path, expected):
+    tensors = load_file(llama / "model.safetensors")
+    late = ("model.layers.4", "model.layers.5", "model.norm", "lm_head")
+    homes = {name: int(name.startswith(late)) for name in tensors}
+    listing = {name: f"part{home}.safetensors" for name, home in homes.items()}
+    for node in range(2):
+        (folder := tmp_path / str(node)).mkdir()
+        shutil.copy(llama / "config.json", folder)
+        edit_json(folder / "model.safetensors.index.json", weight_map=listing)
+        own = {name: tensors[name] for name in tensors if homes[name] == node}
+        save_file(own, folder / f"part{node}.safetensors")
+    nodes = [start(n, tmp_path / str(n), pipeline_layer_partition=[4, 2]) for n in range(2)]
+    with nodes[0].result(60) as llm:
+        assert complete(llm, PROMPT, PARAMS) == expected
+    nodes = [start(n, tmp_path / str(n), pipeline_layer_partition=[3, 3]) for n in range(2)]
+    for node in nodes:
+        with pytest.raises((ValueError, StageError), match=r"node 1 .*part0\.safetensors"):
+            node.result(60)
+
+
+def test_the_default_partition_follows_speed_and_memory(start, monkeypatch):
+    monkeypatch.setattr(survey, "_speed", lambda backend, device, threads: threads)
+    start(1, num_threads=2)
+    with start(0).result(60) as llm:
+        assert [stage.num_layers for stage in llm._engine.stages] == [2, 4]
+    costs = [10] * 12
+    assert balance(costs, costs, [Room(1), Room(3)]) == [3, 9]
+    assert balance(costs, costs, [Room(1), Room(3, memory=60)]) == [7, 5]
+    with pytest.raises(ValueError, match="no room"):
+        balance(costs, costs, [Room(1, 60), Room(3, 60)])
+
+
+def test_a_killed_node_rejoins_from_the_command_line(llama, network, expected, monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    flags = f"--nnodes 2 --node-rank 1 --master-addr {ADDRESSES[0]} --skip-tokenizer-init"
+    command = [sys.executable, "-m", "outrider", "serve", llama, *flags.split(), "--device", "cpu"]
+
+    def launch():
+        with network.on(1):
+            return subprocess.Popen(command)
+
+    def kill_and_restart():
+        orphans.extend(psutil.Process(nodes[0].pid).children())
+        nodes[0].kill()
+        nodes.append(launch())
+
+    nodes, orphans = [launch()], []
+    with network.on(0):
+        llm = cpu_llm(llama, nnodes=2, master_addr=ADDRESSES[0], skip_tokenizer_init=True)
+    with llm:
+        on_results(monkeypatch, {20: kill_and_restart})
+        assert complete(llm, PROMPT, PARAMS) == expected
+    assert "node 1 at 10.77.0.2 (pipeline stage 1) has disconnected" in caplog.text
+    assert [node.wait(60) for node in nodes] == [-9, 0]
+    assert orphans and not any(map(is_alive, orphans))
+
+
+def is_alive(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+def test_torchrun(llama, expected, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "from outrider import LLM, SamplingParams\n"
+        f"llm = LLM({str(llama)!r}, device='cpu', pipeline_parallel_size=2, "
+        "skip_tokenizer_init=True)\n"
+        "params = SamplingParams(seed=2, max_tokens=60, ignore_eos=True, logit_bias={4: 9})\n"
+        f"print(llm.generate({{'prompt_token_ids': {PROMPT}}}, params)[0].outputs[0].token_ids)\n"
+        "print([stage.node for stage in llm._engine.stages])"
+    )
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --standalone"
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), script], capture_output=True, text=True, timeout=200
+    )
+    assert (done.returncode, done.stdout) == (0, f"{expected.token_ids}\n[0, 1]\n"), done.stderr

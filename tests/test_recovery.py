@@ -1,0 +1,107 @@
+"""A rank that is lost on this machine is named and restarted, and no text changes."""
+
+import asyncio
+
+import pytest
+import tiny_models
+from helpers import NGRAM, as_prompts, cpu_llm, eventually, on_results
+
+from outrider import AsyncLLM, SamplingParams, StageError
+from outrider.cluster import process
+
+PROMPTS = as_prompts(tiny_models.prompt(70), tiny_models.prompt(40), [3])
+PARAMS = SamplingParams(
+    seed=5, max_tokens=40, logprobs=1, ignore_eos=True, presence_penalty=0.1, logit_bias={4: 9}
+)
+OPTIONS = {"skip_tokenizer_init": True, "speculative_config": NGRAM, "num_threads": 1}
+
+
+def texts(llm):
+    return [result.outputs for result in llm.generate(PROMPTS, PARAMS)]
+
+
+def trouble(engine):
+    try:
+        engine.check_health()
+    except StageError as error:
+        return str(error)
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    with cpu_llm(llama, **OPTIONS) as llm:
+        return texts(llm)
+
+
+def test_requests_resume_after_kills_and_a_freeze(llama, expected, ranks, monkeypatch, caplog):
+    with cpu_llm(llama, pipeline_layer_partition=[2, 3, 1], **OPTIONS) as llm:
+        losses = {1: ranks[0].kill, 12: ranks[1].kill, 24: lambda: ranks[2].suspend()}
+        on_results(monkeypatch, losses)
+        assert texts(llm) == expected and len(ranks) == 5
+        assert llm.stats().accepted_tokens > 0
+    assert "stage 1 (layers 2 to 4) was killed by SIGKILL" in caplog.text
+    assert "stage 2 (layers 5 to 5) was killed by SIGKILL" in caplog.text
+    assert "stage 1 (layers 2 to 4) failed: it has stopped responding" in caplog.text
+
+
+def test_an_idle_engine_mends_itself_and_forgets_its_prefixes(llama, expected, ranks, caplog):
+    with cpu_llm(llama, pipeline_parallel_size=2, **OPTIONS) as llm:
+        texts(llm)
+        ranks[0].kill()
+        eventually(lambda: "All stages are back" in caplog.text)
+        assert trouble(llm._engine) is None
+        assert texts(llm) == expected
+
+
+def test_the_ranks_of_a_stage_come_back_too(llama, ranks, monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    split = {"pipeline_parallel_size": 2, "prefill_context_parallel_size": 2}
+    with cpu_llm(llama, **split | OPTIONS) as llm:
+        before = texts(llm)
+        on_results(monkeypatch, {3: ranks[0].kill, 12: ranks[2].kill, 20: ranks[1].kill})
+        assert texts(llm) == before and len(ranks) == 6
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(llm._engine.pipeline.first.runner, "run", lambda *_: interrupt())
+            texts(llm)
+        assert texts(llm) == before and len(ranks) == 6
+
+
+def test_requests_fail_when_it_is_overdue_and_later_ones_run(llama, expected, ranks, monkeypatch):
+    def cannot_fork(connection):
+        raise OSError("no memory")
+
+    async def stream(llm):
+        results = llm.generate(PROMPTS[0], PARAMS)
+        return [token async for each in results for token in each.outputs[0].token_ids]
+
+    async def main():
+        options = OPTIONS | {"device": "cpu", "pipeline_parallel_size": 2, "recovery_timeout": 0.3}
+        async with AsyncLLM(llama, **options) as llm:
+            with monkeypatch.context() as patch:
+                patch.setattr(process, "launch", cannot_fork)
+                on_results(patch, {3: ranks[0].kill})
+                with pytest.raises(StageError, match=r"stage 1 .* not back within 0.3 s"):
+                    await stream(llm)
+                assert "no memory" in trouble(llm)
+            eventually(lambda: not trouble(llm))
+            assert await stream(llm) == expected[0][0].token_ids
+
+    asyncio.run(main())
+
+
+def test_work_that_keeps_killing_a_stage_is_given_up(llama, expected, ranks, monkeypatch):
+    with cpu_llm(llama, pipeline_parallel_size=2, **OPTIONS) as llm:
+        first, run = llm._engine.pipeline.first.runner, llm._engine.pipeline.first.runner.run
+
+        def poisonous(*arguments):
+            if ranks[-1].is_running():
+                ranks[-1].kill()
+            return run(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(first, "run", poisonous)
+            with pytest.raises(StageError, match=r"stage 1 .* SIGKILL; .* 3 times in a row"):
+                texts(llm)
+        assert texts(llm) == expected
