@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import sys
 import threading
-from multiprocessing import forkserver
 from pathlib import Path
 
 from network import enter
@@ -14,7 +13,6 @@ from outrider.pipeline import worker
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["outrider.pipeline.relay", "outrider.backends.cpu.sparse"])
-forkserver.ensure_running()  # in the namespace of the tests themselves
 
 
 def set_heartbeat(seconds, assign=setattr):

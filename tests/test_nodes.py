@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import forkserver
 
 import psutil
 import pytest
@@ -40,6 +41,7 @@ def quick_survey(monkeypatch):
 
 @pytest.fixture
 def network(monkeypatch):
+    forkserver.ensure_running()  # in the namespace of the tests themselves
     try:
         made = Network()
     except (OSError, subprocess.CalledProcessError) as error:

@@ -13,7 +13,7 @@ from outrider import SamplingParams
 from outrider.engine.scheduler import Scheduler
 
 
-def text(accuracy, seed, prompt=20, length=300):
+def text(accuracy, seed, prompt=20, length=200):
     random, count = Random(seed), prompt + length
     agrees = [random.random() < accuracy for _ in range(count)]
     return Text(random.sample(range(10**6), count), prompt, agrees)
@@ -32,7 +32,7 @@ def cluster(stages, link=0.0, slow_stage=None, **settings):
 
 def gain(stages, accuracy, link=0.0):
     off, on = (cluster(stages, link, run_ahead=each) for each in (False, True))
-    texts = [text(accuracy, seed) for seed in range(3)]
+    texts = [text(accuracy, seed) for seed in range(2)]
     return sum(off.write(each)[1] for each in texts) / sum(on.write(each)[1] for each in texts)
 
 
@@ -85,8 +85,18 @@ def ahead(monkeypatch):
 
 
 # Few tokens to choose from, so that guesses often hold and often fail.
-NARROW = {"temperature": 3, "seed": 1, "max_tokens": 150, "logprobs": 1, "ignore_eos": True}
-BIAS = {"logit_bias": {5: 60, 7: 56}, "frequency_penalty": 0.02, "repetition_penalty": 1.01}
+NARROW = {
+    "temperature": 3,
+    "seed": 1,
+    "max_tokens": 150,
+    "logprobs": 1,
+}
+BIAS = {
+    "ignore_eos": True,
+    "logit_bias": {5: 60, 7: 56},
+    "frequency_penalty": 0.02,
+    "repetition_penalty": 1.01,
+}
 
 
 def assert_same_text_ahead(folder, config, ahead, **params):

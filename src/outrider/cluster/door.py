@@ -73,6 +73,7 @@ class Door:
     ) -> None:
         self._secret, self._post, self._nodes = secret, post, options.num_nodes
         self._store, self.address = _open_store(options, secret)
+        self._port = options.master_port or 0
         self._identity = joining.identify(options)
         self._engine = secrets.token_bytes(NONCE_BYTES)
         self._inside: dict[int, RemoteHost] = {}
@@ -107,7 +108,8 @@ class Door:
             self._post(Mismatch(answer.reason))
         elif answer.verdict == "welcome":
             key = sign(self._secret, nonce + answer.nonce)
-            place = Meeting(self._store, key, address_towards(hello.address), is_remote=True)
+            store = meeting.join_store(self.address, self._port)  # a link must not keep ours open
+            place = Meeting(store, key, address_towards(hello.address), is_remote=True)
             place.deadline = time.monotonic() + ANSWER_SECONDS
             with contextlib.suppress(StageError):  # it gave up waiting, and may ask again
                 self._inside[hello.node] = RemoteHost(hello, place, self._post)

@@ -35,7 +35,10 @@ class RankProcess:
         self._spec, self._report = spec, report
         self._connection, theirs = Pipe()
         with theirs:
-            self._process = launch(theirs)
+            try:
+                self._process = launch(theirs)
+            except OSError as error:
+                raise OSError(f"{spec} got no process: {error}") from error
         self._orders: queue.SimpleQueue[StageSpec | Start | None] = queue.SimpleQueue()
         self._orders.put(spec)
         self._threads = [threading.Thread(target=f, daemon=True) for f in (self._tell, self._watch)]

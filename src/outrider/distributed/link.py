@@ -57,7 +57,9 @@ class Link:
         self._beats = meeting.is_remote  # on one machine, a frozen process is its parent's concern
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
-        self._sender = threading.Thread(target=self._send_all, name=f"send {name}", daemon=True)
+        self._sender = threading.Thread(
+            target=self._send_all, args=(self._group,), name=f"send {name}", daemon=True
+        )
         self._receiver = threading.Thread(target=self._receive_all, name=name, daemon=True)
         self.send(self._proofs[0])
         self._sender.start()
@@ -72,6 +74,8 @@ class Link:
         self._patience = silence if missed and self._beats else FOREVER
 
     def close(self, flush_seconds: float = 0) -> None:
+        if self._closing:
+            return
         self._closing = True
         self._outbox.put(None)
         self._sender.join(flush_seconds)
@@ -82,13 +86,14 @@ class Link:
         if self._receiver is not threading.current_thread():
             self._receiver.join()
         self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
+        del self._group  # and with it a listening socket
 
-    def _send_all(self) -> None:
+    def _send_all(self, group: dist.ProcessGroupGloo) -> None:
         with contextlib.suppress(RuntimeError):  # the receiver reports the loss
             while (message := self._next_to_send()) is not None:
                 framed = bytearray(len(message).to_bytes(LENGTH_BYTES, "little")) + message
                 for frame in torch.frombuffer(framed, dtype=torch.uint8).split(FRAME_BYTES):
-                    self._group.send([frame], self._peer, DATA).wait(SEND_TIMEOUT)
+                    group.send([frame], self._peer, DATA).wait(SEND_TIMEOUT)
 
     def _next_to_send(self) -> bytes | bytearray | None:
         try:

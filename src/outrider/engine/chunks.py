@@ -6,8 +6,8 @@ import numpy as np
 
 from outrider.spans import Span
 
-TILE = 16  # chunks are whole tiles of the kernels
-MIN_CHUNK = 2 * TILE
+TILE = 8  # chunks are whole tiles of the kernels
+MIN_WORK = 32  # in tokens at position 0
 # Until steps have been timed: what a step costs besides its tokens, counted in tokens, and the
 # position at which attention costs as much as the rest.
 ASSUMED_OVERHEAD, ASSUMED_PARITY = 8, 4096
@@ -32,12 +32,12 @@ class ChunkSizer:
         self._wave = max(self._wave, work)
         # Chunks of work w finish in (wave / w + stages - 1) * (w + overhead), which is least here:
         wanted = math.sqrt(self._wave * self._overhead / (self._stages - 1))
-        wanted = min(wanted, self._max_tokens)
+        wanted = min(max(wanted, MIN_WORK), self._max_tokens)
         # The n at which n + n * (start + n / 2) / parity comes to that
         slope = self._parity + left[0].start
         size = math.sqrt(slope**2 + 2 * wanted * self._parity) - slope
-        size = max(MIN_CHUNK, round(size / TILE) * TILE)
-        if sum(map(len, left)) < size + TILE:  # a last sliver is not worth a step
+        size = max(1, round(size / TILE)) * TILE
+        if sum(map(len, left)) < 1.25 * size:  # a last sliver is not worth a step
             self._wave = 0.0
             return self._max_tokens
         return size

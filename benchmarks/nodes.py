@@ -1,0 +1,153 @@
+"""Two nodes in network namespaces, with one thread each: `python benchmarks/nodes.py [PART...]`.
+
+The two sides of every ratio run in alternation. `run_ahead` also records what projection.py needs.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from random import Random
+from statistics import median
+from typing import Any
+
+from network import ADDRESSES, Network
+from simulated import Text
+
+from outrider import LLM, SamplingParams
+from outrider.benchmark.measure import (
+    Timing,
+    overall_rate,
+    random_prompt,
+    step_seconds,
+    time_requests,
+)
+
+TARGET, SMALL, DRAFT = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", "360M", "135M"))
+COMMON = {"quantization": "int8", "device": "cpu", "num_threads": 1, "max_model_len": 4096}
+GREEDY = SamplingParams(temperature=0, max_tokens=128)
+RECORD = Path(__file__).parent.parent / "build" / "benchmarks" / "two_nodes.json"
+
+
+def start_second_node(network: Network, model: str, **options: Any) -> subprocess.Popen[bytes]:
+    flags = []
+    for name, value in options.items():
+        text = json.dumps(value) if isinstance(value, dict) else str(value)
+        flags += [f"--{name.replace('_', '-')}", text]
+    with network.on(1):
+        command = [sys.executable, "-m", "outrider", "serve", model, "--node-rank", "1", *flags]
+        return subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+
+def cluster_options() -> dict[str, Any]:
+    os.environ.setdefault("OUTRIDER_CLUSTER_SECRET", secrets.token_hex())
+    return COMMON | {"nnodes": 2, "master_addr": ADDRESSES[0]}
+
+
+@contextlib.contextmanager
+def two_nodes(model: str, delay: float = 0, **options: Any) -> Iterator[LLM]:
+    options = cluster_options() | options
+    with (
+        contextlib.closing(Network(delay)) as network,
+        start_second_node(network, model, **options),
+        network.on(0),
+        LLM(model, **options) as llm,
+    ):
+        yield llm
+
+
+def workload(llm: LLM, kind: str) -> list[list[int]]:
+    rows = map(json.loads, Path(__file__).with_name("workloads.jsonl").read_text().splitlines())
+    encode = llm._engine.tokenizer.encode_chat
+    return [encode(row["messages"]).token_ids for row in rows if row["workload"] == kind]
+
+
+def compare(name: str, pairs: list[tuple[Timing, Timing]], target: float) -> list[float]:
+    rates = [overall_rate(side) for side in zip(*pairs)]
+    ratios = [ours.decode_rate / theirs.decode_rate for ours, theirs in pairs]
+    print(
+        f"{name:44} {rates[0]:6.1f} / {rates[1]:5.1f} tok/s = {rates[0] / rates[1]:.2f}x "
+        f"({min(ratios):.2f} to {max(ratios):.2f}), target {target}x",
+        flush=True,
+    )
+    return rates
+
+
+def race(ours: LLM, theirs: LLM, kind: str) -> list[tuple[Timing, Timing]]:
+    return [
+        tuple(time_requests(llm._engine, [prompt], GREEDY) for llm in (ours, theirs))
+        for prompt in workload(ours, kind)
+    ]
+
+
+def run_ahead() -> None:
+    with (
+        two_nodes(TARGET, speculative_config={"model": DRAFT}) as on,
+        two_nodes(TARGET, speculative_config={"model": DRAFT, "run_ahead": False}) as off,
+    ):
+        record: dict[str, Any] = {"step_seconds": step_seconds(on._engine, repeats=5)}
+        record["rates"] = {
+            kind: compare(f"run-ahead on against off, {kind}", race(on, off, kind), target)
+            for kind, target in (("chat", 0.97), ("edit", 1.4))
+        }
+        print("layers:", *([stage.num_layers for stage in llm._engine.stages] for llm in (on, off)))
+        with LLM(DRAFT, **COMMON) as draft:
+            record["draft_seconds"] = step_seconds(draft._engine, repeats=9)
+            record["texts"] = {
+                kind: [asdict(transcribe(on, draft, prompt)) for prompt in workload(on, kind)]
+                for kind in record["rates"]
+            }
+    RECORD.parent.mkdir(parents=True, exist_ok=True)
+    RECORD.write_text(json.dumps(record))
+
+
+def transcribe(target: LLM, draft: LLM, prompt: list[int]) -> Text:
+    tokens = prompt + target.generate({"prompt_token_ids": prompt}, GREEDY)[0].outputs[0].token_ids
+    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    scores = draft.generate({"prompt_token_ids": tokens}, scoring)[0].prompt_logprobs
+    agrees = [bool(row) and row[token].rank == 1 for token, row in zip(tokens, scores)]
+    return Text(tokens, len(prompt), agrees)
+
+
+def latency() -> None:
+    with (
+        two_nodes(TARGET, 0.01, speculative_config={"model": DRAFT}) as drafted,
+        two_nodes(TARGET, 0.01) as plain,
+    ):
+        for kind, target in (("chat", 1.8), ("edit", 3.0)):
+            compare(
+                f"10 ms each way, drafter against none, {kind}", race(drafted, plain, kind), target
+            )
+
+
+def scaling() -> None:
+    random, params = Random(0), GREEDY.replace(max_tokens=48, ignore_eos=True)
+    with two_nodes(SMALL) as two, LLM(SMALL, **COMMON) as one:
+
+        def both(count: int, length: int, params: SamplingParams) -> tuple[Timing, Timing]:
+            prompts = [random_prompt(one._engine, length, random) for _ in range(count)]
+            return tuple(time_requests(llm._engine, prompts, params) for llm in (two, one))
+
+        compare("16 requests, 2 stages against 1", [both(16, 8, params) for _ in range(3)], 1.7)
+        pairs = [both(1, 2048, params.replace(max_tokens=1)) for _ in range(3)]
+    ratios = sorted(theirs.first_token_seconds / ours.first_token_seconds for ours, theirs in pairs)
+    rates = [2048 / median(each.first_token_seconds for each in side) for side in zip(*pairs)]
+    print(
+        f"{'2,048-token prefill, 2 stages against 1':44} {rates[0]:6.1f} / {rates[1]:5.1f} tok/s = "
+        f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}), target 1.7x"
+    )
+
+
+PARTS = {part.__name__: part for part in (run_ahead, latency, scaling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    for name in parser.parse_args().parts or PARTS:
+        PARTS[name]()
