@@ -77,7 +77,7 @@ int main(int argc, char** argv) {
     }
   }
 
-  for (const Format format : {Format::float32, Format::bfloat16, Format::float16}) {
+  for (const Format format : {Format::float32, Format::bfloat16, Format::float16, Format::int8}) {
     const int32_t rows = 150, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
     std::vector<int32_t> positions(rows);
     for (int row = 0; row < rows; ++row) positions[row] = row;

@@ -1,5 +1,6 @@
 """GGUF files, with the gguf package as the oracle for what they hold."""
 
+import json
 import shutil
 
 import gguf
@@ -10,8 +11,10 @@ import tiny_gguf
 import tiny_models
 import torch
 from helpers import as_prompts, complete, cpu_llm, draft_model
+from typer.testing import CliRunner
 
 from outrider import SamplingParams
+from outrider.backends.pages import Arena
 from outrider.backends.quantized import Quantized, dense
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.gguf.blocks import NATIVE
@@ -21,6 +24,7 @@ from outrider.checkpoint.gguf.vocabulary import Vocabulary
 from outrider.checkpoint.origin import Origin
 from outrider.checkpoint.repository import Repository
 from outrider.checkpoint.tensors import Index, TensorReader
+from outrider.cli import app
 from outrider.engine.tokenizer import Tokenizer
 
 PROMPT, GREEDY = tiny_models.prompt(60), SamplingParams(temperature=0, logprobs=1)
@@ -111,6 +115,16 @@ def test_other_types_are_requantised_with_a_notice(wide, tmp_path, caplog):
     exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
     assert (scores(path) - exact).abs().mean() < 0.1 * exact.std()
     assert "2 tensors of IQ4_XS become 5-bit, 4 tensors of Q2_K become 4-bit" in caplog.text
+
+
+def test_the_plan_is_what_is_packed_and_near_the_files_size(q4_k_m, monkeypatch):
+    taken, take = [], Arena.take
+    monkeypatch.setattr(Arena, "take", lambda *call: taken.append(take(*call)) or taken[-1])
+    cpu_llm(q4_k_m, skip_tokenizer_init=True).close()
+    sizes = json.loads(CliRunner().invoke(app, ["plan", str(q4_k_m), "--json"]).stdout)
+    planned, norms = sizes["stages"][0]["weight_bytes"], 5 * 256 * 4
+    assert planned == sum(each.numel() for each in taken) + norms
+    assert planned < 1.15 * sum(tensor.n_bytes for tensor in gguf.GGUFReader(q4_k_m).tensors)
 
 
 def test_split_files_in_a_pipeline_with_a_drafter(wide, q4_k_m, tmp_path):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from outrider.backends.base import DRAW, Norm
 from outrider.backends.cpu import _native
 from outrider.backends.cpu.backend import CpuBackend
-from outrider.backends.quantized import INTEGER_LAYOUTS, Quantized
+from outrider.backends.quantized import INTEGER_LAYOUTS, Quantized, concatenate
 from outrider.backends.reference.backend import ReferenceBackend
 from outrider.batch import BatchBuilder, Capacity
 from outrider.spans import Span
@@ -82,6 +82,15 @@ def test_reordered_inputs(native):
     assert_close(native.linear(x, native.pack(weight)), x @ weight.dequantize().T)
     tokens = torch.arange(40, dtype=torch.int32)
     assert torch.equal(native.embed(tokens, native.pack(weight)), weight.dequantize())
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_rows_in_several_formats(native, rows):
+    parts = [random_codes(40, 96, 4, 32, "offsets"), random_codes(7, 96, 6, 16), torch.randn(9, 96)]
+    x, bias, residual = exactly_quantizable(rows, 96) / 512, torch.randn(56), torch.randn(rows, 56)
+    actual = native.linear(x, native.pack_parts(parts, bias), residual=residual)
+    assert_close(actual, x @ concatenate(parts).T + bias + residual)
+    assert torch.equal(concatenate(parts[:2]).dequantize(), concatenate(parts)[:47])
 
 
 @pytest.mark.parametrize(("bits", "group"), INTEGER_LAYOUTS)

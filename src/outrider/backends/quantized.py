@@ -151,7 +151,7 @@ def dense(weight: Tensor | Quantized) -> Tensor:
     return weight.dequantize() if isinstance(weight, Quantized) else weight
 
 
-def share_inputs(first: Quantized, second: Quantized) -> bool:
+def _share_inputs(first: Quantized, second: Quantized) -> bool:
     """Whether their columns are in the same order."""
     if first.order is None or second.order is None:
         return first.order is second.order
@@ -164,13 +164,30 @@ def concatenate(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
         return parts[0]
     coded = [part for part in parts if isinstance(part, Quantized)]
     layout = common_layout([part.layout for part in coded]) if len(coded) == len(parts) else None
-    if layout is None or not all(share_inputs(coded[0], part) for part in coded):
+    if layout is None or not all(_share_inputs(coded[0], part) for part in coded):
         return torch.cat([dense(part) for part in parts])
-    coded = [part.in_layout(layout) for part in coded]
-    offsets = [part.offsets for part in coded if part.offsets is not None]
+    return _stack([part.in_layout(layout) for part in coded])
+
+
+def concatenate_alike(parts: Sequence[Tensor | Quantized]) -> list[Quantized]:
+    """Stacks only the neighbours that need no widening. Gives nothing if a part is floats."""
+    runs: list[list[Quantized]] = []
+    for part in parts:
+        if not isinstance(part, Quantized):
+            return []
+        if not (runs and runs[-1][0].layout == part.layout and _share_inputs(runs[-1][0], part)):
+            runs.append([])
+        runs[-1].append(part)
+    return [_stack(run) for run in runs]
+
+
+def _stack(parts: list[Quantized]) -> Quantized:
+    if len(parts) == 1:
+        return parts[0]
+    offsets = [part.offsets for part in parts if part.offsets is not None]
     return replace(
-        coded[0],
-        codes=torch.cat([part.codes for part in coded]),
-        scales=torch.cat([part.scales for part in coded]),
+        parts[0],
+        codes=torch.cat([part.codes for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
         offsets=torch.cat(offsets) if offsets else None,
     )

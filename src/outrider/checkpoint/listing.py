@@ -86,7 +86,8 @@ def _weight_files(repository: Repository) -> dict[str, list[str]]:
             return dict(sorted(shards.items()))
     raise ValueError(
         f"{repository.name} has no weights: expected model.safetensors or pytorch_model.bin, "
-        "or an index of their shards" + ("" if repository.is_local else ". Is the hub reachable?")
+        f"or an index of their shards. For a GGUF file there, give {repository.name}:Q4_K_M"
+        + ("" if repository.is_local else ". Is the hub reachable?")
     )
 
 
@@ -121,7 +122,10 @@ def _list_safetensors(origin: Origin, file: str, header_bytes: int) -> Listing:
             tensors[key] = StoredTensor(file, key, entry.shape, dtype or entry.dtype, offset)
     except msgspec.DecodeError as error:
         raise ValueError(f"{origin.describe(file)} is damaged or incomplete: {error}") from None
-    return tensors, FileMark(header_bytes, zlib.crc32(header), size)
+    mark = FileMark(header_bytes, zlib.crc32(header), size)
+    if path := origin.find(file):
+        mark.check(path)
+    return tensors, mark
 
 
 def unpickle(path: Path) -> dict[str, Tensor]:

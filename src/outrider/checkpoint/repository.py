@@ -45,8 +45,8 @@ class Repository:
         """With no tag, only where there is no other kind of model."""
         if tag is None and any((self.folder / name).is_file() for name in MARKS_OF_A_FOLDER):
             return None
-        on_disk = (path.relative_to(self.folder) for path in self.folder.glob("**/*.gguf"))
-        models = models_among(path.as_posix() for path in on_disk)
+        on_disk = (*self.folder.glob("*.gguf"), *self.folder.glob("*/*.gguf"))
+        models = models_among(path.relative_to(self.folder).as_posix() for path in on_disk)
         if not (self.is_local or (tag and with_tag(models, tag))):
             models = models_among(self._files_on_hub())
         found = with_tag(models, tag) if tag else sorted(models.values())

@@ -89,11 +89,12 @@ class _Awq(msgspec.Struct):
     bits: int = 4
     group_size: int = 128
     version: str | None = None
+    format: str | None = None  # transformers' name for the version
     modules_to_not_convert: list[str] | None = None
 
     def scheme(self) -> Scheme:
-        if (self.version or "gemm").lower() != "gemm":
-            raise _unsupported(f"AWQ's version {self.version!r}", "its version 'gemm'")
+        if (version := self.version or self.format or "gemm").lower() != "gemm":
+            raise _unsupported(f"AWQ's version {version!r}", "its version 'gemm'")
         if self.bits != 4:
             raise _unsupported(f"AWQ with {self.bits} bits", "4 bits")
         layout = Layout(4, _group(self.group_size), has_offsets=True)

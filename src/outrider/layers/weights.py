@@ -22,6 +22,7 @@ from outrider.backends.quantized import (
     Quantized,
     common_layout,
     concatenate,
+    concatenate_alike,
     dense,
 )
 from outrider.backends.sparse import SparseBackend, Stack
@@ -138,7 +139,7 @@ class Linear(Declared):
 
     def num_bytes(self, precision: Precision) -> int:
         layouts = [self._layout(name, precision) for name in self.outputs]
-        if self.gated:
+        if self.gated or None in layouts:
             layouts = [common_layout(layouts)] * len(layouts)
         per_input = sum(
             len(self._rows(name)) * precision.bytes_per_weight(layout, self.role)
@@ -159,8 +160,12 @@ class Linear(Declared):
             )
             for name in self.outputs
         ]
-        weight = precision.convert(concatenate(parts), self.role, ops)
-        self.matrix = ops.pack(weight, self._read_bias(reader), self.gated)
+        bias, runs = self._read_bias(reader), [] if self.gated else concatenate_alike(parts)
+        if len(runs) > 1:
+            self.matrix = ops.pack_parts(runs, bias)
+        else:
+            weight = runs[0] if runs else precision.convert(concatenate(parts), self.role, ops)
+            self.matrix = ops.pack(weight, bias, self.gated)
 
     def _rows(self, name: str) -> range:
         return (self.rows or {}).get(name, range(self.outputs[name]))

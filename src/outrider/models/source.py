@@ -21,7 +21,14 @@ from outrider.options import EngineOptions
 # Kimi-K2.5 and K2.6 wrap a text model, beside a vision tower.
 TEXT_PREFIX, VISION_PREFIXES = "language_model.", ("vision_tower.", "mm_projector.")
 # RoPE's frequencies follow from the config, and the cache has scales of its own.
-SPARE_SUFFIXES = (".rotary_emb.inv_freq", ".k_scale", ".v_scale", ".q_scale", ".kv_scale")
+SPARE_SUFFIXES = (
+    ".rotary_emb.inv_freq",
+    ".k_scale",
+    ".v_scale",
+    ".q_scale",
+    ".kv_scale",
+    ".output_scale",
+)
 
 
 class ModelSource(msgspec.Struct):
@@ -134,7 +141,9 @@ def _is_alone(options: EngineOptions) -> bool:
 
 def fetch_if_alone(weights: Iterable[Weight], index: Index | None, options: EngineOptions) -> None:
     """Among several machines, each stage fetches only what it loads."""
-    if _is_alone(options):
+    if index and _is_alone(options):
+        # No other machine will have an absent shard, even if it holds only a draft layer.
+        TensorReader(index).fetch(name for name, each in index.tensors.items() if not each.dtype)
         fetch_tensors(weights, index)
 
 
