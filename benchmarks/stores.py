@@ -5,12 +5,12 @@ python benchmarks/stores.py [--size 360M] [--tokens 2048] [--rounds 3] [--thread
 
 import argparse
 import random
+import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -21,13 +21,13 @@ FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
 
 @contextmanager
 def redis_server(folder: str) -> Iterator[str]:
-    path = Path(folder, "socket")
-    command = ["redis-server", "--port", "0", "--unixsocket", str(path), "--save", ""]
-    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
-            while process.poll() is None and not path.exists():
-                time.sleep(0.01)
-            yield f"unix://{path}"
+            assert any("Ready to accept" in line for line in process.stdout), "it did not start"
+            yield f"valkey://127.0.0.1:{port}"
         finally:
             process.kill()
 

@@ -123,6 +123,18 @@ def test_another_split_gets_the_same_bits_and_drafts(models, tmp_path, family, h
     assert [each.tolist() for each in draft_logits] == expected
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v32", {"kv_cache_dtype": "int8", "block_size": 6}),
+        ("llama", {"backend": "reference", "max_num_batched_tokens": 48}),
+    ],
+)
+def test_other_layouts_come_back_as_they_were(models, tmp_path, family, options):
+    cold, warm = (run(models(family)[0], disk(tmp_path), **options) for _ in range(2))
+    assert warm[0] == cold[0] and warm[1] >= 288
+
+
 def test_a_head_has_entries_of_its_own(models, filled, tmp_path, plain):
     (llama, head), store = models("llama"), disk(filled)
     other = eagle3(Head(taps=[0, 2, 4]).save(tmp_path / "head"))
@@ -193,7 +205,7 @@ def test_what_changes_the_rows_misses_and_nothing_else(llama, filled, tmp_path):
     assert hit(copy, max_num_batched_tokens=40, max_model_len=500) == 288
     for options in (
         {"quantization": "int8"},
-        {"kv_cache_dtype": "float16"},
+        {"kv_cache_dtype": "int8"},
         {"backend": "reference"},
         {"block_size": 32},
         {"hf_overrides": {"rms_norm_eps": 0.01}},
@@ -357,6 +369,21 @@ def test_a_lookup_that_hangs_holds_up_no_running_request(llama, filled, plain, m
     outputs, cached, stats = run(llama, hooked(filled, timeout=0.05))
     thawed.set()
     assert (outputs, cached) == (plain(), 0) and stats.store_errors
+
+
+def test_a_request_resumes_from_the_store_after_a_stage_is_lost(models, tmp_path, plain):
+    llama, head = models("llama")
+    with open_llm(llama, disk(tmp_path), pipeline_parallel_size=2, speculative_config=head) as llm:
+        ask(llm)
+        engine = llm._engine
+        engine.pipeline.flush_stores()
+        [request] = engine.make_requests(LONG, NOISY)
+        victim = engine.pipeline.supervisor.host._ranks[1, 0]
+        for _ in engine.run([request]):
+            if request.num_generated and victim:
+                victim._process.kill()
+                victim = None
+        assert [request.output(0)] == plain() and llm.stats().store_loaded_tokens == 288
 
 
 def test_steps_that_move_nothing_are_replayed(llama, filled, monkeypatch):

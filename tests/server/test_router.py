@@ -1,5 +1,6 @@
 """`outrider route` in front of a producer and a consumer."""
 
+import asyncio
 import time
 from contextlib import ExitStack, closing
 
@@ -118,7 +119,12 @@ def test_keys(route):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_lost_prefill_server_costs_a_recompute(route, silent, frozen, monkeypatch, caplog):
-    monkeypatch.setattr(upstream, "PROBE_SECONDS", 0.3 if frozen else 5)
+    def patiently(*arguments, decode=router.Router.decode):
+        monkeypatch.setattr(upstream, "PROBE_SECONDS", 60)
+        return decode(*arguments)
+
+    monkeypatch.setattr(upstream, "PROBE_SECONDS", 0.1 if frozen else 60)
+    monkeypatch.setattr(router.Router, "decode", patiently)
     port, url = silent
     if frozen:
         port.listen()
@@ -152,6 +158,7 @@ def test_hanging_up_aborts_the_request_where_it_is(route, pair, stage, stream):
 
 def test_a_stream_is_kept_alive_through_a_long_prefill(route, pair, monkeypatch):
     monkeypatch.setattr(router, "SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(router, "MISSED_KEEP_ALIVES", 6000)
     with ExitStack() as held:
         with paused(pair[0]):
             response = held.enter_context(route().open(TEXT, body(11, stream=True)))
@@ -159,9 +166,13 @@ def test_a_stream_is_kept_alive_through_a_long_prefill(route, pair, monkeypatch)
         assert list(events(response))[-1]["choices"][0]["finish_reason"]
 
 
-def test_a_decode_server_that_breaks_off_ends_the_stream_with_an_error(route):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_decode_server_that_breaks_off_ends_the_stream_with_an_error(route, frozen, monkeypatch):
+    monkeypatch.setattr(router, "SILENCE_SECONDS", 0.25)
+
     async def half():
         yield b'data: {"choices": []}\n\ndata: {"cho'
+        await asyncio.sleep(600 * frozen)
         raise RuntimeError("it has died")
 
     dying = FastAPI()

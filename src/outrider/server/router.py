@@ -20,7 +20,7 @@ from outrider.server.errors import ApiError
 from outrider.server.listening import HttpServer, take_port
 from outrider.server.protocol import Json, read_fields
 from outrider.server.settings import ServerSettings
-from outrider.server.upstream import Upstream, best_first, open_client
+from outrider.server.upstream import CONNECT_SECONDS, Upstream, best_first, open_client
 from outrider.server.web import (
     KEEP_ALIVE,
     SILENCE_SECONDS,
@@ -38,6 +38,7 @@ ABOUT_THE_ANSWER = {
     *("stream", "stream_options", "n", "min_tokens", "logprobs", "top_logprobs", "echo"),
     *("max_completion_tokens", "max_output_tokens"),
 }
+MISSED_KEEP_ALIVES = 4  # after which a stream's server is taken to be frozen
 PASSED_BACK = ("content-type", "retry-after", "www-authenticate")
 
 
@@ -125,11 +126,12 @@ class Router:
     async def decode(self, call: Call, held: AsyncExitStack) -> httpx2.Response:
         """The first answer that another server would not better. Its body has yet to be read."""
         servers = best_first(self._decoders)
+        silence = MISSED_KEEP_ALIVES * SILENCE_SECONDS if call.streamed else None
         for server in servers:
             async with AsyncExitStack() as attempt:
                 attempt.enter_context(server.in_use())
                 with suppress(httpx2.HTTPError):
-                    request = self._request(server, call, call.body)
+                    request = self._request(server, call, call.body, silence)
                     response = await server.send(self._client, request, stream=True)
                     attempt.push_async_callback(response.aclose)
                     if response.status_code not in (429, 503) or server is servers[-1]:
@@ -137,9 +139,13 @@ class Router:
                         return response
         raise ApiError(503, "no decode server is answering", "no_decode_server")
 
-    def _request(self, server: Upstream, call: Call, body: bytes) -> httpx2.Request:
-        url = server.url + call.path
-        return self._client.build_request(call.method, url, headers=call.headers, content=body)
+    def _request(
+        self, server: Upstream, call: Call, body: bytes, silence: float | None = None
+    ) -> httpx2.Request:
+        timeout = httpx2.Timeout(None, connect=CONNECT_SECONDS, read=silence)
+        return self._client.build_request(
+            call.method, server.url + call.path, headers=call.headers, content=body, timeout=timeout
+        )
 
 
 class Relay(Response):

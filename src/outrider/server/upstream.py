@@ -78,7 +78,6 @@ def best_first(upstreams: list[Upstream]) -> list[Upstream]:
 
 def open_client() -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
-        timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32),
         trust_env=False,  # a proxy meant for the internet cannot reach these
     )
