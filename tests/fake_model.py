@@ -3,7 +3,7 @@ hash of every row read, so one stale, missing or misplaced row changes the text.
 
 from collections import defaultdict, deque
 
-from outrider.spans import SpanResult, StepResult
+from outrider.spans import PENDING, SpanResult, StepResult
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 VOCAB = 12
@@ -33,7 +33,7 @@ def continuation(tokens, noise_key, count):
 class FakePipeline:
     def __init__(self, capacity, stages, step_seconds=lambda rows: 1.0):
         self.capacity, self.stages, self.step_seconds = capacity, stages, step_seconds
-        self.slots, self.tables, self.requests = {}, {}, {}
+        self.slots, self.tables, self.requests, self.latest = {}, {}, {}, {}
         self.results = deque()
         self.rings, self.has_rings = defaultdict(dict), bool(capacity.snapshots)
 
@@ -59,6 +59,9 @@ class FakePipeline:
         assert max(table) < self.capacity.blocks
         slots = [(table[position // size], position % size) for position in range(span.end)]
         result, contradicted = SpanResult([]), False
+        if span.tokens == [PENDING]:
+            span.tokens = self.latest[span.seat].tokens or [0]
+        self.latest[span.seat] = result
         for position, token in enumerate(span.tokens, span.start):
             self.slots[slots[position]] = hash(
                 (self.slots[slots[position - 1]] if position else 0, token)

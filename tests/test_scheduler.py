@@ -75,7 +75,9 @@ def simulate(seed, with_store=False):
         has_rings = bool(snapshots) or (not shares and random.random() < 0.5)
         pipeline = StoringPipeline(capacity, stages, random, has_rings)
         storing = pipeline.storing
-    scheduler = Scheduler(capacity, stages, shares, speculation, storing=storing)
+    scheduler = Scheduler(
+        capacity, stages, shares, speculation, storing=storing, is_asynchronous=seed % 4 > 0
+    )
     requests = [random_request(random, capacity) for _ in range(20)]
     arrived = 0
     for _ in range(100_000):

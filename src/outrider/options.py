@@ -56,7 +56,8 @@ class EngineOptions(Settings, kw_only=True):
         Positive | None, doc("Tokens in a cache block. Unset: 16, or 128 for DeepSeek-V4.")
     ] = None
     kv_cache_memory_bytes: Annotated[
-        Positive | None, doc("Cache size on each device. Unset on a CPU: half the free memory.")
+        Positive | None,
+        doc("Cache size for each device and rank. Unset on a CPU: half the free memory."),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), doc("The share of a GPU's memory that may be filled.")

@@ -7,6 +7,8 @@ from outrider.sampling_params import SamplingParams
 
 # A row of logits is as wide as the vocabulary, so a step scores only this many prompt tokens.
 MAX_SCORED_ROWS = 128
+# In a step that is prepared early, this stands for what the step before it samples.
+PENDING = -1
 
 
 class Admission(msgspec.Struct):

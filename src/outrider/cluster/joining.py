@@ -120,7 +120,9 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     found = {"config.json": hashlib.sha256(config).hexdigest()}
     if not repository.is_local:
         found["revision"] = repository.folder.name
-    for path in sorted(repository.folder.iterdir()):
+    if repository.folder.is_file():  # which may have another name on each node
+        found["GGUF file"] = _sampled_digest(repository.folder)
+    for path in sorted(repository.folder.glob("*")):
         if path.suffix in (".safetensors", ".gguf") or path.name.startswith("pytorch_model"):
             found[path.name] = _sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}

@@ -89,6 +89,7 @@ class Engine:
             options.enable_prefix_caching,
             speculation,
             storing=storing,
+            is_asynchronous=pipeline.first.is_asynchronous,
         )
 
     def step(self) -> list[Request]:

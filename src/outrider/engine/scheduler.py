@@ -15,7 +15,7 @@ from outrider.engine.residency import Residency
 from outrider.engine.transfers import Storing, Transfers
 from outrider.outputs import Stats
 from outrider.sequence import Sequence
-from outrider.spans import MAX_SCORED_ROWS, Span, SpanResult, Step, StepResult
+from outrider.spans import MAX_SCORED_ROWS, PENDING, Span, SpanResult, Step, StepResult
 from outrider.speculation.speculator import Guesses, Speculator
 
 
@@ -71,7 +71,9 @@ class Scheduler:
         speculation: Speculation | None = None,
         clock: Callable[[], float] = time.perf_counter,
         storing: Storing | None = None,
+        is_asynchronous: bool = False,
     ) -> None:
+        """`is_asynchronous` says that the first stage runs a step while the caller goes on."""
         positions = speculation.max_guesses if speculation else 0
         self.stats = Stats(
             draft_tokens_by_position=[0] * positions,
@@ -86,6 +88,8 @@ class Scheduler:
         self._max_tokens = capacity.tokens
         self._stages = stages
         self._speculation = speculation
+        # With a drafter, not even the next step's positions are known until this one has ended.
+        self._prepares_early = is_asynchronous and stages == 1 and speculation is None
         self._numbers = count()
         self._in_flight: deque[Sent] = deque()
         self._voids: list[int] = []  # for the next step to announce
@@ -173,9 +177,10 @@ class Scheduler:
     def _depth(self) -> int:
         """A step for each stage. While no reply is held up by it, prompt chunks may queue too,
         which hides the links' delay."""
-        if self._stages == 1 or not all(each.is_prefilling for each in self.residency.running):
-            return self._stages
-        return 2 * self._stages
+        if self._stages == 1:
+            return 1 + self._prepares_early
+        only_prompts = all(each.is_prefilling for each in self.residency.running)
+        return self._stages * (1 + only_prompts)
 
     def _learn_costs(self, sent: Sent, result: StepResult, arrived_at: float) -> None:
         if self.transfers and any(span.may_wait for span in sent.step.spans):
@@ -199,12 +204,23 @@ class Scheduler:
             rows_each = min(plan.budget, 1 + speculation.max_guesses)
         share = min(plan.budget // rows_each, -(-len(decoding) // self._stages))
         for request in decoding:
-            if len(plan.decodes) < share and request.sent < request.length:
-                self.residency.make_room(request, request.length)
-                if request in self.residency.running:
-                    plan.decodes.append(request)
+            if len(plan.decodes) < share and self._has_next_row(request):
+                plan.decodes.append(request)
         plan.budget -= len(plan.decodes)
         plan.held_for_guesses = len(plan.decodes) * (rows_each - 1)
+
+    def _has_next_row(self, request: Request) -> bool:
+        """Whether it has a token to run, and a place in the cache for it."""
+        residency, rows = self.residency, request.length + 1
+        if request.sent < request.length:
+            residency.make_room(request, request.length)
+            return request in residency.running
+        goes_on = (
+            self._prepares_early and request in residency.running and rows < request.max_length
+        )
+        if goes_on and residency.reserve(request, rows) == rows:
+            request.tokens.append(PENDING)
+        return goes_on and request.num_guesses > 0
 
     def _add_prompt_chunks(self, plan: Plan) -> None:
         prefilling = [each for each in self.residency.running if each.is_prefilling]
@@ -290,7 +306,7 @@ class Scheduler:
         if request.embeddings is not None:
             span.embeddings = bytearray(request.embeddings[start : span.end].tobytes()) or None
         request.sent = span.end
-        if start < request.length:  # a span sent ahead may be dropped, so the next repeats its news
+        if num_guesses < size:  # a span sent ahead may be dropped, so the next repeats its news
             request.blocks_sent = len(request.blocks)
         return Flight(request, request.epoch, span, num_guesses)
 
@@ -313,6 +329,8 @@ class Scheduler:
             len(request.prompt_logprobs) - span.start :
         ]
         for index, token in enumerate(outcome.tokens):
+            if request.tokens[-1] == PENDING:
+                request.tokens[-1] = token
             request.accept(token, outcome.logprobs[index] if outcome.logprobs else None)
             self.stats.generated_tokens += 1
             if request.finish_reason:

@@ -117,7 +117,12 @@ def start(
     if drafting:
         reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
         reports[0].cache_bytes_per_seat += drafting.cache_bytes_per_seat
-    stages = [(f"{spec.node}/{spec.device}", report) for spec, report in zip(specs, reports)]
+    # A size that was given is each member's own. Free memory has to be shared.
+    own = options.kv_cache_memory_bytes is not None
+    stages = [
+        (f"{spec.node}/{spec.device}/{spec.member if own else 0}", report)
+        for spec, report in zip(specs, reports)
+    ]
     capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
     storing = _start_stages(pipeline, specs, reports, capacity, grammars)
     config = options.speculation()

@@ -7,6 +7,7 @@ import torch
 
 from outrider.batch import Bundle, Capacity
 from outrider.models.head_source import HeadSource
+from outrider.models.part import Part
 from outrider.models.source import ModelSource
 from outrider.nodes import node_of
 from outrider.options import EngineOptions
@@ -38,10 +39,12 @@ class StageSpec(msgspec.Struct):
 
     @property
     def weight_bytes(self) -> int:
-        own = self.source.weight_bytes(self.layers)
-        if self.head is None:
-            return own
-        return own + self.head.precision.bytes_of(self.head.declare(self.source).scope.weights)
+        model, head = Part.planned(self.source, self.options, self.member).model, self.head
+        # First, as a head may borrow from the model.
+        drafting = (
+            head.precision.bytes_of(head.declare(self.source, model).scope.weights) if head else 0
+        )
+        return drafting + self.source.precision.bytes_of(model.weights(self.layers))
 
     @property
     def layers(self) -> range:

@@ -20,7 +20,7 @@ from outrider.pipeline.transfers import StageTransfers, open_transfers
 from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
-from outrider.spans import SpanResult, Step, StepResult
+from outrider.spans import Step, StepResult
 from outrider.speculation.head import HeadDrafter
 
 
@@ -45,6 +45,10 @@ class Stage:
         self._head_fingerprint = b""
         self.transfers: StageTransfers | None = None
         self.on_taps: Callable[[Step, Bundle], None] | None = None  # how training sees them
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.ops.device.type != "cpu"
 
     def load(self, advance: Advance) -> None:
         for runner in self._runners:
@@ -84,24 +88,38 @@ class Stage:
         started = time.perf_counter()
         with self._moving(step) as around:
             bundle = self._run(step, received, around)
-        if (device := self.ops.device).type != "cpu":
-            torch.get_device_module(device).current_stream(device).synchronize()
+        if self.is_asynchronous:
+            torch.get_device_module(self.ops.device).current_stream(self.ops.device).synchronize()
         step.busy_seconds.append(time.perf_counter() - started)
         return bundle
 
-    def finish(self, step: Step, received: Bundle) -> StepResult:
-        """Runs a step on the last stage."""
-        if self._foresight.rules_out(step):
-            return StepResult(step.number, [], step.busy_seconds)
-        started = time.perf_counter()
+    def begin(self, step: Step, received: Bundle) -> Callable[[], StepResult]:
+        """Runs a step on the last stage, as far as it can without waiting for an accelerator.
+        What it returns does the rest, and has to be called before the next step begins."""
+        if not step.spans:
+            self.forward(step, received)  # it only flushes the store
+        if not step.spans or self._foresight.rules_out(step):
+            return lambda: StepResult(step.number, [], step.busy_seconds, [], step.store_errors)
+        started, rounds = time.perf_counter(), []
+        self._foresight.fill_in(step)
         with self._moving(step) as around:
-            outputs = self._run(step, received, around)
-            results, rounds = self._sample(step, dict(outputs), around) if step.spans else ([], [])
-        for span, result in zip(step.spans, results):
-            if span.transfer:
-                result.first_bad = span.transfer.first_bad
-        busy = [*step.busy_seconds, time.perf_counter() - started]
-        return StepResult(step.number, results, busy, rounds, step.store_errors)
+            taps = dict(self._run(step, received, around))
+            samples = self._sampler.draw(step.spans, taps.pop("logits"))
+            if self.drafter:
+                with (around or nullcontext)(HEAD_LAYER):
+                    rounds = self.drafter.follow(step.spans, samples, taps)
+
+        def finish() -> StepResult:
+            results = samples.results()
+            self._foresight.note(step, results)
+            if self.on_taps:
+                self.on_taps(step, taps)
+            for span, result in zip(step.spans, results):
+                result.first_bad = span.transfer.first_bad if span.transfer else None
+            busy = [*step.busy_seconds, time.perf_counter() - started]
+            return StepResult(step.number, results, busy, rounds, step.store_errors)
+
+        return finish
 
     def assist(self) -> None:
         """Waits for the stage's first member to begin a step, and does this member's part."""
@@ -112,19 +130,6 @@ class Stage:
 
     def _moving(self, step: Step) -> AbstractContextManager[AroundLayer | None]:
         return self.transfers.during(step) if self.transfers else nullcontext()
-
-    def _sample(
-        self, step: Step, taps: Bundle, around: AroundLayer | None
-    ) -> tuple[list[SpanResult], list[tuple[int, float]]]:
-        samples, rounds = self._sampler.draw(step.spans, taps.pop("logits")), []
-        if self.drafter:
-            with (around or nullcontext)(HEAD_LAYER):
-                rounds = self.drafter.follow(step.spans, samples, taps)
-        results = samples.results()  # the step's one wait for an accelerator
-        self._foresight.note(step, results)
-        if self.on_taps:
-            self.on_taps(step, taps)
-        return results, rounds
 
     def _run(self, step: Step, received: Bundle, around: AroundLayer | None) -> Bundle:
         if self.group and self.spec.member == 0:

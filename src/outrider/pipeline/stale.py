@@ -1,12 +1,12 @@
-"""Telling that a step sent ahead rests on a wrong guess, so that it need not be run."""
+"""What stages can tell of a step that was planned before the one in front of it had ended."""
 
 from collections.abc import Iterable
 
-from outrider.spans import SpanResult, Step
+from outrider.spans import PENDING, SpanResult, Step
 
 
 def is_voided(step: Step, waiting: Iterable[Step]) -> bool:
-    """Any stage knows once the scheduler's next step is queueing behind it."""
+    """It rests on a wrong guess. Any stage knows once the next real step is queueing behind it."""
     return step.ahead and any(step.number in later.voids for later in waiting)
 
 
@@ -23,6 +23,11 @@ class Foresight:
         if stale:
             self._next_tokens |= dict.fromkeys(span.seat for span in step.spans)
         return stale
+
+    def fill_in(self, step: Step) -> None:
+        for span in step.spans:
+            if span.tokens[0] == PENDING:  # with no sample, the request has ended: any id will do
+                span.tokens[0] = self._next_tokens[span.seat] or 0
 
     def note(self, step: Step, results: list[SpanResult]) -> None:
         for span, result in zip(step.spans, results):

@@ -26,7 +26,7 @@ from outrider.pipeline import messages
 from outrider.pipeline.messages import Connected, Disconnected, Report, Start
 from outrider.pipeline.stage import Stage
 from outrider.pipeline.stale import is_voided
-from outrider.spans import Step
+from outrider.spans import Step, StepResult
 
 
 class Cut(StageError):
@@ -44,6 +44,7 @@ class Wiring:
         self._links: list[Link] = []
         self._card_in: DeviceReceiver | None = None
         self._card_out: DeviceSender | None = None
+        self._running: Callable[[], StepResult] | None = None  # on a stage that is the only one
         self._inbox: queue.SimpleQueue[tuple[Any, float] | None] = queue.SimpleQueue()
         self._backlog: deque[tuple[Any, float]] = deque()  # what has arrived, and when
 
@@ -76,14 +77,13 @@ class Wiring:
         stage = self._stage
         self.check()
         if stage.is_last and stage.spec.rank == 0:
-            self._deliver(stage.finish(step, received))
+            self._settle()
+            self._running = stage.begin(step, received)
         elif stage.is_last:
-            self._onward.send(messages.encode(stage.finish(step, received)))
-        elif self._card_out:
+            self._onward.send(messages.encode(stage.begin(step, received)()))
+        elif self._card_out and step.spans:
             bundle = stage.forward(step, received)
-            self._onward.send(
-                messages.encode_handoff(step, {}, {})
-            )  # first: it prompts the receive
+            self._onward.send(messages.encode_handoff(step, {}, {}))  # it prompts the receive
             self._card_out.send(bundle)
         else:
             bundle = stage.forward(step, received)
@@ -93,7 +93,7 @@ class Wiring:
         """On any stage but the first. It passes over steps that later ones have voided."""
         while True:
             (step, received), _ = self.receive()
-            if self._card_in:
+            if self._card_in and step.spans:
                 received = self._card_in.receive(step.num_tokens)
             if not is_voided(step, (later for (later, _), _ in self._backlog)):
                 return step, received
@@ -104,6 +104,8 @@ class Wiring:
     def receive(self) -> tuple[Any, float]:
         """The oldest message, and when it arrived."""
         self.check()
+        if not self.has_message():
+            self._settle()
         while not (self._backlog and self._inbox.empty()):
             arrival = self._inbox.get()
             self.check()
@@ -191,6 +193,11 @@ class Wiring:
         else:
             widths = {} if spec.direct_links[0] else self._stage.incoming
             self._deliver(messages.decode_handoff(message, widths))
+
+    def _settle(self) -> None:
+        running, self._running = self._running, None
+        if running:
+            self._deliver(running())
 
     def _deliver(self, message: Any) -> None:
         self._inbox.put((message, time.perf_counter()))
