@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny_models
-import torch
 from helpers import as_prompts, complete, cpu_llm
+from test_device_link import gloo
 from test_pipeline import plan
 
 from outrider import SamplingParams
@@ -19,7 +19,7 @@ from outrider.pipeline.wiring import Wiring
 from outrider.spans import PENDING, Admission, Span, Step
 
 
-@pytest.mark.parametrize("cache_bytes", [64 << 20, 500_000])
+@pytest.mark.parametrize("cache_bytes", [64 << 20, 400_000])
 def test_steps_prepared_early_give_the_same_text(llama, monkeypatch, cache_bytes):
     prompts = as_prompts(*(tiny_models.prompt(length) for length in (70, 3, 33, 20)))
     common = SamplingParams(seed=1, max_tokens=40, logprobs=1)
@@ -48,7 +48,7 @@ def test_steps_prepared_early_give_the_same_text(llama, monkeypatch, cache_bytes
 
 
 def test_bundles_go_from_card_to_card(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(collectives.LIBRARIES, "cpu", torch.distributed.ProcessGroupGloo)
+    monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
     specs = plan(llama, pipeline_parallel_size=3, block_size=16, num_threads=1)
     start = Start(0, Capacity(16, 1, 16, 1, 16, 16), None, [], b"key", folder=str(tmp_path))
     wirings, reports = [], queue.SimpleQueue()
