@@ -14,6 +14,7 @@ from outrider.benchmark.measure import random_prompt, time_requests
 from outrider.engine.engine import Engine
 from outrider.options import EngineOptions
 
+ONE_LAYER = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}}
 random = Random(0)
 
 
@@ -28,10 +29,12 @@ def decode_rate(engine: Engine, tokens: int) -> float:
 
 
 def compare(
-    size: str, split: str, rate: Callable[[Engine, int], float], tokens: int, rounds: int
+    options: EngineOptions,
+    split: str,
+    rate: Callable[[Engine, int], float],
+    tokens: int,
+    rounds: int,
 ) -> str:
-    model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-    options = EngineOptions(model=model, quantization="int8", device="cpu", num_threads=1)
     with (
         closing(Engine(options)) as one,
         closing(Engine(options.replace(num_threads=2, **{split: 2}))) as two,
@@ -42,7 +45,7 @@ def compare(
     ours, alone = map(median, zip(*pairs))
     ratios = [a / b for a, b in pairs]
     return (
-        f"{size}, {split}=2, {tokens:,} tokens: {ours:.1f} / {alone:.1f} tok/s = "
+        f"{split}=2, {tokens:,} tokens: {ours:.1f} / {alone:.1f} tok/s = "
         f"{median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
     )
 
@@ -50,13 +53,22 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=1, help="of the prefill; a minute each")
-    parser.add_argument("--quick", action="store_true", help="only checks that it runs")
+    parser.add_argument("--quick", action="store_true", help="one layer, to check that it runs")
     given = parser.parse_args()
-    small, large, prompt = ("135M", "360M", 64) if given.quick else ("360M", "1.7B", 4096)
-    line = compare(small, "prefill_context_parallel_size", prefill_rate, prompt, given.rounds)
-    print(f"prefill, {line}, target 1.6x", flush=True)
+    small, large = (
+        EngineOptions(
+            model=f"HuggingFaceTB/SmolLM2-{size}-Instruct",
+            quantization="int8",
+            device="cpu",
+            num_threads=1,
+            **(ONE_LAYER if given.quick else {}),
+        )
+        for size in ("360M", "1.7B")
+    )
+    line = compare(small, "prefill_context_parallel_size", prefill_rate, 4096, given.rounds)
+    print(f"prefill, 360M, {line}, target 1.6x", flush=True)
     line = compare(large, "tensor_parallel_size", decode_rate, 24, 5)
-    print(f"decode, {line}, target 1.25x")
+    print(f"decode, 1.7B, {line}, target 1.25x")
 
 
 if __name__ == "__main__":
