@@ -202,6 +202,24 @@ def test_the_splits_compose(models, by_token, family, split):
     check(models(family), split, block_size=256 if family == "deepseek_v4" else 32)
 
 
+@pytest.mark.parametrize(
+    ("family", "split", "rows"),
+    [("llama", sizes(prefill=2), {48}), ("deepseek_v3", sizes(tensor=4), {24, 96})],
+)
+def test_a_rank_multiplies_only_its_own_rows(models, monkeypatch, family, split, rows):
+    """Tensor ranks do so for the matrices that they all have whole."""
+    _, [stage] = open_stages(models(family), cuts=(0, 2), block_size=32, **split)
+    ops, seen = stage.runners[1].ops, set()
+
+    def linear(x, *rest, original=ops.linear, **named):
+        seen.add(len(x))
+        return original(x, *rest, **named)
+
+    monkeypatch.setattr(ops, "linear", linear)
+    stage.run([Span(0, 0, [1] * 96, 1, 0, [0, 1, 2])], {})
+    assert seen == rows
+
+
 def test_the_reference_backend_splits_too(models):
     check(models("qwen3"), sizes(2, 2, 2), backend="reference")
 
