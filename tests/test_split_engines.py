@@ -56,7 +56,7 @@ PAIRS = [
     ("Tensor", "Decode context"),
     ("Prefill context", "Decode context"),
 ]
-FEW_BITS_ROW = "Quantised weights and an int8 cache"
+STORE_ROW, FEW_BITS_ROW = "Connectors", "Quantised weights and an int8 cache"
 
 
 def read_table():
@@ -87,6 +87,7 @@ class Outcome(NamedTuple):
     prompt_logprobs: list[float]
     accepted: list[int]
     cached: int
+    loaded: int
 
 
 @pytest.fixture(scope="module")
@@ -108,18 +109,22 @@ def run(tmp_path_factory, small_llama):
     }
 
     @functools.cache
-    def outcome(family, drafter, *options):
+    def outcome(family, drafter, *options, store=None, role="kv_both"):
         common = {"skip_tokenizer_init": True, "max_model_len": 384, "num_threads": 1}
         common |= {"max_num_batched_tokens": 150, "speculative_config": drafters[drafter]}
+        if store:
+            disk = {"kv_connector": "disk", "kv_connector_extra_config": {"path": store}}
+            common["kv_transfer_config"] = disk | {"kv_role": role}
         with cpu_llm(folder(family), **common | dict(options)) as llm:
             results = llm.generate(as_prompts(*PROMPTS), PARAMS)
             [again] = llm.generate(as_prompts(LONG), PARAMS[0])
-            accepted = llm.stats().accepted_tokens_by_position
+            stats = llm.stats()
         outputs = [result.outputs[0] for result in (*results, again)]
         tokens = [token for output in outputs for token in output.token_ids]
         logprobs = chosen(tokens, [entry for output in outputs for entry in output.logprobs])
         scores = chosen(PROMPTS[-1][1:], results[-1].prompt_logprobs[1:])
-        return Outcome(tokens, logprobs, scores, accepted, again.num_cached_tokens)
+        counts = (again.num_cached_tokens, stats.store_loaded_tokens)
+        return Outcome(tokens, logprobs, scores, stats.accepted_tokens_by_position, *counts)
 
     return outcome
 
@@ -138,7 +143,7 @@ def assert_agree(ours, theirs, within):
 def test_every_row_of_the_table_is_checked():
     rows = {row for case in ALONE.values() for row in case.rows}
     rows |= {ranks_row(first) for first, _ in PAIRS}
-    assert TABLE.keys() == {*rows, *ALWAYS, FEW_BITS_ROW}
+    assert TABLE.keys() == {*rows, *ALWAYS, STORE_ROW, FEW_BITS_ROW}
     assert all(row.keys() == SPLITS.keys() for row in TABLE.values())
     assert TABLE["Prefill-context ranks"]["Tensor"] == TABLE["Tensor ranks"]["Prefill context"]
 
@@ -158,6 +163,18 @@ def test_pairs_with_two_stages_and_a_drafter(run, family, drafter, first, second
     several = run(family, drafter, STAGES, (SPLITS[first], 2), (SPLITS[second], 2))
     assert_agree(several, run(family, drafter), tolerance(second, ranks_row(first)))
     assert sum(several.accepted) > 0
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_ranks_load_what_others_saved(run, split, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    case, store = ("deepseek_v4", "mtp"), tmp_path / "store"
+    saved = run(*case, (SPLITS[split], 2), store=store)
+    readers = [] if split == "Prefill context" else [(SPLITS[split], 2)]
+    loaded = run(*case, *readers, store=store, role="kv_consumer")
+    for outcome in (saved, loaded):
+        assert_agree(outcome, run(*case), tolerance(split, STORE_ROW))
+    assert saved.loaded == 0 and loaded.loaded >= 256
 
 
 @pytest.mark.parametrize("split", SPLITS)

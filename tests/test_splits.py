@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+import tiny_coded
 import tiny_deepseek
+import tiny_gguf
 import tiny_models
 import torch
 from ranks import connect, groups_of, together
@@ -249,6 +251,19 @@ def test_fp8_and_fp4_files_are_sharded(tmp_path, family):
     (tmp_path / "exact").mkdir()
     tiny_deepseek.store_in_few_bits(folder, tmp_path / "exact", 32)
     check(folder, sizes(tensor=2), dtype="float32")
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_gguf_files_are_sharded(models, tmp_path, family):
+    """They reorder Llama's query and key rows, stack experts, and split the latent's matrix."""
+    path = tiny_gguf.convert(models(family), tmp_path / "m.gguf", lambda name: "Q8_0")
+    check(path, sizes(tensor=2), backend="reference", dtype="float32")
+
+
+def test_awq_files_are_sharded(tmp_path):
+    folder = tiny_models.make("llama", tmp_path / "stored")
+    tiny_coded.store(folder, tmp_path, tiny_coded.awq, {})
+    check(folder, sizes(tensor=2), backend="reference", dtype="float32")
 
 
 def test_a_rank_holds_its_part_of_the_weights_and_of_the_cache(models):

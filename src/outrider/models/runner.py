@@ -136,8 +136,6 @@ class Runner(BaseRunner):
         decode = self._peers.decode
         self._layer_ops = DecodeContextOps(ops, decode, caches) if decode.size > 1 else ops
         self._forward = functools.partial(self.model.forward, self._layer_ops, self.layers)
-        # A CUDA graph would leave out the collectives.
-        self._eager |= ops.device.type != "cpu" and self._peers.meet_in_every_layer
 
     @property
     def weights(self) -> list[Weight]:

@@ -50,10 +50,6 @@ class Peers(NamedTuple):
         return cls(*map(along, cls._fields))
 
     @property
-    def meet_in_every_layer(self) -> bool:
-        return self.tensor.size > 1 or self.decode.size > 1
-
-    @property
     def leads_to_rank_0(self) -> bool:
         """Whether the stage's rank 0 is among the `prefill` peers."""
         return self.tensor.rank == self.decode.rank == 0
