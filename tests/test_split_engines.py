@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pytest
 import tiny_deepseek
 import tiny_models
-from helpers import NGRAM, as_prompts, cpu_llm, draft_model, eagle3
+from helpers import NGRAM, as_prompts, complete, cpu_llm, draft_model, eagle3
 from tiny_heads import Head
 
 from outrider import SamplingParams
@@ -186,6 +186,18 @@ def test_in_few_bits_a_split_moves_logprobs_less_than_quantising_does(run, split
     if tolerance(split, FEW_BITS_ROW) == 0:
         assert several == one
     assert distance(several, one) < distance(one, run("llama", "eagle3"))
+
+
+def test_capacity_grows_with_decode_context_ranks(llama):
+    [stage] = size_up(EngineOptions(model=str(llama))).stages
+    options = {
+        "kv_cache_memory_bytes": int(144 * stage.cache_bytes_per_token),
+        "max_model_len": 288,
+    }
+    with pytest.raises(ValueError, match="the cache holds only 144 tokens"):
+        cpu_llm(llama, **options)
+    with cpu_llm(llama, decode_context_parallel_size=2, num_threads=1, **options) as llm:
+        assert len(complete(llm, LONG, PARAMS[0].replace(max_tokens=8)).token_ids) == 8
 
 
 def test_a_plan_shows_one_ranks_part(llama):

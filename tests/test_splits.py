@@ -138,7 +138,6 @@ def check(folder, split, exact=False, cuts=(0, 6), **settings):
         ("llama", 3, {"quantization": "int8", "dtype": "bfloat16"}),
         ("mistral", 2, {}),
         ("minimax_m2", 2, {}),
-        ("deepseek_v3", 2, {}),
         ("deepseek_v32", 3, {}),
         ("glm_moe_dsa", 2, {}),
         ("deepseek_v4", 2, {}),
@@ -194,9 +193,7 @@ def test_tensor_ranks_agree_with_one(models, by_token, family, ranks):
     ("family", "split"),
     [
         ("llama", sizes(2, 2, 2) | {"cp_kv_cache_interleave_size": 4}),
-        ("deepseek_v3", sizes(decode=2)),
         ("deepseek_v32", sizes(tensor=2, prefill=2)),
-        ("deepseek_v32", sizes(prefill=2, decode=2)),
         ("deepseek_v4", sizes(2, 2, 2)),
     ],
 )

@@ -36,6 +36,10 @@ class Sizes:
 def size_up(options: EngineOptions) -> Sizes:
     source = describe_model(Repository(options.model, options.revision), options)
     draft = startup.open_drafter(source, options.replace(load_format="dummy"), None)
+    if isinstance(draft, ModelSource) and (wanted := options.speculation()) and wanted.model:
+        # Random weights would not be in the formats that it is stored in.
+        own = options.replace(hf_overrides=None, quantization=draft.precision.quantization)
+        draft = describe_model(Repository(wanted.model, wanted.revision), own)
     options = startup.settle_options(source, options)
     model, stages = Part.planned(source, options).model, []
     head = draft.declare(source, model) if isinstance(draft, HeadSource) else None

@@ -91,17 +91,14 @@ class Decoder:
 
     def divide(self, share: Share, vocabulary: range) -> None:
         """Keeps one tensor rank's part. `embedding` and `head` go on declaring whole matrices."""
+        self._share = share
         for scope in self._scopes:
             for part in scope.divisible:
                 part.divide(share)
         own = {whole: replace(whole) for whole in (self.embedding, self.head)}
         for each in own.values():
             share.keep_rows(each, vocabulary)
-        self._share, self._own_embedding, self._own_head = (
-            share,
-            own[self.embedding],
-            own[self.head],
-        )
+        self._own_embedding, self._own_head = own[self.embedding], own[self.head]
         self.lends_embedding = False  # only the rank whose drafter asks for it does
 
     def lend(self, whole: Linear) -> Linear:
