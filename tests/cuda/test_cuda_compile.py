@@ -22,58 +22,58 @@ SHARED_MEMORY = 99 * 1024  # the least that a supported GPU offers
 SHARD = Shard(1, 2, 16)
 
 
-def call_dense_ops(ops, full):
+def call_dense_ops(ops, full, variants):
     """In the shapes of Llama 3.1 8B."""
     from outrider.backends.cuda.padding import Size, pad
 
     x, norm = torch.zeros(512, WIDTH), Norm(torch.ones(WIDTH), 1e-5)
-    int8, int4 = ops.pack(coded(64, WIDTH, 8, 64)), ops.pack(coded(64, WIDTH, 4, 32, offsets=True))
-    for matrix in (int8, int4):
-        ops.linear(x[:1], matrix, norm, residual=x[:1, :64])
     for rows in (1, 512):
         ops.linear(x[:rows], ops.pack(x[:64].bfloat16(), torch.ones(64), gated=True), norm)
-    ops.embed(full.tokens, int8)
+    ops.embed(full.tokens, ops.pack(coded(64, WIDTH, 8, 64)))
     qkv, rotations, one = torch.zeros(512, 6144), torch.zeros(64, 128), full.cut(1, 1, 1)
     cache = ops.allocate_cache(64, 8, 128, torch.bfloat16)
     queries = ops.rotate_and_store(qkv, rotations, cache, full)
-    ops.attend(queries[:1], cache, one, 1.0, 4096)
     ops.attend(queries, cache, full, 1.0)
-    cache = ops.allocate_cache(64, 8, 128, torch.int8)
-    ops.rotate_and_store(qkv, rotations, cache, full, shard=SHARD)
-    ops.attend_shard(queries[:1], cache, one, 1.0, None, SHARD)
     pad(full, Size(3, 1, 3), Size(4, 4, 4))
     ops.sample(torch.zeros(1, VOCAB), np.zeros(1, DRAW))
     ops.log_sum_exp(torch.zeros(1, VOCAB))
+    if variants:
+        ops.linear(x[:1], ops.pack(coded(64, WIDTH, 4, 32, offsets=True)), norm, x[:1, :64])
+        cache = ops.allocate_cache(64, 8, 128, torch.int8)
+        ops.rotate_and_store(qkv, rotations, cache, full, shard=SHARD)
+        ops.attend_shard(queries[:1], cache, one, 1.0, 4096, SHARD)
 
 
-def call_sparse_ops(ops, full):
+def call_sparse_ops(ops, full, variants):
     """In the shapes of DeepSeek-V3 and V4-Flash."""
     one, norm = full.cut(1, 1, 1), Norm(torch.ones(512), 1e-6)
     x, rotation = torch.zeros(512, WIDTH).bfloat16(), Rotation(torch.zeros(64, 64), 448)
     logits, bias = torch.zeros(1, 256), torch.zeros(256)
-    ops.route(logits, Routing(8, "sigmoid", True, 2.5, 8, 4), one, bias)
-    choices, weights = ops.route(logits, Routing(6, "sqrtsoftplus", True), one, table=logits)
-    fp4 = ops.stack([ops.pack(coded(2, WIDTH, 4, 32, True), gated=True) for _ in range(256)])
+    choices, weights = ops.route(logits, Routing(8, "sigmoid", True, 2.5, 8, 4), one, bias)
+    fp4 = ops.stack([ops.pack(coded(32, WIDTH, 4, 32, True), gated=True) for _ in range(8)])
     ops.routed_linear(x[:1], fp4, choices, limit=10.0)
-    ops.routed_linear(x, ops.stack([ops.pack(coded(128, WIDTH, 8, 128, True))]))
-    ops.combine(torch.zeros(1, 6 * WIDTH), 6, weights, torch.zeros(1, WIDTH))
+    ops.combine(torch.zeros(1, 8 * WIDTH), 8, weights, torch.zeros(1, WIDTH))
 
     mix = HyperMix(torch.zeros(1, 24), torch.zeros(24), torch.ones(3), 1e-6)
     ops.hyper_gates(mix, 4)
     ops.hyper_merge(torch.zeros(1, 4 * WIDTH), torch.zeros(1, WIDTH), mix, 20)
 
     queries = ops.join_heads(one, 64, Part(torch.zeros(1, 64 * 512), norm=norm, rotation=rotation))
-    window = ops.allocate_rows(64, torch.bfloat16, 512, 1, 136, 32)
-    ops.store_rows(torch.zeros(1, 512), window, one)
     states = ops.allocate_rows(64, torch.float32, 512, 1, 16, 32)
     keys = ops.allocate_rows(64, torch.int8, 128, 4, 0, 0)
+    ops.store_rows(torch.zeros(1, 512), states, one)
     ops.compress(states, torch.zeros(4, 256), norm, rotation._replace(offset=64), keys, one)
     ops.keep_rows(states, one)
     selected = ops.select_top(torch.zeros(1, 64 * 128), torch.zeros(1, 64), keys, 512, one)
-    entries = ops.allocate_rows(64, torch.bfloat16, 512, 4, 0, 0, SHARD)
-    ops.attend_rows_shard(queries, one, 1.0, 512, window, 128, entries, selected, torch.zeros(64))
     latents = ops.allocate_rows(64, torch.bfloat16, 576, 1, 0, 0)
     ops.attend_rows(torch.zeros(1, 128 * 576).bfloat16(), one, 1.0, 512, entries=latents)
+    if variants:
+        ops.route(logits, Routing(6, "sqrtsoftplus", True), one, table=logits)
+        ops.routed_linear(x, ops.stack([ops.pack(coded(128, WIDTH, 8, 128, True))]))
+        window = ops.allocate_rows(64, torch.bfloat16, 512, 1, 136, 32)
+        entries = ops.allocate_rows(64, torch.bfloat16, 512, 4, 0, 0, SHARD)
+        context = (window, 128, entries, selected, torch.zeros(64))
+        ops.attend_rows_shard(queries.bfloat16(), one, 1.0, 512, *context)
 
 
 def all_kernels():
@@ -93,6 +93,7 @@ def test_every_kernel_compiles(capability, monkeypatch):
         get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", capability, 32),
     )
     compiled = []
+    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "1")  # for speed
     monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=card))
     monkeypatch.setattr(
         "outrider.backends.cuda.interpreter.run",
@@ -103,8 +104,8 @@ def test_every_kernel_compiles(capability, monkeypatch):
     ops = create_backend("cuda", "cpu", 1)
     ops.programs = 264
     full = BatchBuilder(Capacity(512, 64, 192, 4, 128, 32768), {}, ops.device).full
-    call_dense_ops(ops, full)
-    call_sparse_ops(ops, full)
+    for call in (call_dense_ops, call_sparse_ops):
+        call(ops, full, variants=capability == 80)  # Ampere has the fewer types and instructions
     assert {kernel.name for kernel in compiled} == {"_pad", *all_kernels()}
     for kernel in compiled:
         assert kernel.asm["cubin"]

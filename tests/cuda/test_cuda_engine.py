@@ -12,6 +12,7 @@ from tiny_heads import Head
 
 from outrider import LLM, SamplingParams
 from outrider.pipeline.stage import Stage
+from outrider.speculation import head
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -60,6 +61,10 @@ def host_waits(monkeypatch):
     """For each step, an S for every launch of the sampler, and a W for every read by the host."""
     from outrider.backends.cuda import sampling
 
+    # Tensors throughout, as on a GPU.
+    upload = head.HeadDrafter._upload
+    monkeypatch.setattr(head.HeadDrafter, "_upload", lambda *given: torch.as_tensor(upload(*given)))
+    monkeypatch.setattr(head, "_array", lambda x: x)
     steps = []
 
     def spy(owner, name, note):
@@ -98,8 +103,8 @@ def check_head(model, config, device, lengths, temperature, host_waits, draft_lo
 
 def test_an_eagle3_head_drafts_with_no_wait(device, tmp_path, host_waits, draft_logits):
     model = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=1)
-    head = Head(taps=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
-    config = eagle3(head, num_speculative_tokens=2)
+    folder = Head(taps=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
+    config = eagle3(folder, num_speculative_tokens=2)
     check_head(model, config, device, [3, 2], 4, host_waits, draft_logits)
 
 
@@ -153,7 +158,7 @@ def test_families_match_the_reference(family, tmp_path):
         {"device": ["cpu", "cuda", "cuda"], "speculative_config": {"method": "ngram"}},
         {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5},
     ],
-    ids=["eager", "gpu then cpu", "cpu then gpus", "sized by memory"],
+    ids=["eager", "gpu then cpu", "cpu then gpus", "sized by its budget"],
 )
 def test_placements_match_the_reference(llama, options):
     actual, _ = generate(llama, [40, 9], 24, **options)

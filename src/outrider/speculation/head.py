@@ -25,6 +25,10 @@ from outrider.sampling.sampler import Draw, Samples, Seat
 from outrider.spans import Span
 from outrider.speculation.stopwatch import Stopwatch
 
+# A tensor on an accelerator. On a CPU, a NumPy array: it is written the same way, and its small
+# operations cost a fraction of PyTorch's.
+Array = Any
+
 
 @dataclass
 class Chain:
@@ -42,10 +46,11 @@ class Chain:
 class Tips(NamedTuple):
     """Each chain's next row, on the device. It pairs a token with the state of a position."""
 
-    tokens: Tensor
-    states: Tensor
-    positions: Tensor
-    picks: Tensor  # of the draws that sample them
+    tokens: Array
+    states: Array
+    seats: Array
+    positions: Array
+    picks: Array  # of the draws that sample them
 
 
 class HeadDrafter(BaseRunner):
@@ -68,6 +73,10 @@ class HeadDrafter(BaseRunner):
         self._absorb = self._capture(self.head.absorb)
         self._draft = self._capture(self.head.draft)
         self._context, self._grammars = capacity.context, grammars
+        full = self.batches.full  # a batch is built with stand-ins, and finished through these
+        self._tokens, self._positions, self._slots, self._tables = map(
+            _array, (full.tokens, full.positions, full.slots, full.block_tables)
+        )
 
     def follow(self, spans: list[Span], samples: Samples, taps: Bundle) -> list[tuple[int, float]]:
         """Takes in a step, and adds drafts to its results. Returns each round's width and time."""
@@ -75,9 +84,9 @@ class HeadDrafter(BaseRunner):
             chains, states = self._take_in(spans, samples, taps)
             if not chains:
                 return []
-            tips, draws = self._start(chains, samples.tokens, states)
+            tips, draws = self._start(chains, _array(samples.tokens), _array(states))
             stopwatch = Stopwatch(self.ops.device)
-            rounds: list[tuple[list[Chain], Tensor]] = []
+            rounds: list[tuple[list[Chain], Array]] = []
             while chains:
                 tips = self._extend(chains, tips, draws, len(rounds))
                 rounds.append((chains, tips.tokens))
@@ -125,39 +134,43 @@ class HeadDrafter(BaseRunner):
         with self._snapshots(spans):
             batch = self.batches.build(shifted, taps)
             targets, sources = self._upload([sampled_rows, their_samples])
-            batch.tokens[targets] = samples.tokens[sources]
+            self._tokens[targets] = _array(samples.tokens)[sources]
             return chains, self._absorb(batch)["state"]
 
     def _start(
-        self, chains: list[Chain], samples: Tensor, states: Tensor
+        self, chains: list[Chain], samples: Array, states: Array
     ) -> tuple[Tips, NDArray[np.void]]:
         """Counts the right guesses. The draws cover every position that a chain could reach."""
         draws: list[Draw] = []
         firsts, checks, most = [], [], max(len(chain.guesses) for chain in chains)
         for chain in chains:
-            firsts.append((chain.sample, chain.row, chain.position, len(draws)))
+            firsts.append((chain.seat, chain.sample, chain.row, chain.position, len(draws)))
             reach, seat = len(chain.guesses) + chain.wanted, self._seats[chain.seat]
             draws += (seat.draw(chain.position + 2 + i, self._vocab_size) for i in range(reach))
             never_right = [(0, -1)] * (1 + most - len(chain.guesses))
             checks.append([*enumerate(chain.guesses, chain.sample), *never_right])
-        verdicts, guesses = self._upload(checks).unbind(2)
-        accepted = (samples[verdicts] == guesses).cumprod(1).sum(1)
-        sample, row, positions, picks = self._upload(firsts).T + accepted
-        return Tips(samples[sample], states[row], positions, picks), np.array(draws, DRAW)
+        pairs = self._upload(checks)
+        accepted = (samples[pairs[..., 0]] == pairs[..., 1]).cumprod(1).sum(1)
+        columns = self._upload(firsts).T
+        sample, row, positions, picks = columns[1:] + accepted
+        tips = Tips(samples[sample], states[row], columns[0], positions, picks)
+        return tips, np.array(draws, DRAW)
 
     def _extend(self, chains: list[Chain], tips: Tips, draws: NDArray[np.void], depth: int) -> Tips:
         stand_ins = [Span(chain.seat, chain.position, [0], 1, 0, []) for chain in chains]
-        batch = self.batches.build(stand_ins, {"state": tips.states})
-        size = batch.block_size
-        blocks = batch.block_tables[batch.seats, tips.positions // size]
-        batch.tokens.copy_(tips.tokens)
-        batch.positions.copy_(tips.positions)
-        batch.slots.copy_(blocks * size + tips.positions % size)
+        batch = self.batches.build(stand_ins, {"state": torch.as_tensor(tips.states)})
+        rows, size = len(chains), batch.block_size
+        blocks = self._tables[tips.seats, tips.positions // size]
+        self._tokens[:rows] = tips.tokens
+        self._positions[:rows] = tips.positions
+        self._slots[:rows] = blocks * size + tips.positions % size
         outputs = self._draft(batch)
         logits = self._widen(outputs["logits"])
         self._edit(chains, tips, logits, depth)
-        tokens = self.ops.sample_on_device(logits, draws, tips.picks)
-        return Tips(tokens, outputs["state"], tips.positions + 1, tips.picks + 1)
+        tokens = self.ops.sample_on_device(logits, draws, torch.as_tensor(tips.picks))
+        return Tips(
+            _array(tokens), _array(outputs["state"]), tips.seats, tips.positions + 1, tips.picks + 1
+        )
 
     def _edit(self, chains: list[Chain], tips: Tips, logits: Tensor, depth: int) -> None:
         """Applies penalties and grammars, for which the host has to wait for the last round."""
@@ -171,9 +184,12 @@ class HeadDrafter(BaseRunner):
                 if seat.dead_ends:
                     chain.wanted = depth
 
-    def _upload(self, integers: list[Any]) -> Tensor:
+    def _upload(self, integers: list[Any]) -> Array:
         """A blocking copy would wait for all that the device has queued."""
-        return torch.from_numpy(np.array(integers, np.int64)).to(self.ops.device, non_blocking=True)
+        array, device = np.array(integers, np.int64), self.ops.device
+        if device.type == "cpu":
+            return array
+        return torch.from_numpy(array).to(device, non_blocking=True)
 
     def _widen(self, logits: Tensor) -> Tensor:
         """Noise is keyed by the target's token ids, so the logits have to stand at those."""
@@ -183,3 +199,7 @@ class HeadDrafter(BaseRunner):
             return logits
         wide = logits.new_full((len(logits), self._vocab_size), -torch.inf)
         return wide.index_copy_(1, self._target_ids, logits)
+
+
+def _array(x: Tensor) -> Array:
+    return x.numpy() if x.is_cpu else x

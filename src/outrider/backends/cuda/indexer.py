@@ -35,6 +35,7 @@ def select_top(
     scores = queries.new_empty(SCRATCH_SCORES, dtype=torch.int32)
     selected = queries.new_empty(tokens, count, dtype=torch.float32)
     dims, chunk = max(16, triton.next_power_of_2(keys.width)), triton.next_power_of_2(stride)
+    itemsize = operand_dtype(keys.data).itemsize
     for first in range(0, tokens, SCRATCH_SCORES // stride):
         some = min(tokens - first, SCRATCH_SCORES // stride)
         launch(
@@ -44,8 +45,9 @@ def select_top(
             COUNT=count,
             HEADS=heads,
             TILE_HEADS=max(16, triton.next_power_of_2(heads)),
-            KEYS=max(16, min(64, KEY_TILE_BYTES // (dims * operand_dtype(keys.data).itemsize))),
+            KEYS=max(16, min(64, KEY_TILE_BYTES // (dims * itemsize))),
             DIMS=dims,
+            num_warps=2 * itemsize,  # float32 products stay in registers, off the tensor cores
         )
         launch(
             _select,
