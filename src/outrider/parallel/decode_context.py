@@ -20,14 +20,6 @@ from outrider.distributed.group import Group
 FAST_BLOCK = 16  # the CPU's kernels read keys in tiles of this many, and gather smaller blocks
 
 
-def split_context(ops: Any, group: Group, caches: list[AnyCache], interleave: int) -> Any:
-    """Shards the caches, which are not yet allocated. Returns the ops to run their layers with."""
-    if group.size == 1:
-        return ops
-    shard_caches(caches, group.rank, group.size, interleave)
-    return DecodeContextOps(ops, group, caches)
-
-
 def shard_caches(caches: list[AnyCache], rank: int, size: int, interleave: int) -> None:
     for cache in _shardable(caches):
         cache.shard = Shard(rank, size, _run(cache, interleave)) if size > 1 else WHOLE
