@@ -80,7 +80,7 @@ class CodedMatrix(ABC):
         scales = scales[blocks[0] : blocks[-1] + 1].float()[blocks - blocks[0]][:, groups]
         codes, zeros, offsets = self._codes(load, rows, columns), self._zeros(load), None
         if order is not None:
-            codes = codes[:, order]
+            codes = torch.from_numpy(codes.numpy().take(order.numpy(), axis=1))  # torch's is slower
         if zeros is not None:
             shifts = 2 ** (self._bits - 1) - zeros[blocks][:, groups].float()
             offsets = shifts * scales if self._has_offsets or shifts.any() else None
@@ -251,8 +251,9 @@ class Awq(Gptq):
 
     def _outputs_of(self, words: Tensor, rows: range) -> Tensor:
         first, stop = rows.start // 8, _words(rows.stop, 4)
-        nibbles = unpack(words[:, first:stop].T.reshape(-1, 1), 4, range(8))
-        outputs = nibbles.view(stop - first, -1, 8).mT[:, AWQ_PLACES].flatten(0, 1)
+        by_input = words[:, first:stop].T.contiguous()
+        nibbles = [(by_input >> 4 * place).byte() & 15 for place in AWQ_PLACES]
+        outputs = torch.stack(nibbles, dim=1).flatten(0, 1)
         return outputs[rows.start - 8 * first : rows.stop - 8 * first]
 
 
@@ -289,10 +290,15 @@ def unpack(rows: Tensor, bits: int, taken: range) -> Tensor:
     per_run = 32 // math.gcd(bits, 32)  # the fewest codes that fill whole words
     items = per_run * bits // (8 * rows.itemsize)
     first, stop = taken.start // per_run, -(-taken.stop // per_run)
-    runs = rows[:, first * items : stop * items].flatten().view(len(rows), -1).contiguous()
-    stream = pad(runs.view(torch.uint8), (0, -runs.shape[1] % items * rows.itemsize))
-    if 8 % bits == 0:
-        codes = torch.stack([stream >> shift & 2**bits - 1 for shift in range(0, 8, bits)], dim=-1)
+    runs = rows[:, first * items : stop * items].clone(memory_format=torch.contiguous_format)
+    stream = runs.view(-1).view(torch.uint8).view(len(rows), -1)
+    if missing := -runs.shape[1] % items:
+        stream = pad(stream, (0, missing * rows.itemsize))
+    if bits == 8:
+        codes = stream
+    elif bits == 4:
+        pairs = stream.short()
+        codes = pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8)
     else:  # eight codes lie in every `bits` bytes
         joined = pad(stream.unflatten(1, (-1, bits)), (0, 8 - bits)).view(torch.int64)
         codes = torch.cat([(joined >> bits * i & 2**bits - 1).byte() for i in range(8)], dim=-1)
