@@ -1,6 +1,7 @@
 """A captured, padded step against the same step run op by op."""
 
 import functools
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import tiny_models
@@ -67,6 +68,22 @@ def test_padding_changes_no_result_and_no_slot(ops):
         expected = [head(head.batches.build(spans, taps)) for head in eager]
         torch.testing.assert_close(actual, expected)
         torch.testing.assert_close([h.cache for h in captured], [h.cache for h in eager])
+
+
+def test_a_host_op_stands_between_two_graphs(monkeypatch):
+    """With stand-ins for the graphs, so that the recorder runs where there is no GPU."""
+    graphs = pytest.importorskip("outrider.backends.cuda.graphs")
+    calls, ops = MagicMock(), create_backend("cuda", "cpu", 1)
+    monkeypatch.setattr(torch, "cuda", MagicMock(CUDAGraph=Mock(side_effect=[calls.a, calls.b])))
+    ops._recorder = graphs.Recorder(ops.device)
+    columns = torch.zeros(3, 4)[1:, 2:]
+    replay = ops._recorder.record(lambda: ops.host(calls.op, columns))
+    replay()
+    assert " ".join(name for name, *_ in calls.mock_calls) == (
+        "op a.capture_begin a.capture_end b.capture_begin b.capture_end a.replay op b.replay"
+    )
+    calls.op.call_args.args[0].copy_(torch.tensor([[1, 2], [3, 4]]))
+    assert columns.tolist() == [[1, 2], [3, 4]]
 
 
 def open_runner(folder, device, group=None, **settings):

@@ -15,6 +15,8 @@ from kernel_checks import (
 
 from outrider.backends.base import DRAW
 from outrider.backends.shard import WHOLE, Shard
+from outrider.batch import Capacity
+from outrider.cache.declarations import PagedCache, PagedRows, Storage
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -155,6 +157,21 @@ def test_int8_and_sharded_caches(ops, reference, device, dtype, shard, window, p
     assert_partials_match(actual, expected, ours.dtype)
     if shard == WHOLE:
         assert_matches(ops.attend(ours, cache, on_device, 0.2), expected.mixed, ours.dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("declare", [lambda: PagedCache(2, 24), lambda: PagedRows(72, 2)])
+def test_blocks_travel_as_the_reference_backends_bytes(ops, reference, dtype, declare):
+    ours, theirs, storage = declare(), declare(), Storage(dtype, 4, 0)
+    for cache, backend in ((ours, ops), (theirs, reference)):
+        cache.allocate(backend, Capacity(8, 1, 1, 3, 4, 12), storage)
+    shape = (3, ours.bytes_per_block(storage))
+    blocks = np.random.default_rng(0).integers(64, size=shape, dtype=np.uint8)
+    for cache in (ours, theirs):
+        cache.write_blocks([2, 0, 1], blocks)
+    assert np.array_equal(ours.read_blocks([0, 2]), blocks[[1, 0]])
+    tensors = [getattr(each.storage, "tensors", each.storage) for each in (ours, theirs)]
+    torch.testing.assert_close(*tensors, rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("vocabulary", [300, 9001])
