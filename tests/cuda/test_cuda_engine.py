@@ -16,7 +16,7 @@ from outrider.speculation import head
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**24}
+OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**24, "num_threads": 1}
 ORACLE = {"device": "cpu", "backend": "reference"}
 
 

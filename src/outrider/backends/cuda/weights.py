@@ -52,7 +52,7 @@ class Matrix:
 
 
 class Stack(NamedTuple):
-    """Matrices end to end. If they have an order of inputs, that has a row for each."""
+    """Matrices end to end. So are their orders of inputs, if they have any."""
 
     joined: Matrix
     size: int
