@@ -82,10 +82,10 @@ class Precision(msgspec.Struct, frozen=True):
         """`nearest` is for floats that come from a format that no backend has."""
         stored = weight.layout if isinstance(weight, Quantized) else nearest
         layout = self.layout(stored, role)
-        if layout is None or (layout.floating and isinstance(weight, Tensor)):
-            return dense(weight).to(self._float_type(role))
         if isinstance(weight, Quantized) and layout == stored:
             return weight
+        if layout is None or layout.floating or layout.bits not in GROUP_SIZES:
+            return dense(weight).to(self._float_type(role))
         return ops.quantize(dense(weight), layout.bits)
 
     def _float_type(self, role: Role) -> torch.dtype:
@@ -122,9 +122,7 @@ class Linear(Declared):
     adds_bias: bool = True
 
     def shapes(self) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {}
-        for name, rows in self.outputs.items():
-            shapes[name + self.suffix] = (rows, self.inputs)
+        shapes = {name + self.suffix: (n, self.inputs) for name, n in self.outputs.items()}
         return shapes | {f"{name}.bias": (n,) for name, n in self.outputs.items() if self.bias}
 
     def column_multiple(self, precision: Precision) -> int:
@@ -138,7 +136,9 @@ class Linear(Declared):
         return multiple
 
     def num_bytes(self, precision: Precision) -> int:
-        layouts = [self._layout(name, precision) for name in self.outputs]
+        layouts = [
+            precision.layout(self._stored(name, precision), self.role) for name in self.outputs
+        ]
         if self.gated or None in layouts:
             layouts = [common_layout(layouts)] * len(layouts)
         per_input = sum(
@@ -153,10 +153,7 @@ class Linear(Declared):
     def load(self, reader: TensorReader, ops: Backend, precision: Precision) -> None:
         parts = [
             precision.convert(
-                self._read(name, reader),
-                self.role,
-                ops,
-                precision.stored_layout(name + self.suffix),
+                self._read(name, reader), self.role, ops, self._stored(name, precision)
             )
             for name in self.outputs
         ]
@@ -170,12 +167,14 @@ class Linear(Declared):
     def _rows(self, name: str) -> range:
         return (self.rows or {}).get(name, range(self.outputs[name]))
 
-    def _layout(self, name: str, precision: Precision) -> Layout | None:
+    def _stored(self, name: str, precision: Precision) -> Layout | None:
+        """The layout that this shard of a matrix is read in."""
         stored = precision.stored_layout(name + self.suffix)
-        if stored and self.columns and len(self.columns) < self.inputs:
-            scattered = Layout(8, GROUP_SIZES[8])
-            stored = scattered if precision.reordered else stored.cut_at(self.columns.start)
-        return precision.layout(stored, self.role)
+        if not (stored and self.columns and len(self.columns) < self.inputs):
+            return stored
+        return (
+            Layout(8, GROUP_SIZES[8]) if precision.reordered else stored.cut_at(self.columns.start)
+        )
 
     def _read(self, name: str, reader: TensorReader) -> Tensor | Quantized:
         shape = (self.outputs[name], self.inputs)
