@@ -1,6 +1,5 @@
 """What a machine has to offer."""
 
-import statistics
 import timeit
 
 import msgspec
@@ -14,7 +13,7 @@ from outrider.nodes import housemates, stages_on
 from outrider.options import EngineOptions
 from outrider.pipeline.partition import Room, share_threads
 
-PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 7  # too big for most processors' caches
+PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 15  # too big for most processors' caches
 
 
 class Berth(msgspec.Struct):
@@ -65,7 +64,7 @@ def _speed(backend: str, device: str, threads: int) -> float:
         times = timeit.repeat(
             lambda: ops.linear(x, matrix)[0, 0].item(), number=1, repeat=PROBE_RUNS
         )
-    return PROBE_SHAPE[0] * PROBE_SHAPE[1] / statistics.median(times)
+    return PROBE_SHAPE[0] * PROBE_SHAPE[1] / min(times)  # whatever else runs can only add time
 
 
 def _free_memory(device: str) -> int:
