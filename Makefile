@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile  # few of PyTorch's modules are ever imported
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
 .PHONY: demo test lint bench gpu-check
@@ -21,17 +22,24 @@ lint: .venv/installed .venv/tools
 
 # Compiles llama.cpp for this processor, which takes several minutes the first time.
 bench: .venv/installed .venv/tools
-	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	$(INSTALL) --constraint requirements-dev.txt --editable .
 	touch $@
 
 .venv/tools: requirements-dev.txt | .venv/installed
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
+	$(INSTALL) --requirement requirements-dev.txt
+	$(INSTALL) --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
 	touch $@
+
+# The kernels without Python, for the tests to run under an emulator.
+build/aarch64/kernel_outputs: CROSS := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+build/%/kernel_outputs: $(NATIVE) tests/kernel_outputs.cpp
+	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Release $(CROSS)
+	cmake --build $(@D) --parallel 2
 
 -include gpu.mk

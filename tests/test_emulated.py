@@ -13,12 +13,7 @@ import pytest
 from outrider.backends.cpu import _native
 
 ROOT = Path(__file__).parent.parent
-TOOLS = ("cmake", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-g++")
-CROSS = [
-    "-DCMAKE_SYSTEM_NAME=Linux",
-    "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
-    "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
-]
+TOOLS = ("make", "cmake", "qemu-x86_64", "qemu-aarch64", "aarch64-linux-gnu-g++")
 
 pytestmark = pytest.mark.skipif(
     platform.machine() != "x86_64" or not all(map(shutil.which, TOOLS)),
@@ -26,13 +21,10 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def build(name, *settings):
-    folder = ROOT / "build" / name
-    subprocess.run(
-        ["cmake", "-S", ROOT, "-B", folder, "-DCMAKE_BUILD_TYPE=Release", *settings], check=True
-    )
-    subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
-    return folder / "kernel_outputs"
+def build(machine):
+    program = f"build/{machine}/kernel_outputs"
+    subprocess.run(["make", "--directory", ROOT, program], check=True)
+    return ROOT / program
 
 
 def run(*command):
@@ -57,7 +49,7 @@ def avx2_outputs(x86):
 def test_neon_has_the_same_bits_as_avx2(avx2_outputs):
     qemu, program = (
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"],
-        build("aarch64", *CROSS),
+        build("aarch64"),
     )
     chosen, outputs = run(*qemu, "neoverse-n1", program)
     assert chosen == "neon"

@@ -47,10 +47,6 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
     return devices
 
 
-def require_sparse_ops(name: str, device: str) -> None:
-    """Every backend has them."""
-
-
 def create_backend(name: str, device: str, threads: int) -> Backend:
     kind = device.partition(":")[0]
     if kind == "npu":

@@ -3,7 +3,6 @@
 import logging
 from itertools import pairwise
 
-from outrider.backends import require_sparse_ops
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
 from outrider.cluster.pipeline import Pipeline
@@ -89,10 +88,6 @@ def plan_stages(
             ", ".join(kinds),
             [len(layers) for layers in cuts],
         )
-    drafting = last if last.head else specs[0]
-    for spec in specs:
-        if source.needs_sparse_ops or (spec is drafting and draft and draft.needs_sparse_ops):
-            require_sparse_ops(options.backend, spec.device)
     return specs
 
 

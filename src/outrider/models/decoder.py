@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import msgspec
 from torch import Tensor
@@ -26,8 +26,6 @@ def tap_name(layer: int) -> str:
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True):
-    needs_sparse_ops: ClassVar[bool] = False
-
     vocab_size: Positive
     hidden_size: Positive
     num_hidden_layers: Positive

@@ -1,6 +1,6 @@
 """DeepSeek-V2, V3 and V3.2, and the families that share their shape: Kimi-K2 and GLM's DSA."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from outrider.backends.sparse import Routing
 from outrider.layers.experts import ExpertShape, MixtureOfExperts
@@ -13,8 +13,6 @@ from outrider.validation import Count, Positive
 
 
 class DeepseekConfig(BlockConfig, kw_only=True):
-    needs_sparse_ops: ClassVar[bool] = True
-
     model_type: str
     hidden_act: Literal["silu", "swish"]
     rope_parameters: RopeSettings

@@ -1,6 +1,6 @@
 """DeepSeek-V4: compressed sparse attention and experts, on a residual of four streams."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -20,8 +20,6 @@ RENAMES = {"embed_tokens.": "embed.", "hc_head.hc_": "hc_head_", ".attn.norm.": 
 
 
 class DeepseekV4Config(DecoderConfig, kw_only=True):
-    needs_sparse_ops: ClassVar[bool] = True
-
     num_attention_heads: Positive
     head_dim: Positive
     q_lora_rank: Positive

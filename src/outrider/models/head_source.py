@@ -20,10 +20,6 @@ class HeadSource(msgspec.Struct):
     eagle3: Eagle3Config | None = None  # without it, the target's own MTP layer
     target_ids: list[int] | None = None  # of each row of a reduced vocabulary
 
-    @property
-    def needs_sparse_ops(self) -> bool:
-        return self.eagle3 is None or family_config(self.eagle3.layer).needs_sparse_ops
-
     def relocate(self, model: str) -> None:
         """As for a model. An MTP layer is in the target's files, an EAGLE-3 head in its own."""
         if self.index:

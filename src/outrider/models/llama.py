@@ -1,6 +1,6 @@
 """Llama, and the families that differ from it by a bias, a norm, a window or experts."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from outrider.backends.sparse import Routing
 from outrider.layers.attention import Attention
@@ -66,8 +66,6 @@ class LlamaConfig(BlockConfig, kw_only=True):
 
 
 class Qwen3MoeConfig(LlamaConfig, kw_only=True):
-    needs_sparse_ops: ClassVar[bool] = True
-
     num_local_experts: Positive
     num_experts_per_tok: Positive
     moe_intermediate_size: Positive
@@ -84,8 +82,6 @@ class Qwen3MoeConfig(LlamaConfig, kw_only=True):
 
 
 class MiniMaxM2Config(LlamaConfig, kw_only=True):
-    needs_sparse_ops: ClassVar[bool] = True
-
     num_local_experts: Positive
     num_experts_per_tok: Positive
 

@@ -40,11 +40,6 @@ class ModelSource(msgspec.Struct):
     lends_embedding: bool = False
     lends_output: bool = False
 
-    @property
-    def needs_sparse_ops(self) -> bool:
-        floating = any(layout.floating for layout in self.precision.layouts.values())
-        return family_config(self.config).needs_sparse_ops or floating
-
     def relocate(self, model: str) -> None:
         """On another machine than node 0: `model` is the name or path that it was given."""
         if self.index:
