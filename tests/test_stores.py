@@ -5,10 +5,12 @@ import logging
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import tiny_deepseek
 import tiny_models
+import torch
 from helpers import as_prompts, cpu_llm, draft_model, eagle3
 from store_helpers import Hooked, redis_server
 from tiny_heads import Head
@@ -396,3 +398,47 @@ def test_steps_that_move_nothing_are_replayed(llama, filled, monkeypatch):
     monkeypatch.setattr(Runner, "run", note)
     run(llama, disk(filled))
     assert hooks[0] and hooks[1:] == [None] * 23
+
+
+def test_a_target_never_takes_a_draft_models_rows(llama, tmp_path):
+    prompt = {"prompt_embeds": torch.randn(100, 64, generator=torch.Generator().manual_seed(0))}
+    options = {"kv_transfer_config": disk(tmp_path), "skip_tokenizer_init": True}
+    with cpu_llm(llama, speculative_config=draft_model(llama), **options) as llm:
+        [cold] = llm.generate(prompt, NOISY)
+    with cpu_llm(llama, **options) as llm:
+        [hit] = llm.generate(prompt, NOISY)
+    assert hit.num_cached_tokens == 96 and hit.outputs == cold.outputs
+
+
+def test_weights_that_change_during_the_load_are_refused(llama, tmp_path, monkeypatch):
+    folder, load = shutil.copytree(llama, tmp_path / "model"), Runner.load
+
+    def load_and_replace(*arguments):
+        load(*arguments)
+        tiny_models.make("llama", folder, seed=1)
+
+    monkeypatch.setattr(Runner, "load", load_and_replace)
+    with pytest.raises(ValueError, match="changed while"):
+        cpu_llm(folder, kv_transfer_config=disk(tmp_path / "store"))
+
+
+def test_a_refusal_keeps_a_password_to_itself(llama):
+    config = {"kv_connector": "valkey", "kv_connector_extra_config": "redis://:hunter2@host"}
+    with pytest.raises(ValueError, match=r"redis://\*\*\*@host"):
+        cpu_llm(llama, kv_transfer_config=config)
+
+
+def test_a_store_of_format_1_still_hits(tmp_path, monkeypatch):
+    """Users' stores outlive releases. Never write this one anew: a change that fails here needs a
+    new format version, and a way to read the old."""
+    monkeypatch.setenv("OUTRIDER_INSTRUCTION_SET", "portable")
+    folder = shutil.copytree(Path(__file__).with_name("store_format_1"), tmp_path / "copy")
+    prompt, results = as_prompts(list(range(1, 21))), []
+    for config in (None, disk(folder / "store")):
+        options = {"load_format": "dummy", "skip_tokenizer_init": True}
+        with cpu_llm(folder, kv_transfer_config=config, **options) as llm:
+            results += llm.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0))
+    cold, hit = (result.outputs[0] for result in results)
+    assert results[1].num_cached_tokens == 16 and hit.token_ids == cold.token_ids
+    # PyTorch's random weights may differ in a last bit from one processor to another.
+    assert hit.cumulative_logprob == pytest.approx(cold.cumulative_logprob, abs=0.01)

@@ -50,7 +50,12 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     except msgspec.ValidationError as error:
         choices = ", ".join(map(repr, choices_of(annotation)))
         reason = f"expected one of {choices}" if choices else _reword(error)
-        raise ValueError(f"{name}: {reason} (given {value!r:.80})") from None
+        raise ValueError(f"{name}: {reason} (given {quoted(value)})") from None
+
+
+def quoted(value: Any) -> str:
+    """For a message, which may end up in a log: short, and without a URL's password."""
+    return re.sub(r"://[^/\s]*@", "://***@", repr(value))[:80]
 
 
 def choices_of(annotation: Any) -> list[str]:

@@ -13,7 +13,7 @@ import typer
 from outrider.nodes import settle_nodes
 from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
-from outrider.validation import Settings, choices_of
+from outrider.validation import Settings, choices_of, quoted
 
 SHORT_FLAGS = {
     "pipeline_parallel_size": ["-pp"],
@@ -97,7 +97,7 @@ def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:
             return [int(item) for item in value.strip("[]").split(",")]
     except ValueError as error:
         expected = "a JSON object" if kind is dict else "whole numbers with commas between"
-        raise ValueError(f"{flag}: expected {expected} (given {value!r}): {error}") from None
+        raise ValueError(f"{flag}: expected {expected} (given {quoted(value)}): {error}") from None
     return value
 
 

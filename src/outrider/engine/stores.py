@@ -58,6 +58,7 @@ def add_draft_model(
     if runner.cache_bytes_per_seat:
         return storing
     model = model_id(source, runner.model, layer_fingerprints(source, runner), capacity, [""])
+    model = digest(model, "draft")  # it sees no embeddings, so no target may take its rows
     layers = caches_by_layer(runner.model, runner.layers)
     catalog = _catalog(len(storing.catalogs), model, capacity.block_size, layers, [""])
     mover = Mover(storing.store, model, layers, runner.storage, announces=True)

@@ -1,7 +1,6 @@
 """Digests of everything that decides the bits in a stage's caches."""
 
 from collections.abc import Iterable
-from importlib.metadata import version
 
 import torch
 from msgspec.structs import asdict
@@ -49,7 +48,6 @@ def model_id(
     """What the keys of a model's entries start from."""
     return digest(
         FORMAT_VERSION,
-        version("outrider"),  # a release's kernels may round anew
         family_config(source.config),
         source.config.get("quantization_config"),
         fingerprints,

@@ -51,12 +51,16 @@ class Stage:
         return self.ops.device.type != "cpu"
 
     def load(self, advance: Advance) -> None:
+        stores = self._options.kv_transfer_config and self.spec.member == 0
+        if stores:
+            self._fingerprints = layer_fingerprints(self.spec.source, self.runner)
         for runner in self._runners:
             runner.load(advance)
-        if self._options.kv_transfer_config and self.spec.member == 0:
-            self._fingerprints = layer_fingerprints(self.spec.source, self.runner)
-            if self.spec.head and self.drafter:
-                self._head_fingerprint = head_fingerprint(self.spec.head, self.drafter)
+        # Or the old weights' rows would be stored under the new ones' name.
+        if stores and self._fingerprints != layer_fingerprints(self.spec.source, self.runner):
+            raise ValueError("the model's files changed while they were loading; start again")
+        if stores and self.spec.head and self.drafter:
+            self._head_fingerprint = head_fingerprint(self.spec.head, self.drafter)
 
     def memory_report(self) -> Loaded:
         budget = self._options.kv_cache_memory_bytes or self.ops.cache_budget(

@@ -5,6 +5,7 @@ is, and the answer is the decode server's own, so a failed prefill costs only a 
 """
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ from outrider.server.web import (
     read_body,
     until_hung_up,
 )
+
+logger = logging.getLogger("outrider")
 
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 # None of these changes the prompt.
@@ -117,6 +120,8 @@ class Router:
             with server.in_use(), suppress(httpx2.HTTPError):
                 request = self._request(server, call, call.prefill)
                 response = await server.send(self._client, request)
+                if response.status_code in (401, 403) and self._server_key:
+                    logger.warning("%s does not take --server-api-key", server.url)
                 # The decode server will say what is wrong with a request that was refused.
                 if response.status_code < 500 and response.status_code != 429:
                     outcome = "done" if response.is_success else "refused"
@@ -127,6 +132,7 @@ class Router:
         """The first answer that another server would not better. Its body has yet to be read."""
         servers = best_first(self._decoders)
         silence = MISSED_KEEP_ALIVES * SILENCE_SECONDS if call.streamed else None
+        failure = ApiError(503, "no decode server is answering", "no_decode_server")
         for server in servers:
             async with AsyncExitStack() as attempt:
                 attempt.enter_context(server.in_use())
@@ -137,7 +143,9 @@ class Router:
                     if response.status_code not in (429, 503) or server is servers[-1]:
                         held.push_async_exit(attempt.pop_all())
                         return response
-        raise ApiError(503, "no decode server is answering", "no_decode_server")
+                    if response.status_code == 429:
+                        failure = ApiError(429, "the queues are full; retry later", "queue_full")
+        raise failure
 
     def _request(
         self, server: Upstream, call: Call, body: bytes, silence: float | None = None
@@ -217,6 +225,7 @@ def _prefill_body(fields: Json) -> bytes | None:
     if is_scored or not fields:
         return None
     kept = {name: value for name, value in fields.items() if name not in ABOUT_THE_ANSWER}
+    kept.pop("model", None)  # it may go by another name there
     return msgspec.json.encode(kept | {"max_tokens": 1})
 
 

@@ -26,8 +26,8 @@ class WeightDigests:
             return digest("random weights")
         files = index.files(names)
         for file in set(files) - self._files.keys():
-            path = index.origin.fetch(file)
-            assert path is not None  # the weights have been loaded from it
+            if (path := index.origin.fetch(file)) is None:
+                raise ValueError(f"{index.origin.name} lacks {file}")
             self._files[file] = file_digest(path)
         return digest(sorted(self._files[file] for file in files))
 
