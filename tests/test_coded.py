@@ -67,7 +67,7 @@ def test_a_matrix_and_its_shards_have_the_formats_values(tmp_path, writer, setti
     assert (dense(whole) - expected).abs().max() <= 2**-10 * peak  # a scale's and an offset's
 
     precision = Precision("float32", None, layouts, index.scheme.reordered)
-    start = 3 * linear.column_multiple(precision)
+    start = 96  # whole groups in every layout
     linear.rows, linear.columns = {"m": range(13, 50)}, range(start, 250)
     shard = linear.read(reader)
     if index.scheme.reordered:  # it is in int8 now

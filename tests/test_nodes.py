@@ -19,7 +19,9 @@ from safetensors.torch import load_file, save_file
 
 from outrider import SamplingParams, StageError
 from outrider.cluster import joining, survey
+from outrider.cluster.node import Node
 from outrider.distributed import link
+from outrider.pipeline.messages import Start
 from outrider.pipeline.partition import Room, balance
 
 PROMPT = tiny_models.prompt(50)
@@ -130,6 +132,25 @@ def test_both_nodes_say_which_differs(start, llama, tmp_path, spoil, changes, me
     for node in [start(0), start(1, copy, **changes)]:
         with pytest.raises(ValueError, match=message):
             node.result(60)
+
+
+def test_a_node_must_rejoin_as_it_was(start, monkeypatch, caplog):
+    def crash(self, event):
+        if isinstance(event, Start):
+            monkeypatch.setattr(Node, "_handle", handle)
+            handle(self, event)
+            eventually(first.done)
+            raise KeyboardInterrupt
+        handle(self, event)
+
+    handle = Node._handle
+    monkeypatch.setattr(Node, "_handle", crash)
+    first = start(0)
+    assert isinstance(ending(start(1)), KeyboardInterrupt)
+    with first.result(60):
+        assert "device, backend and threads it had" in str(ending(start(1, backend="reference")))
+        start(1)
+        eventually(lambda: "All stages are back" in caplog.text)
 
 
 def test_another_version_is_named():

@@ -1,6 +1,7 @@
 """A rank that is lost on this machine is named and restarted, and no text changes."""
 
 import asyncio
+import time
 
 import pytest
 import tiny_models
@@ -8,6 +9,7 @@ from helpers import NGRAM, as_prompts, cpu_llm, eventually, on_results
 
 from outrider import AsyncLLM, SamplingParams, StageError
 from outrider.cluster import process
+from outrider.engine.scheduler import Scheduler
 
 PROMPTS = as_prompts(tiny_models.prompt(70), tiny_models.prompt(40), [3])
 PARAMS = SamplingParams(
@@ -105,3 +107,19 @@ def test_work_that_keeps_killing_a_stage_is_given_up(llama, expected, ranks, mon
             with pytest.raises(StageError, match=r"stage 1 .* SIGKILL; .* 3 times in a row"):
                 texts(llm)
         assert texts(llm) == expected
+
+
+def test_a_step_that_meets_a_reconnection_does_not_wait_for_it(llama, ranks, monkeypatch):
+    def lose_a_stage_for_good(self):
+        monkeypatch.setattr(Scheduler, "plan", plan)
+        ranks[0].kill()
+        eventually(lambda: len(ranks) == 2)
+        ranks[1].suspend()
+        time.sleep(0.2)
+        return plan(self)
+
+    plan = Scheduler.plan
+    with cpu_llm(llama, pipeline_parallel_size=2, recovery_timeout=0.5, **OPTIONS) as llm:
+        monkeypatch.setattr(Scheduler, "plan", lose_a_stage_for_good)
+        with pytest.raises(StageError, match="not back within"):
+            texts(llm)

@@ -46,14 +46,15 @@ class EngineOptions(Settings, kw_only=True):
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        doc("For this machine, shared among its stages. Unset: one for each usable core."),
+        doc("For this machine, shared among its ranks. Unset: one for each usable core."),
     ] = None
     enforce_eager: Annotated[bool, doc("Run ops one by one instead of replaying them.")] = False
 
     max_num_seqs: Annotated[Positive, doc("The most requests that run at once.")] = 64
     max_num_batched_tokens: Annotated[Positive, doc("The most tokens in one step.")] = 512
     block_size: Annotated[
-        Positive | None, doc("Tokens in a cache block. Unset: 16, or 128 for DeepSeek-V4.")
+        Positive | None,
+        doc("Tokens in a cache block. Unset: 16 (V4: 128) per decode-context rank."),
     ] = None
     kv_cache_memory_bytes: Annotated[
         Positive | None,

@@ -64,3 +64,8 @@ def test_placement(place, options, expected):
 def test_refusal(place, options, message):
     with pytest.raises(ValueError, match=message):
         place(**options)
+
+
+def test_the_ranks_of_a_stage_cannot_share_a_card(place):
+    with pytest.raises(ValueError, match="2 ranks needs as many cuda devices, but PyTorch sees 1"):
+        place(gpus=1, device="cuda", tensor_parallel_size=2)

@@ -41,6 +41,11 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
                 f"device: there is no {missing!r}, as PyTorch sees {count} {kind} devices; "
                 "name one that it sees, or 'cpu'"
             )
+        if ranks > count:
+            raise ValueError(
+                f"a stage of {ranks} ranks needs as many {kind} devices, but PyTorch sees {count}; "
+                "lower the tensor and context sizes, or use device 'cpu'"
+            )
         first = int(index or turns[kind])
         devices.append([f"{kind}:{(first + rank) % count}" for rank in range(ranks)])
         turns[kind] += ranks

@@ -84,6 +84,7 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
         for _ in range(work.repeats)
     )
     stats, ceiling = engine.scheduler.stats, engine.pipeline.first.ops.read_bandwidth()
+    read = bytes_per_step(engine) / engine.options.tensor_parallel_size  # by one rank, like that
     decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
     by_position = zip(stats.accepted_tokens_by_position, stats.draft_tokens_by_position)
     acceptance = [accepted / drafted for accepted, drafted in by_position if drafted]
@@ -98,6 +99,7 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
         "model": engine.options.model,
         "devices": [stage.device for stage in engine.stages],
         "threads": [stage.threads for stage in engine.stages],
+        "ranks_per_stage": engine.options.ranks_per_stage,
         "layers": [stage.num_layers for stage in engine.stages],
         "prefill": {
             "prompt_tokens": length,
@@ -107,7 +109,7 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
         "decode": decode,
         "concurrent": {"requests": work.concurrency} | _phase(engine, [crowd], work),
         "bandwidth": {
-            "achieved_gb_per_second": bytes_per_step(engine) / steps[1] / 1e9,
+            "achieved_gb_per_second": read / steps[1] / 1e9,
             "ceiling_gb_per_second": ceiling / 1e9,
         },
         "step_seconds_by_rows": steps,

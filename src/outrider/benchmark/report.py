@@ -29,9 +29,10 @@ def print_table(report: Report) -> None:
     costs = Table("rows in a step", *map(str, steps), box=None, pad_edge=False)
     costs.add_row("ms", *(f"{seconds * 1e3:.1f}" for seconds in steps.values()))
     costs.add_row("against 1 row", *(f"{seconds / steps[1]:.2f}" for seconds in steps.values()))
+    ranks = f"{count} ranks of " if (count := report["ranks_per_stage"]) > 1 else ""
     stages = zip(report["layers"], report["devices"], report["threads"])
     layout = "; ".join(
-        f"{n} layers on {device}, {threads} threads" for n, device, threads in stages
+        f"{n} layers on {device}, {ranks}{threads} threads" for n, device, threads in stages
     )
     notes = [
         f"A 1-row step reads weights at {bandwidth['achieved_gb_per_second']:.1f} GB/s; "

@@ -1,6 +1,5 @@
 """Node 0's side of joining."""
 
-import contextlib
 import logging
 import secrets
 import threading
@@ -9,9 +8,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.msgpack import decode
+from msgspec.structs import replace
 
 from outrider.cluster import joining
 from outrider.cluster.joining import HELLOS, NONCE_BYTES, Answer, Hello
+from outrider.cluster.survey import Berth
 from outrider.distributed import meeting
 from outrider.distributed.link import MISSED_HEARTBEATS, Link, Listener
 from outrider.distributed.meeting import Meeting, address_towards, is_loopback, sign
@@ -77,6 +78,7 @@ class Door:
         self._identity = joining.identify(options)
         self._engine = secrets.token_bytes(NONCE_BYTES)
         self._inside: dict[int, RemoteHost] = {}
+        self.is_settled = False  # the stages have been laid out for the nodes that are inside
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="door", daemon=True)
         self._thread.start()
@@ -111,9 +113,11 @@ class Door:
             store = meeting.join_store(self.address, self._port)  # a link must not keep ours open
             place = Meeting(store, key, address_towards(hello.address), is_remote=True)
             place.deadline = time.monotonic() + ANSWER_SECONDS
-            with contextlib.suppress(StageError):  # it gave up waiting, and may ask again
+            try:
                 self._inside[hello.node] = RemoteHost(hello, place, self._post)
                 self._identity.files = hello.identity.files | self._identity.files
+            except StageError as error:  # it may ask again
+                logger.warning(joining.NO_LINK, error)
 
     def _judge(self, hello: Hello) -> Answer:
         if reason := self._identity.difference(hello.identity, hello.node):
@@ -122,6 +126,9 @@ class Door:
             return Answer("taken", f"node 0 has no {joining.SECRET_VARIABLE}")
         if (rival := self._inside.get(hello.node)) and not rival.is_gone:
             return Answer("taken", f"{rival.address} has joined as node {hello.node} already")
+        if rival and self.is_settled and _terms(hello.read_berths()) != _terms(rival.berths):
+            reason = f"node {hello.node} must rejoin with the device, backend and threads it had"
+            return Answer("refused", reason)
         return Answer("welcome", nonce=secrets.token_bytes(NONCE_BYTES), engine=self._engine)
 
     def _wait_until_read(self, nonce: bytes) -> None:
@@ -129,6 +136,10 @@ class Door:
             if not self._store.check([joining.answer_key(nonce)]):
                 return
             time.sleep(POLL_SECONDS)
+
+
+def _terms(berths: list[Berth]) -> list[Berth]:
+    return [replace(berth, room=None) for berth in berths]
 
 
 def _open_store(options: EngineOptions, secret: bytes) -> tuple[meeting.dist.Store, str]:

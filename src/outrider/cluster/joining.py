@@ -24,6 +24,7 @@ HELLOS = "outrider/hellos"
 MAX_HELLO_BYTES = 1 << 20
 NONCE_BYTES, SIGNATURE_BYTES = 16, 32
 NOTICE_SECONDS = 10  # between reminders of who is awaited
+NO_LINK = "Node 0's store was reached, but %s. Nodes must reach each other on any TCP port"
 
 # These describe a machine, so each node may have its own.
 OWN_OPTIONS = (

@@ -45,6 +45,8 @@ class Node:
         self._link: Link | None = None
         self._engine: bytes | None = None  # the one that it has joined
         self._is_running = False
+        self._leaving, self._linking = threading.Event(), threading.Lock()
+        self._knocker: threading.Thread | None = None
 
     def serve(self) -> None:
         """Returns when node 0 closes its engine."""
@@ -55,6 +57,9 @@ class Node:
             if event.error:
                 raise StageError(f"node 0 could not start: {event.error}")
         finally:
+            self._leaving.set()
+            if self._knocker:
+                self._knocker.join(HEARTBEAT_SECONDS)
             self._host.close()
             self._hang_up()
 
@@ -80,7 +85,10 @@ class Node:
     def _join(self, patience: float | None) -> None:
         """On a thread that can be left behind: nothing frees a call to a frozen store."""
         outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-        threading.Thread(target=self._keep_knocking, args=(outcome,), daemon=True).start()
+        self._knocker = threading.Thread(
+            target=lambda: outcome.put(self._keep_knocking()), daemon=True
+        )
+        self._knocker.start()
         began, wait = time.monotonic(), 1.0
         while patience is None or time.monotonic() - began < patience:
             with contextlib.suppress(queue.Empty):
@@ -92,25 +100,29 @@ class Node:
             wait = NOTICE_SECONDS
         raise StageError(f"node 0 has been out of reach for {patience:g} s (recovery_timeout)")
 
-    def _keep_knocking(self, outcome: queue.SimpleQueue[Exception | None]) -> None:
+    def _keep_knocking(self) -> Exception | None:
+        """Until it is let in, or has a reason to give up."""
         # Node 0 takes this long to notice that a node's former self has gone.
         rivals_until = None
-        while True:
+        while not self._leaving.is_set():
             try:
                 answer = self._knock()
             except ValueError as error:
-                return outcome.put(error)
+                return error
+            except StageError as error:
+                logger.warning(joining.NO_LINK, error)
             except (OSError, RuntimeError) as error:
                 if self._engine and isinstance(error, ConnectionRefusedError):
-                    return outcome.put(StageError("node 0 has exited"))
+                    return StageError("node 0 has exited")
             else:
                 if answer.verdict == "welcome":
-                    return outcome.put(None)
+                    return None
                 now = time.monotonic()
                 rivals_until = rivals_until or now + (MISSED_HEARTBEATS + 2) * HEARTBEAT_SECONDS
                 if answer.verdict == "refused" or now > rivals_until:
-                    return outcome.put(ValueError(answer.reason))
-            time.sleep(RETRY_SECONDS)
+                    return ValueError(answer.reason)
+            self._leaving.wait(RETRY_SECONDS)
+        return None
 
     def _knock(self) -> Answer:
         socket.create_connection(self._master, HEARTBEAT_SECONDS).close()  # torch retries noisily
@@ -119,7 +131,8 @@ class Node:
         hello = Hello(self._options.node_rank or 0, address, self._identity, self._berths)
         store.queue_push(HELLOS, joining.seal(self._secret, nonce, hello))
         while not store.check([joining.answer_key(nonce)]):
-            time.sleep(RETRY_SECONDS / 4)
+            if self._leaving.wait(RETRY_SECONDS / 4):
+                raise InterruptedError
         sealed = store.get(joining.answer_key(nonce))
         store.delete_key(joining.answer_key(nonce))
         if not (sealed.startswith(nonce) and (message := joining.unseal(self._secret, sealed))):
@@ -132,17 +145,21 @@ class Node:
                 self._host.close()  # its ranks were cut out for another engine
             self._engine = answer.engine
             place = Meeting(store, sign(self._secret, nonce + answer.nonce), address, True)
-            place.deadline = time.monotonic() + ANSWER_SECONDS
+            place.called_off, place.deadline = self._leaving, time.monotonic() + ANSWER_SECONDS
             missed = MISSED_HEARTBEATS if self._is_running else None
             listener = Listener(self._hear, self._lose, messages.MAX_ORDER_BYTES, missed)
-            self._link = Link(place, f"the link to node {hello.node}", 1, listener)
+            with self._linking:  # or its first order might find no link to answer on
+                self._link = Link(place, f"the link to node {hello.node}", 1, listener)
+            if self._leaving.is_set():
+                self._hang_up()
         return answer
 
     def _hear(self, message: bytearray) -> None:
         order = decode(message, type=Order)
-        if isinstance(order, Start) and self._link:  # until now, loading could keep node 0 silent
-            self._is_running = True
-            self._link.expect_heartbeats(MISSED_HEARTBEATS)
+        with self._linking:
+            if isinstance(order, Start) and self._link:  # until now, loading could silence node 0
+                self._is_running = True
+                self._link.expect_heartbeats(MISSED_HEARTBEATS)
         self._events.put(order)
 
     def _lose(self, what_it_did: str) -> None:

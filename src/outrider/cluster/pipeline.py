@@ -52,8 +52,9 @@ class FirstRank:
             earlier.retire()
             keeper.join()
         with contextlib.closing(own), contextlib.suppress(Cut):
-            with self.busy:
-                own.connect()
+            with self.busy:  # any pass that begins later finds its wiring cut
+                pass
+            own.connect()
             own.wait_until_cut()
 
 

@@ -14,7 +14,10 @@ from multiprocessing.connection import Connection
 from msgspec.msgpack import decode
 
 from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
-from outrider.pipeline.messages import Alive, Failed, Report, StageSpec, Start, encode
+from outrider.pipeline.messages import Alive, Connected, Failed, Report, StageSpec, Start, encode
+
+# Imports and page faults on a slow disk can keep the heartbeat's thread waiting for the GIL.
+MISSED_WHILE_LOADING = 60
 
 
 def launch(connection: Connection) -> subprocess.Popen[bytes]:
@@ -63,28 +66,29 @@ class RankProcess:
                 self._connection.send_bytes(encode(order))
 
     def _watch(self) -> None:
-        failure, is_beating = None, False
+        failure, patience = None, MISSED_WHILE_LOADING
         with contextlib.suppress(EOFError, OSError):
             while True:
-                if is_beating and self._is_silent():
+                if self._is_silent(patience):
                     failure = Failed("it has stopped responding")
                     self._process.kill()
                     break
                 match decode(self._connection.recv_bytes(), type=Report):
                     case Alive():
-                        is_beating = True
+                        pass
                     case Failed() as last_words:
                         failure = last_words
                     case report:
+                        patience = MISSED_HEARTBEATS if isinstance(report, Connected) else patience
                         self._report(report)
         explained = self._explain(self._process.wait(), failure)
         if self.is_alive:
             self.is_alive = False
             self._report(explained)
 
-    def _is_silent(self) -> bool:
+    def _is_silent(self, heartbeats: int) -> bool:
         """Counts waits and not seconds, so that time spent suspended is not held against it."""
-        return not any(self._connection.poll(HEARTBEAT_SECONDS) for _ in range(MISSED_HEARTBEATS))
+        return not any(self._connection.poll(HEARTBEAT_SECONDS) for _ in range(heartbeats))
 
     def _explain(self, status: int, failure: Failed | None) -> Failed:
         if failure:

@@ -82,10 +82,13 @@ class Supervisor:
     def gather(self) -> list[Berth]:
         """Waits for every node to join. Returns a berth for each stage."""
         wait = 1.0
-        while not self._wait_for(lambda: not self._absent(), wait):
-            self._say_who_is_awaited()
-            wait = NOTICE_SECONDS
-        remotes = [host for _, host in sorted(self._remotes.items())]
+        with self._changed:
+            while not self._wait_for(lambda: not self._absent(), wait):
+                self._say_who_is_awaited()
+                wait = NOTICE_SECONDS
+            remotes = [host for _, host in sorted(self._remotes.items())]
+            if self._door:
+                self._door.is_settled = True
         return [*self._berths, *(berth for host in remotes for berth in host.berths)]
 
     def assign(self, specs: list[StageSpec], advance: Advance) -> None:
@@ -173,8 +176,9 @@ class Supervisor:
                 self._lose(ValueError(reason) if bad_input else StageError(reason))
             case Gone(host, what_it_did):
                 self._remotes.pop(host.node).close()
-                self._lose(StageError(f"{self._name(host)} {what_it_did}"))
-            case Mismatch(reason) if self._specs:
+                if self._door and self._door.is_settled:  # until then it is only awaited again
+                    self._lose(StageError(f"{self._name(host)} {what_it_did}"))
+            case Mismatch(reason) if self._door and self._door.is_settled:
                 logger.warning("A node could not rejoin: %s", reason)
             case Mismatch(reason):
                 self._failure = ValueError(reason)

@@ -13,7 +13,7 @@ from outrider.nodes import housemates, stages_on
 from outrider.options import EngineOptions
 from outrider.pipeline.partition import Room, share_threads
 
-PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 15  # too big for most processors' caches
+PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 40  # too big for most processors' caches
 
 
 class Berth(msgspec.Struct):

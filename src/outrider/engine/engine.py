@@ -32,7 +32,7 @@ from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.validation import Count, checked
 
-# A stage that is lost this often, with no token in between, is being killed by its work.
+# A stage that is lost this often, before a request gets its next token, is being killed by it.
 MAX_SETBACKS = 3
 
 
@@ -66,7 +66,7 @@ class Engine:
             self, _close, self.pipeline, self.scheduler.transfers, self._stepping
         )
         self._is_cut_off = False
-        self._setbacks = 0
+        self._setbacks: dict[Request, int] = {}  # since each one's last token
 
     def _start(self, draft: startup.Draft) -> None:
         options, pipeline = self.options, self.pipeline
@@ -104,21 +104,22 @@ class Engine:
                     return []
                 result = self.pipeline.result()
         except Cut:
-            self._is_cut_off, self._setbacks = True, self._setbacks + 1
+            self._is_cut_off, running = True, self.scheduler.residency.running
+            self._setbacks = {each: self._setbacks.get(each, 0) + 1 for each in running}
             self.scheduler.start_over()
             return []
-        if grown := self.scheduler.apply(result, self.pipeline.arrived_at):
-            self._setbacks = 0
+        grown = self.scheduler.apply(result, self.pipeline.arrived_at)
+        for request in grown if self._setbacks else ():
+            self._setbacks.pop(request, None)
         return grown
 
     def _recover(self) -> bool:
         """Requests resume from their accepted tokens, and keyed sampling gives the same text."""
         self._is_cut_off = not self.pipeline.reconnect()
-        if not self._is_cut_off and self._setbacks >= MAX_SETBACKS:
-            self._setbacks = 0
+        if not self._is_cut_off and MAX_SETBACKS in self._setbacks.values():
             raise StageError(
-                f"{self.pipeline.supervisor.last_loss}; these requests have now been cut off "
-                f"{MAX_SETBACKS} times in a row, so they are not tried again"
+                f"{self.pipeline.supervisor.last_loss}; a request has now been cut off "
+                f"{MAX_SETBACKS} times in a row, so those that are open are given up"
             )
         return not self._is_cut_off
 

@@ -61,6 +61,11 @@ def settle_options(source: ModelSource, options: EngineOptions) -> EngineOptions
     """Fills in what was left to the model."""
     model = source.declare()
     wanted_context(model.rope, options)  # refused now, and not after the load
+    if options.kv_cache_dtype == "int8" and source.config["model_type"] == "qwen2":
+        logger.warning(
+            "Qwen2's keys have a bias, and a large one costs an int8 cache much of its precision; "
+            "compare the answers with kv_cache_dtype 'auto'"
+        )
     return settle(model, options)
 
 
@@ -68,7 +73,8 @@ def plan_stages(
     source: ModelSource, draft: Draft, options: EngineOptions, berths: list[Berth]
 ) -> list[StageSpec]:
     """One for each rank."""
-    cuts = partition_layers(source, draft, options, [each.room for each in berths if each.room])
+    rooms = [each.room for each in berths if each.room]
+    cuts = partition_layers(source, draft, options, rooms)
     specs = [
         StageSpec(rank, layers.start, len(layers), device, threads, source, options, member=member)
         for rank, (layers, berth) in enumerate(zip(cuts, berths))
@@ -80,6 +86,12 @@ def plan_stages(
         # Between machines the network sets the pace, and gloo knows which interface to use.
         if before.node == after.node and can_link(before.device, after.device, same_machine=True):
             before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
+    if rooms:
+        shares = (
+            f"{len(layers)} ({room.speed / 1e9:.1f} G weights/s, {room.memory / 1e9:.1f} GB free)"
+            for layers, room in zip(cuts, rooms)
+        )
+        logger.info("Layers in each stage: %s", ", ".join(shares))
     kinds = sorted({berth.arithmetic for berth in berths})
     if len(kinds) > 1 and not options.pipeline_layer_partition:
         logger.warning(

@@ -125,16 +125,6 @@ class Linear(Declared):
         shapes = {name + self.suffix: (n, self.inputs) for name, n in self.outputs.items()}
         return shapes | {f"{name}.bias": (n,) for name, n in self.outputs.items() if self.bias}
 
-    def column_multiple(self, precision: Precision) -> int:
-        """Where `columns` begins at a multiple of this, a shard has the whole matrix's values."""
-        multiple = 1
-        for name in self.outputs:
-            stored = precision.stored_layout(name + self.suffix)
-            if layout := precision.layout(stored, self.role):
-                size = min(layout.group_size, 32) if layout == stored else layout.group_size
-                multiple = math.lcm(multiple, size)
-        return multiple
-
     def num_bytes(self, precision: Precision) -> int:
         layouts = [
             precision.layout(self._stored(name, precision), self.role) for name in self.outputs

@@ -35,6 +35,7 @@ class Relay:
             self._report(Failed(str(error) or repr(error), isinstance(error, ValueError)))
 
     def _serve(self) -> NoReturn:
+        threading.Thread(target=self._beat, daemon=True).start()
         torch.set_num_threads(1)
         stage = Stage(decode(self._orders.get(), type=StageSpec))
         stage.load(lambda size: self._report(Progress(size)))
@@ -43,7 +44,6 @@ class Relay:
         start, wiring = self._epochs.get()
         stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
         stage.open_store(start.store_keys)
-        threading.Thread(target=self._beat, daemon=True).start()
         while True:
             with contextlib.closing(wiring):
                 try:
