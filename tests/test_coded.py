@@ -188,3 +188,28 @@ def test_a_wrong_tensor_is_named(tmp_path, word, tensor, message):
     index = open_tensors(tmp_path, stored, tiny_coded.quantization_config(gptq, {}))
     with pytest.raises(ValueError, match=message):
         TensorReader(index).read("m.weight", (64, 64))
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_symmetric_gptq_has_its_zero_in_the_middle_whatever_is_stored(tmp_path, bits):
+    settings = {"sym": True, "bits": bits}
+    expected, tensors = gptq(torch.randn(64, 128), checkpoint_format="gptq_v2", **settings)
+    config = tiny_coded.quantization_config(gptq, settings)  # which claims the first format
+    index = open_tensors(tmp_path, {f"m.{word}": each for word, each in tensors.items()}, config)
+    found = dense(Linear({"m": 64}, 128).read(TensorReader(index)))
+    assert (found - expected).abs().max() <= 2**-10 * expected.abs().max()
+
+
+def test_a_scale_that_would_be_ignored_is_refused(tmp_path):
+    index = open_tensors(tmp_path, {"m.weight": torch.ones(4, 4), "m.scale": torch.ones(1)})
+    with pytest.raises(ValueError, match=r"m\.scale cannot scale"):
+        check_tensors("it", [Linear({"m": 4}, 4)], index)
+
+
+def test_an_expert_in_another_format_is_named(tmp_path):
+    def chosen(name):
+        return ".experts." in name and ".experts.3." not in name
+
+    folder, _ = quantised(tmp_path, "qwen3_moe", awq, {}, chosen=chosen)
+    with pytest.raises(ValueError, match=r"experts\.3\..* another format"):
+        cpu_llm(folder, skip_tokenizer_init=True)

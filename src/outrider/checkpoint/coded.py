@@ -232,7 +232,11 @@ class Gptq(CodedMatrix):
     def _zeros(self, load: Load) -> Tensor | None:
         if not (zeros := self._parts.get("qzeros")):
             return None
-        stored = self._outputs_of(load(zeros), range(self._outputs))
+        words = load(zeros)
+        # A symmetric scheme's are one pattern repeated, which writers disagree on and kernels skip.
+        if not self._has_offsets and len(words.unique()) <= self._bits:
+            return None
+        stored = self._outputs_of(words, range(self._outputs))
         return stored + self._scheme.zero_shift & 2**self._bits - 1
 
     def _outputs_of(self, words: Tensor, rows: range) -> Tensor:

@@ -70,8 +70,10 @@ def _weight_files(repository: Repository) -> dict[str, list[str]]:
     By name, never by pattern: folders also hold optimiser states and second copies.
     """
     origin, singles = repository.origin, ["model.safetensors", "pytorch_model.bin"]
-    if base := (repository.read_json("quantize_config.json") or {}).get("model_file_base_name"):
-        singles.append(f"{base}.safetensors")
+    if gptq := repository.read_json("quantize_config.json"):
+        usual = f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
+        base = gptq.get("model_file_base_name") or usual
+        singles += [f"{base}.safetensors", f"{base}.bin"]
     for single in singles:
         listing = repository.read_json(f"{single}.index.json") or {}
         shards = defaultdict(list)

@@ -43,11 +43,13 @@ class Repository:
 
     def _choose_gguf(self, tag: str | None) -> str | None:
         """With no tag, only where there is no other kind of model."""
-        if tag is None and any((self.folder / name).is_file() for name in MARKS_OF_A_FOLDER):
+        # Some repositories of GGUF files have a config.json that only names the family.
+        is_stub = (self.read_json("config.json") or {}).keys() == {"model_type"}
+        if not (tag or is_stub) and any((self.folder / n).is_file() for n in MARKS_OF_A_FOLDER):
             return None
         on_disk = (*self.folder.glob("*.gguf"), *self.folder.glob("*/*.gguf"))
         models = models_among(path.relative_to(self.folder).as_posix() for path in on_disk)
-        if not (self.is_local or (tag and with_tag(models, tag))):
+        if not (self.is_local or (tag and with_tag(models, tag, loosely=False))):
             models = models_among(self._files_on_hub())
         found = with_tag(models, tag) if tag else sorted(models.values())
         if len(found) == 1 or not (found or tag):

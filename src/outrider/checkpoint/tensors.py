@@ -43,6 +43,8 @@ def stored_form(
         return SplitExpansion(parts["keys"], parts["values"], shape)
     if stored is None:
         raise ValueError(f"{name} is quantised, but config.json has no quantization_config for it")
+    if len(shape) == 2 and (scale := parts.get("scale") or parts.get("weight_scale_inv")):
+        raise ValueError(f"{name} has the type {stored.dtype}, which {scale.key} cannot scale")
     if stored.shape != shape:
         raise ValueError(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"

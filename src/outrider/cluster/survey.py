@@ -43,14 +43,17 @@ def survey(options: EngineOptions) -> list[Berth]:
         for berth in berths:
             free = min(_free_memory(each) // everyone.count(each) for each in berth.devices)
             speed = speeds[berth.devices[0], berth.threads[0]]
-            berth.room = Room(speed, free * options.tensor_parallel_size)
+            widens = berth.devices[0] != "cpu"
+            berth.room = Room(speed, free * options.tensor_parallel_size, widens)
     return berths
 
 
 def _arithmetic(backend: str, device: str) -> str:
     kind = device.partition(":")[0]
-    if kind != "cpu" or backend not in ("auto", "cpu"):
-        return kind if backend == "auto" else f"{kind} ({backend})"
+    if kind != "cpu":
+        return f"{torch.get_device_module(kind).get_device_name(device)} ({backend})"
+    if backend not in ("auto", "cpu"):
+        return f"cpu ({backend})"
     return "cpu (portable)" if instruction_set() == "portable" else "cpu"
 
 
@@ -59,12 +62,13 @@ def _speed(backend: str, device: str, threads: int) -> float:
     with torch_on_one_thread():
         ops = create_backend(backend, device, threads)
         strip = ops.quantize(torch.ones(1, PROBE_SHAPE[1]), 8)
-        matrix = ops.pack(strip[torch.zeros(PROBE_SHAPE[0], dtype=torch.int64)])
+        outputs = PROBE_SHAPE[0] * (1 if device == "cpu" else 8)  # to outlast a kernel's launch
+        matrix = ops.pack(strip[torch.zeros(outputs, dtype=torch.int64)])
         x = torch.ones(PROBE_ROWS, PROBE_SHAPE[1], device=ops.device)
         times = timeit.repeat(
             lambda: ops.linear(x, matrix)[0, 0].item(), number=1, repeat=PROBE_RUNS
         )
-    return PROBE_SHAPE[0] * PROBE_SHAPE[1] / min(times)  # whatever else runs can only add time
+    return outputs * PROBE_SHAPE[1] / min(times)  # whatever else runs can only add time
 
 
 def _free_memory(device: str) -> int:

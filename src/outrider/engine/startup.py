@@ -52,7 +52,7 @@ def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokeniz
         return open_eagle3(config, target, options)
     repository = Repository(config.model, config.revision)
     if tokenizer and has_tokenizer(repository):
-        tokenizer.check_same_ids(Tokenizer(repository, options.trust_remote_code))
+        tokenizer.check_same_ids(repository, options.trust_remote_code)
     quantization = config.quantization or options.quantization
     return open_model(repository, options.replace(hf_overrides=None, quantization=quantization))
 

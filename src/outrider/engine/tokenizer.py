@@ -111,10 +111,15 @@ class Tokenizer:
             ids += led[len(lead) :]
         return Encoded("".join(pieces), ids)
 
-    def check_same_ids(self, draft: "Tokenizer") -> None:
+    def check_same_ids(self, draft: Repository, trust_remote_code: bool) -> None:
         """Either may have extra ids at the end, but a shared id has to mean the same to both."""
         ours = {index: token for token, index in self.library.get_vocab().items()}
-        for token, index in sorted(draft.library.get_vocab().items(), key=lambda item: item[1]):
+        if draft.gguf:  # whose way of splitting text, known or not, is beside the point
+            theirs = dict(enumerate(draft.gguf.vocabulary.tokens))
+        else:
+            vocabulary = Tokenizer(draft, trust_remote_code).library.get_vocab()
+            theirs = {index: token for token, index in vocabulary.items()}
+        for index, token in sorted(theirs.items()):
             if ours.get(index, token) != token:
                 raise ValueError(
                     f"speculative_config: the draft model {draft.name} has another tokenizer than "

@@ -147,6 +147,8 @@ class Linear(Declared):
             )
             for name in self.outputs
         ]
+        if any(isinstance(part, Quantized) for part in parts):  # it may be on the device already
+            parts = [part.to(ops.device) for part in parts]
         bias, runs = self._read_bias(reader), [] if self.gated else concatenate_alike(parts)
         if len(runs) > 1:
             self.matrix = ops.pack_parts(runs, bias)

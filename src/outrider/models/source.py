@@ -188,13 +188,18 @@ def check_tensors(
     ]:
         raise ValueError(f"{owner} has tensors that its config leaves unused: {_some(unused)}")
     indices, layouts = {each.name for each in weights if isinstance(each, Table) and each.below}, {}
+    first_found: dict[str, Layout | None] = {}
     for name, shape in expected.items():
         try:
             form = stored_form(index, name, shape, name in indices)
         except ValueError as error:
             raise ValueError(f"{owner}: {error}") from None
         is_coded_elsewhere = form is None and len(index.parts(name)) > 1
-        layout = index.scheme.planned_layout(name) if is_coded_elsewhere else form and form.layout
+        planned = index.scheme.planned_layout(name) if is_coded_elsewhere else None
+        layout = form.layout if form else planned
+        is_routed = form and name != layout_key(name)
+        if is_routed and first_found.setdefault(layout_key(name), layout) != layout:
+            raise ValueError(f"{owner}: {name} is in another format than its layer's other experts")
         if layout:
             layouts[layout_key(name)] = layout
     return layouts

@@ -5,6 +5,8 @@ from collections import defaultdict
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
@@ -20,6 +22,7 @@ class Room(NamedTuple):
 
     speed: float = 1.0
     memory: int = sys.maxsize
+    widens: bool = False  # it keeps weights of 5 and 6 bits in a byte
 
 
 def partition_layers(
@@ -35,10 +38,11 @@ def partition_layers(
             f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
         )
     if counts is None:
+        rooms = [_allow_for_widening(room, source) for room in rooms or [Room()] * stages]
         counts = balance(
             _layer_costs(source, draft),
             _layer_sizes(source, draft),
-            _level(rooms or [Room()] * stages),
+            _level(rooms),
         )
     elif min(counts) < 1 or sum(counts) != total:
         raise ValueError(
@@ -91,6 +95,15 @@ def balance(costs: list[int], sizes: list[int], rooms: list[Room]) -> list[int]:
             "pipeline_layer_partition"
         )
     return best[len(costs)][1]
+
+
+def _allow_for_widening(room: Room, source: ModelSource) -> Room:
+    if not room.widens:
+        return room
+    layouts = source.precision.layouts
+    wide = {key: each._replace(bits=8) for key, each in layouts.items() if each.bits in (5, 6)}
+    widened = replace(source, precision=replace(source.precision, layouts=layouts | wide))
+    return room._replace(memory=room.memory * source.weight_bytes() // widened.weight_bytes())
 
 
 def _level(rooms: list[Room]) -> list[Room]:

@@ -1,6 +1,7 @@
 """A forward pass as one CUDA graph for each padded size."""
 
 import functools
+import gc
 from collections.abc import Callable
 
 import torch
@@ -34,6 +35,8 @@ class Graphs:
             for name, rows in probe.items()
         }
         self._replays: dict[Size, Replay] = {}
+        if recorder:
+            gc.collect()  # freeing a closed engine's graph in mid-capture would break the capture
         for size in reversed(sizes):  # the smaller ones fit in the memory that the largest took
             step = functools.partial(_run_into, self._results, forward, full.cut(*size))
             self._replays[size] = recorder.record(step) if recorder else step

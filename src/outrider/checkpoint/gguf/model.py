@@ -102,11 +102,11 @@ def _is_accessory(file: str) -> bool:
     return bool(re.search(r"mmproj|(^|[./])imatrix[^/-]*\.gguf$", file, re.IGNORECASE))
 
 
-def with_tag(models: dict[str, str], tag: str) -> list[str]:
+def with_tag(models: dict[str, str], tag: str, loosely: bool = True) -> list[str]:
     """The tag is the end of a name, in any case: Q4_K_M, or as much more as tells models apart."""
     ending = re.escape(PART.sub("", tag).removesuffix(".gguf"))
     # Unsloth's UD-Q4_K_M is not the Q4_K_M beside it.
-    for pattern in (rf"(^|(?<!-UD)[-./_]){ending}$", rf"[-./_]{ending}($|[-./])"):
+    for pattern in (rf"(^|(?<!-UD)[-./_]){ending}$", rf"[-./_]{ending}($|[-./])")[: 1 + loosely]:
         if found := [f for stem, f in models.items() if re.search(pattern, stem, re.IGNORECASE)]:
             return sorted(found)
     return []

@@ -17,7 +17,7 @@ from tokenizers import (
 from outrider.checkpoint.gguf.splitting import SPLITTINGS
 from outrider.validation import parse
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4  # types of token
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # types of token
 SPACE = "▁"  # as SentencePiece writes it
 TEMPLATE_KEY = "tokenizer.chat_template"
 # A file names one end-of-sequence token, where its model's generation config named several.
@@ -49,7 +49,8 @@ class Vocabulary(msgspec.Struct):
     def end_ids(self) -> list[int]:
         named = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
         spelled = {index for index in self._of_type(CONTROL) if self.tokens[index] in ENDS_OF_TEXT}
-        return sorted(index for index in named | spelled if index is not None and self.text(index))
+        given = (index for index in named | spelled if index is not None)
+        return sorted(index for index in given if self.text(index) or not self.tokens)
 
     def text(self, index: int | None) -> str | None:
         return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
@@ -62,7 +63,7 @@ class Vocabulary(msgspec.Struct):
             tokenizer, adds_bos = self._sentencepiece(ids), True
         else:
             raise ValueError(f"its kind, {self.model!r}, is not supported; set tokenizer")
-        for kinds, special in (((UNKNOWN, CONTROL), True), ((USER_DEFINED,), False)):
+        for kinds, special in (((UNKNOWN, CONTROL, UNUSED), True), ((USER_DEFINED,), False)):
             texts = filter(None, (self.tokens[index] for index in self._of_type(*kinds)))
             tokenizer.add_tokens([AddedToken(t, normalized=False, special=special) for t in texts])
         adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
