@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --no-compile  # few of PyTorch's modules are ever imported
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
+
+# The tests start many processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench gpu-check
 
@@ -22,24 +24,26 @@ lint: .venv/installed .venv/tools
 
 # Compiles llama.cpp for this processor, which takes several minutes the first time.
 bench: .venv/installed .venv/tools
-	$(INSTALL) --requirement benchmarks/requirements.txt
+	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(INSTALL) --constraint requirements-dev.txt --editable .
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
 	touch $@
 
 .venv/tools: requirements-dev.txt | .venv/installed
-	$(INSTALL) --requirement requirements-dev.txt
-	$(INSTALL) --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
 	touch $@
 
-# The kernels without Python, for the tests to run under an emulator.
-build/aarch64/kernel_outputs: CROSS := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
-    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
-build/%/kernel_outputs: $(NATIVE) tests/kernel_outputs.cpp
-	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Release $(CROSS)
+# The kernels without Python, for the tests to run under an emulator: as installed, and for Arm.
+build/x86_64/kernel_outputs: tests/kernel_outputs.cpp $(firstword $(wildcard build/cp*/libkernels.a))
+	mkdir -p $(@D) && $(CXX) -std=c++20 -O1 -ffp-contract=off -pthread -Icsrc $^ -o $@
+
+build/aarch64/kernel_outputs: tests/kernel_outputs.cpp $(NATIVE)
+	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+	    -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	cmake --build $(@D) --parallel 2
 
 -include gpu.mk

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from random import Random
-from statistics import median
 from typing import Any
 
 from network import ADDRESSES, Network
@@ -126,25 +125,29 @@ def latency() -> None:
             )
 
 
-def scaling() -> None:
-    random, params = Random(0), GREEDY.replace(max_tokens=48, ignore_eos=True)
-    with two_nodes(SMALL) as two, LLM(SMALL, **COMMON) as one:
-
-        def both(count: int, length: int, params: SamplingParams) -> tuple[Timing, Timing]:
-            prompts = [random_prompt(one._engine, length, random) for _ in range(count)]
-            return tuple(time_requests(llm._engine, prompts, params) for llm in (two, one))
-
-        compare("16 requests, 2 stages against 1", [both(16, 8, params) for _ in range(3)], 1.7)
-        pairs = [both(1, 2048, params.replace(max_tokens=1)) for _ in range(3)]
-    ratios = sorted(theirs.first_token_seconds / ours.first_token_seconds for ours, theirs in pairs)
-    rates = [2048 / median(each.first_token_seconds for each in side) for side in zip(*pairs)]
-    print(
-        f"{'2,048-token prefill, 2 stages against 1':44} {rates[0]:6.1f} / {rates[1]:5.1f} tok/s = "
-        f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}), target 1.7x"
-    )
+def one_and_two(model: str, count: int, length: int, tokens: int, rounds: int) -> list[Any]:
+    random, params = Random(0), GREEDY.replace(max_tokens=tokens, ignore_eos=True)
+    with two_nodes(model) as two, LLM(model, **COMMON) as one:
+        print("layers:", [stage.num_layers for stage in two._engine.stages])
+        return [
+            tuple(time_requests(llm._engine, prompts, params) for llm in (two, one))
+            for _ in range(rounds)
+            for prompts in [[random_prompt(one._engine, length, random) for _ in range(count)]]
+        ]
 
 
-PARTS = {part.__name__: part for part in (run_ahead, latency, scaling)}
+def crowd() -> None:
+    compare("16 requests, 2 stages against 1, 360M", one_and_two(SMALL, 16, 8, 32, 5), 1.7)
+    compare("16 requests, 2 stages against 1, 1.7B", one_and_two(TARGET, 16, 4, 16, 5), 1.7)
+
+
+def prefill() -> None:
+    pairs = one_and_two(SMALL, 1, 2048, 1, 5)
+    as_rates = [tuple(Timing(0, 2048, each.first_token_seconds) for each in pair) for pair in pairs]
+    compare("2,048-token prefill, 2 stages against 1", as_rates, 1.7)
+
+
+PARTS = {part.__name__: part for part in (run_ahead, latency, crowd, prefill)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -12,7 +12,9 @@ from outrider.distributed import link
 from outrider.pipeline import worker
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["outrider.pipeline.relay", "outrider.backends.cpu.sparse"])
+context.set_forkserver_preload(
+    ["outrider.pipeline.relay", "outrider.backends.cpu.sparse", "pytest"]
+)
 
 
 def set_heartbeat(seconds, assign=setattr):

@@ -16,7 +16,9 @@ def draft_model(folder, **settings):
 
 
 def cpu_llm(folder, **options):
-    return LLM(folder, **{"device": "cpu", "kv_cache_memory_bytes": 64 << 20} | options)
+    """On one thread unless told otherwise: more would spin against the other test process."""
+    defaults = {"device": "cpu", "kv_cache_memory_bytes": 64 << 20, "num_threads": 1}
+    return LLM(folder, **defaults | options)
 
 
 def as_prompts(*token_lists):

@@ -1,7 +1,6 @@
 """The stores by themselves: connectors, the entry format, time limits and weights' digests."""
 
 import hashlib
-import multiprocessing
 import os
 import struct
 import threading
@@ -10,6 +9,7 @@ import zlib
 from contextlib import closing
 
 import pytest
+from forking import context
 from store_helpers import InMemory, redis_server
 
 from outrider.cache.stores import store as stores
@@ -111,12 +111,10 @@ def write_for_ever(folder, first):
         disk.put({key(number % 50): seal(key(number % 50), [bytes([first]) * 100_000])})
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_writers_share_a_folder_and_may_be_killed_at_any_time(tmp_path):
     disk, keys = connect("disk", path=tmp_path, max_bytes=1 << 21), [*map(key, range(50))]
-    fork = multiprocessing.get_context("fork")
     for _ in range(5):
-        writers = [fork.Process(target=write_for_ever, args=(tmp_path, n)) for n in (1, 2, 3)]
+        writers = [context.Process(target=write_for_ever, args=(tmp_path, n)) for n in (1, 2, 3)]
         for writer in writers:
             writer.start()
         seen = 0

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forking import context
 from ranks import attempts, connect, groups_of, together
 from torch import distributed
 
@@ -117,18 +118,19 @@ def test_ranks_out_of_step_fail_rather_than_mix_tensors():
     assert all_lost(attempts(Group.all_reduce, groups, [torch.ones(1), torch.ones(2)]))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def join_and_die(folder):
+    _, second = groups_of(2)
+    second.connect(folder)
+    second.share(None)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def test_a_killed_rank_is_noticed():
-    first, second = groups_of(2)
+    first, _ = groups_of(2)
     with tempfile.TemporaryDirectory() as folder:
-        if not (child := os.fork()):
-            try:
-                second.connect(folder)
-                second.share(None)
-            finally:
-                os.kill(os.getpid(), signal.SIGKILL)
+        (child := context.Process(target=join_and_die, args=[folder])).start()
         first.connect(folder)
     first.share(bytearray(1))
     with pytest.raises(StageError, match="lost each other"):
         first.all_reduce(torch.ones(1))
-    os.waitpid(child, 0)
+    child.join()

@@ -1,5 +1,8 @@
 """The Python interface: what it takes, what it refuses, and how it sizes itself."""
 
+import gc
+import weakref
+
 import numpy as np
 import psutil
 import pytest
@@ -174,3 +177,16 @@ def test_a_closed_llm_keeps_only_its_stats(llama):
     assert llm.stats().generated_tokens == 16
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate("hi")
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_closing_frees_the_weights_at_once(llama, stages):
+    llm = cpu_llm(llama, pipeline_parallel_size=stages)
+    complete(llm, [1], GREEDY)
+    model = weakref.ref(llm._engine.pipeline.first.runner.model)
+    gc.disable()
+    try:
+        llm.close()
+        assert model() is None
+    finally:
+        gc.enable()

@@ -67,11 +67,11 @@ def test_balance_finds_the_best_cuts():
 
 
 def test_the_default_partition_counts_the_head_and_the_drafter(tmp_path):
-    target = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=12, vocab_size=3072)
+    target = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=12, vocab_size=6144)
     drafter = tiny_models.make("llama", tmp_path / "drafter", num_hidden_layers=1)
     assert [spec.num_layers for spec in plan(target, pipeline_parallel_size=2)] == [8, 4]
     drafted = plan(target, pipeline_parallel_size=2, speculative_config=draft_model(drafter))
-    assert [spec.num_layers for spec in drafted] == [4, 8]
+    assert [spec.num_layers for spec in drafted] == [7, 5]
 
 
 def test_stages_share_out_the_threads(llama):

@@ -80,8 +80,8 @@ def host_waits(monkeypatch):
     spy(sampling, "launch", "S")
     for read in ("tolist", "item", "cpu", "__bool__", "__int__", "__index__"):
         spy(torch.Tensor, read, "W")
-    finish = Stage.finish
-    monkeypatch.setattr(Stage, "finish", lambda *given: steps.append("") or finish(*given))
+    begin = Stage.begin
+    monkeypatch.setattr(Stage, "begin", lambda *given: steps.append("") or begin(*given))
     return steps
 
 

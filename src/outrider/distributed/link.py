@@ -38,7 +38,7 @@ class Listener(NamedTuple):
 
 
 class Link:
-    """gloo's calls block, so threads of its own make them. Each link is a private group of two,
+    """gloo's waits block, so threads of its own do them. Each link is a private group of two,
     which lets several engines share a process."""
 
     def __init__(self, meeting: Meeting, name: str, end: int, listener: Listener) -> None:
@@ -53,20 +53,24 @@ class Link:
             raise StageError(f"{name} could not be connected: {error}") from None
         self._peer, self._listener = 1 - end, listener
         self._proofs = [meeting.proof(f"{name}/{each}") for each in (end, self._peer)]
-        self._outbox: queue.SimpleQueue[bytes | bytearray | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._sending = threading.Lock()
         self._beats = meeting.is_remote  # on one machine, a frozen process is its parent's concern
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
-        self._sender = threading.Thread(
-            target=self._send_all, args=(self._group,), name=f"send {name}", daemon=True
-        )
+        self._sender = threading.Thread(target=self._see_off, name=f"send {name}", daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, name=name, daemon=True)
         self.send(self._proofs[0])
         self._sender.start()
         self._receiver.start()
 
     def send(self, message: bytes | bytearray) -> None:
-        self._outbox.put(message)
+        """Never blocks. It posts from the caller's thread, as another might wait for a core."""
+        framed = bytearray(len(message).to_bytes(LENGTH_BYTES, "little")) + message
+        with self._sending, contextlib.suppress(RuntimeError):  # the receiver reports a loss
+            for frame in torch.frombuffer(framed, dtype=torch.uint8).split(FRAME_BYTES):
+                if not self._closing:
+                    self._outbox.put(self._group.send([frame], self._peer, DATA))
 
     def expect_heartbeats(self, missed: int | None) -> None:
         """Takes effect with the next wait, so `deliver` is the place to call it."""
@@ -74,32 +78,33 @@ class Link:
         self._patience = silence if missed and self._beats else FOREVER
 
     def close(self, flush_seconds: float = 0) -> None:
-        if self._closing:
-            return
-        self._closing = True
+        """Not from a listener."""
+        with self._sending:
+            if self._closing:
+                return
+            self._closing = True
         self._outbox.put(None)
         self._sender.join(flush_seconds)
         # The one thing that frees a blocked gloo call is a timeout elsewhere in its group.
         with contextlib.suppress(RuntimeError):
             doomed = self._group.recv([torch.zeros(1)], self._peer, NEVER_SENT)
             doomed.wait(datetime.timedelta(milliseconds=1))
-        if self._receiver is not threading.current_thread():
-            self._receiver.join()
+        self._receiver.join()
         self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
-        del self._group  # and with it a listening socket
+        del self._group, self._listener  # a listening socket, and a cycle through its owner
 
-    def _send_all(self, group: dist.ProcessGroupGloo) -> None:
-        with contextlib.suppress(RuntimeError):  # the receiver reports the loss
-            while (message := self._next_to_send()) is not None:
-                framed = bytearray(len(message).to_bytes(LENGTH_BYTES, "little")) + message
-                for frame in torch.frombuffer(framed, dtype=torch.uint8).split(FRAME_BYTES):
-                    group.send([frame], self._peer, DATA).wait(SEND_TIMEOUT)
-
-    def _next_to_send(self) -> bytes | bytearray | None:
-        try:
-            return self._outbox.get(timeout=HEARTBEAT_SECONDS if self._beats else None)
-        except queue.Empty:
-            return b""
+    def _see_off(self) -> None:
+        """Holds each frame until it has left, and fills silences with empty messages."""
+        with contextlib.suppress(RuntimeError):
+            while True:
+                try:
+                    leaving = self._outbox.get(timeout=HEARTBEAT_SECONDS if self._beats else None)
+                except queue.Empty:
+                    self.send(b"")
+                    continue
+                if leaving is None:
+                    return
+                leaving.wait(SEND_TIMEOUT)
 
     def _receive_all(self) -> None:
         try:

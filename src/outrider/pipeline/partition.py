@@ -11,10 +11,13 @@ from outrider.models.head_source import HeadSource
 from outrider.models.source import ModelSource
 from outrider.options import EngineOptions
 
-# Passes of a draft model for each of the target's, as an adaptive drafter typically runs them.
-TYPICAL_DRAFTS = 3
+# Passes of a drafter for each of the target's. A draft model works hardest while stages are idle
+# anyway: under load it rests, and far ahead n-grams take over.
+HEAD_PASSES, DRAFT_MODEL_PASSES = 3, 1
+# Decoding reads the output head at every step, and a prompt only once.
+OUTPUT_HEAD_SHARE = 0.5
 WEIGHT_SHARE = 0.85  # of a stage's free memory; the rest is for caches and activations
-SAME_SPEED = 0.8  # measured speeds differ by this much from noise alone
+SAME_SPEED = 2 / 3  # measured speeds differ by this much from noise alone
 
 
 class Room(NamedTuple):
@@ -56,11 +59,11 @@ def _layer_costs(source: ModelSource, draft: ModelSource | HeadSource | None) ->
     """A decode step costs the bytes that it reads; looking up an embedding reads next to none."""
     model, precision = source.declare(), source.precision
     costs = [precision.bytes_read(model.layer_weights(index)) for index in model.all_layers]
-    costs[-1] += model.head.num_bytes(precision)
+    costs[-1] += int(OUTPUT_HEAD_SHARE * model.head.num_bytes(precision))
     if isinstance(draft, ModelSource):
-        costs[0] += TYPICAL_DRAFTS * draft.weight_bytes()
+        costs[0] += DRAFT_MODEL_PASSES * draft.weight_bytes()
     elif draft:
-        costs[-1] += TYPICAL_DRAFTS * draft.precision.bytes_read(draft.declare(source).weights_read)
+        costs[-1] += HEAD_PASSES * draft.precision.bytes_read(draft.declare(source).weights_read)
     return costs
 
 
