@@ -38,6 +38,7 @@ if(SKBUILD)
 else()
   # Runs the kernels without Python, so that an emulator can: see tests/test_emulated.py.
   add_executable(kernel_outputs tests/kernel_outputs.cpp)
+  target_compile_options(portable PRIVATE -Og)  # builds in a fraction of the time
   target_include_directories(kernel_outputs PRIVATE csrc)
   target_link_libraries(kernel_outputs PRIVATE kernels)
 endif()

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --no-compile
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
 
-# The tests start many processes, and each would compile the package anew.
+# Modules are compiled when first imported, as most of PyTorch's never are.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench gpu-check
@@ -24,17 +25,17 @@ lint: .venv/installed .venv/tools
 
 # Compiles llama.cpp for this processor, which takes several minutes the first time.
 bench: .venv/installed .venv/tools
-	$(BIN)/pip install --quiet --requirement benchmarks/requirements.txt
+	$(INSTALL) --requirement benchmarks/requirements.txt
 	$(BIN)/python benchmarks/targets.py $(ARGS)
 
 .venv/installed: pyproject.toml $(NATIVE)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt --editable .
+	$(INSTALL) --constraint requirements-dev.txt --editable .
 	touch $@
 
 .venv/tools: requirements-dev.txt | .venv/installed
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
-	$(BIN)/pip install --quiet --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
+	$(INSTALL) --requirement requirements-dev.txt
+	$(INSTALL) --no-deps speculators==0.9.0 compressed-tensors==0.21.0  # oracles; their pins are not needed
 	touch $@
 
 # The kernels without Python, for the tests to run under an emulator: as installed, and for Arm.

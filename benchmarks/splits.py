@@ -52,7 +52,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=1, help="of the prefill; a minute each")
+    parser.add_argument("--rounds", type=int, default=3, help="of the prefill; a minute each")
     parser.add_argument("--quick", action="store_true", help="one layer, to check that it runs")
     given = parser.parse_args()
     small, large = (

@@ -1,6 +1,6 @@
 """Time to the first token of a long prompt: with no store, while saving, and from a store.
 
-python benchmarks/stores.py [--size 360M] [--tokens 2048] [--rounds 3] [--threads 2]
+python benchmarks/stores.py [--size 360M] [--tokens 2048] [--rounds 6] [--threads 2]
 """
 
 import argparse
@@ -81,7 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", default="360M")
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, redis_server(folder) as url:
