@@ -91,6 +91,7 @@ def test_a_cut_cable_and_a_killed_rank_change_no_text(
         on_results(monkeypatch, {4: cut_until_noticed, 14: ranks[1].kill})
         assert complete(llm, PROMPT, PARAMS) == expected
         assert len(ranks) == 3  # the cut cost no weights
+        assert llm.stats().accepted_tokens > 0
     assert "on node 1 was killed by SIGKILL" in caplog.text
     assert ending(other).code is None
 

@@ -8,7 +8,7 @@ import torch
 from outrider import resources
 from outrider.backends import create_backend, rank_devices
 from outrider.backends.cpu.backend import instruction_set
-from outrider.models.runner import torch_on_one_thread
+from outrider.backends.threads import torch_on_one_thread
 from outrider.nodes import housemates, stages_on
 from outrider.options import EngineOptions
 from outrider.pipeline.partition import Room, share_threads

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider.backends.base import Backend, Forward
-from outrider.backends.threads import torch_on_one_thread as torch_on_one_thread
+from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
 from outrider.cache.declarations import AnyCache, Ring, Storage
 from outrider.checkpoint.tensors import Index, TensorReader

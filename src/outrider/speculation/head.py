@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.backends.base import DRAW
+from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Bundle, Capacity
 from outrider.models.head import Head
 from outrider.models.head_source import HeadSource
-from outrider.models.runner import BaseRunner, Runner, torch_on_one_thread
+from outrider.models.runner import BaseRunner, Runner
 from outrider.options import EngineOptions
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Draw, Samples, Seat

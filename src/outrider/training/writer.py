@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 import torch
 
 from outrider.backends.pages import untouched_zeros
+from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Bundle
 from outrider.engine.engine import Engine
 from outrider.engine.request import Request
 from outrider.engine.tokenizer import Tokenizer
 from outrider.models.decoder import tap_name
-from outrider.models.runner import torch_on_one_thread
 from outrider.sampling_params import SamplingParams
 from outrider.spans import Step
 from outrider.training.corpus import Example
