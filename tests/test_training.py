@@ -60,6 +60,7 @@ def written(llama, tmp_path_factory):
     for example in Writer(engine, 0).examples(None, lambda: stats.generated_tokens < 4000):
         corpus.add(example)
     corpus.flush()
+    engine.close()
     assert stats.cached_tokens > 0 and stats.preemptions > 0
     return engine.source, corpus
 

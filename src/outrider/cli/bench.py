@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from contextlib import closing
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any
@@ -49,16 +50,16 @@ def bench(
     from outrider.benchmark import measure, report
     from outrider.engine.engine import Engine
 
-    engine = Engine(options)
-    if engine.tokenizer is None and file is None:
-        prompts = [measure.random_prompt(engine, 16, Random(1))]
-    else:
-        raw = not (engine.tokenizer and engine.tokenizer.library.chat_template)
-        prompts = [encode_job(job, engine.tokenizer, raw) for job in jobs]
-    concurrency = min(concurrency, engine.capacity.seats)
-    figures = measure.measure(
-        engine, measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
-    )
+    with closing(Engine(options)) as engine:
+        if engine.tokenizer is None and file is None:
+            prompts = [measure.random_prompt(engine, 16, Random(1))]
+        else:
+            raw = not (engine.tokenizer and engine.tokenizer.library.chat_template)
+            prompts = [encode_job(job, engine.tokenizer, raw) for job in jobs]
+        concurrency = min(concurrency, engine.capacity.seats)
+        figures = measure.measure(
+            engine, measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
+        )
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

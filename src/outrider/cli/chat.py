@@ -3,12 +3,15 @@
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from outrider.cli.flags import with_flags
 from outrider.options import EngineOptions
+
+if TYPE_CHECKING:
+    from outrider.cli.session import Session
 
 
 @with_flags
@@ -23,7 +26,11 @@ def chat(
 
     from outrider.cli.session import Session  # slow, so after the checks
 
-    session = Session(options)
+    with contextlib.closing(Session(options)) as session:
+        _converse(session, sampling, system)
+
+
+def _converse(session: "Session", sampling: dict[str, Any], system: str | None) -> None:
     tokenizer, params = session.engine.require_tokenizer("chat"), session.params(sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
     tokenizer.encode_chat([*opening, {"role": "user", "content": "?"}])  # is there a template?

@@ -42,13 +42,19 @@ def generate(
 
     from outrider.cli.session import Session  # slow, so after the checks
 
-    session = Session(options)
-    groups = [_make_requests(session, job, sampling, raw, system) for job in jobs]
-    requests = [request for group in groups for request in group]
-    if len(requests) == 1 and not as_json:
-        session.stream(requests[0])
-        return
-    printed = 0
+    with closing(Session(options)) as session:
+        groups = [_make_requests(session, job, sampling, raw, system) for job in jobs]
+        match groups:
+            case [[request]] if not as_json:
+                session.stream(request)
+            case _:
+                _print_in_order(session, jobs, groups, as_json)
+
+
+def _print_in_order(
+    session: "Session", jobs: list[Job], groups: "list[list[Request]]", as_json: bool
+) -> None:
+    requests, printed = [request for group in groups for request in group], 0
     with (
         progress_bar("Generating", len(requests)) as advance,
         closing(session.run(requests)) as steps,

@@ -15,6 +15,7 @@ from outrider.sampling_params import SamplingParams
 class Session:
     def __init__(self, options: EngineOptions) -> None:
         self.engine = Engine(options)
+        self.close = self.engine.close
 
     def params(self, given: dict[str, Any]) -> SamplingParams:
         """Unlike a script, a person at a terminal expects the reply to run to its end."""

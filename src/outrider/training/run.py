@@ -6,6 +6,7 @@ import itertools
 import logging
 import shutil
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -93,9 +94,13 @@ class TrainingRun:
         return Random(0).sample(usable, len(usable))
 
     def _write(self) -> None:
-        work, corpus, before = self._work, self._corpus, self._work.seconds
-        engine = Engine(self._options, [*self._taps, self._source.config["num_hidden_layers"]])
-        self._load_seconds = work.seconds - before
+        before, taps = self._work.seconds, [*self._taps, self._source.config["num_hidden_layers"]]
+        with closing(Engine(self._options, taps)) as engine:
+            self._load_seconds = self._work.seconds - before
+            self._write_with(engine)
+
+    def _write_with(self, engine: Engine) -> None:
+        work, corpus = self._work, self._corpus
         writer = Writer(engine, first_seed=len(corpus) << 20)
         prompts: Iterator[list[int]] | None = None
         if self._prompts:
@@ -119,7 +124,6 @@ class TrainingRun:
                     work.save()
                 progress.report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
         corpus.flush()
-        engine.close()
 
     def _fit(self, began: float) -> None:
         work, options = self._work, self._options
@@ -156,13 +160,12 @@ class TrainingRun:
     def _try_out(self) -> Stats:
         drafter = {"method": "eagle3", "model": str(self._output), "adaptive": False}
         drafter["num_speculative_tokens"] = TRIAL_DRAFTS
-        engine = Engine(self._options.replace(speculative_config=drafter))
         params = SamplingParams(temperature=0, max_tokens=128, min_tokens=TRIAL_DRAFTS + 2)
-        requests = [engine.make_requests(prompt, params)[0] for prompt in self._work.state.held_out]
-        stats = engine.scheduler.stats
-        for _ in engine.run(requests):
-            if self._work.seconds > self._budget.seconds - 2 and stats.draft_rounds >= 100:
-                break
+        with closing(Engine(self._options.replace(speculative_config=drafter))) as engine:
+            stats, prompts = engine.scheduler.stats, self._work.state.held_out
+            for _ in engine.run([engine.make_requests(prompt, params)[0] for prompt in prompts]):
+                if self._work.seconds > self._budget.seconds - 2 and stats.draft_rounds >= 100:
+                    break
         return stats
 
 
