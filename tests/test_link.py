@@ -1,6 +1,8 @@
 """Links carry whole messages in order, and refuse what is too large or comes from a stranger."""
 
 import queue
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
@@ -17,13 +19,18 @@ def connect(tmp_path):
     """Gives one end, and what the other end hears."""
     heard, links = queue.SimpleQueue(), []
 
-    def end(number, kind):
-        listener = Listener(heard.put, heard.put if number else print, LIMIT, None)
+    def end(number, kind, before_each):
+        def deliver(message):
+            before_each()
+            heard.put(message)
+
+        listener = Listener(deliver, heard.put if number else print, LIMIT, None)
         return kind(file_store(str(tmp_path / "store")), b"key"), "a link", number, listener
 
-    def both(kind=Meeting):
+    def both(kind=Meeting, before_each=lambda: None):
+        ends = [end(0, kind, before_each), end(1, Meeting, before_each)]
         with ThreadPoolExecutor(2) as pool:
-            links.extend(pool.map(lambda each: Link(*each), [end(0, kind), end(1, Meeting)]))
+            links.extend(pool.map(lambda each: Link(*each), ends))
         return links[0], lambda: heard.get(timeout=30)
 
     yield both
@@ -40,6 +47,16 @@ def test_messages_of_every_size_arrive_whole(connect):
     assert all(hear() == message for message in messages)
     link.close()
     assert hear() == "has disconnected"
+
+
+def test_last_words_are_heard_by_a_listener_that_lags(connect):
+    closed = threading.Event()
+    link, hear = connect(before_each=lambda: closed.wait(30) and time.sleep(0.1))
+    link.send(b"first")
+    link.send(b"last")
+    link.close(flush_seconds=30)
+    closed.set()
+    assert [hear(), hear(), hear()] == [b"first", b"last", "has disconnected"]
 
 
 def test_a_message_over_the_limit_ends_the_link(connect):

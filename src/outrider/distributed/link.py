@@ -128,11 +128,13 @@ class Link:
             return frame, self._group.recv([torch.from_numpy(frame)], self._peer, DATA)
 
         posted = deque(post(np.empty(FRAME_BYTES, np.uint8)) for _ in range(FRAMES_POSTED))
-        while True:
+        while posted:
             frame, arrival = posted.popleft()
             arrival.wait(self._patience)
             yield frame.data
-            posted.append(post(frame))
+            with contextlib.suppress(RuntimeError):  # the peer has left, maybe after more frames
+                posted.append(post(frame))
+        raise RuntimeError("the connection is closed")
 
     @staticmethod
     def _assemble(frames: Iterator[memoryview], max_bytes: int) -> bytearray:
