@@ -11,7 +11,7 @@ import pytest
 import tiny_deepseek
 import tiny_models
 import torch
-from helpers import as_prompts, cpu_llm, draft_model, eagle3
+from helpers import as_prompts, complete, cpu_llm, draft_model, eagle3
 from store_helpers import Hooked, redis_server
 from tiny_heads import Head
 
@@ -333,6 +333,17 @@ def test_a_missing_or_full_store_gives_one_warning(llama, tmp_path, plain, caplo
             with open_llm(llama, store, enable_prefix_caching=False) as llm:
                 assert [ask(llm), ask(llm)] == [(plain(), 0)] * 2
             assert llm.stats().store_errors and len(warnings(caplog)) == 1
+
+
+def test_a_prompt_too_long_for_the_store_evicts_nothing(llama, tmp_path, plain, caplog):
+    run(llama, disk(tmp_path))
+    size = sum(file.stat().st_blocks * 512 for file in tmp_path.rglob("*.kv"))
+    store = disk(tmp_path, max_bytes=int(1.2 * size))
+    with open_llm(llama, store, pipeline_parallel_size=2, max_model_len=1000) as llm:
+        complete(llm, [7] * 900, SamplingParams(max_tokens=1))
+    [warning] = warnings(caplog)
+    assert "a prompt of 900 is not saved" in warning and llm.stats().store_errors == 1
+    assert run(llama, store)[:2] == (plain(), 288)
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

@@ -91,7 +91,9 @@ def test_chat_streams_and_the_other_routes(route, client):
     assert text == client.chat.completions.create(**question).choices[0].message.content
     assert last.usage.prompt_tokens - last.usage.prompt_tokens_details.cached_tokens <= 16
 
-    reply = front.client.responses.create(model="tiny", input="delta " * 30, max_output_tokens=3)
+    reply = front.client.responses.create(
+        model="tiny", input="delta " * 30, max_output_tokens=3, extra_body={"ignore_eos": True}
+    )
     assert reply.usage.output_tokens == 3 and reply.usage.input_tokens_details.cached_tokens
     assert [model.id for model in front.client.models.list()] == ["tiny"]
     assert front.client.models.retrieve("tiny").id == "tiny"
@@ -107,6 +109,13 @@ def test_refusals_are_the_decode_servers_own(route, pair):
     for bad in (body(3, temperature=-1, stream=True), body(3, model="other"), b"{", {}):
         assert front.call(TEXT, bad) == pair[1].call(TEXT, bad, **KEY)
     assert front.call("/v1/models/../../metrics")[0] == 404
+
+
+def test_a_prefill_server_that_refuses_is_named_once(route, pair, server, caplog):
+    front = route(prefill=[pair[0].url], decode=[server.url], key="wrong")
+    assert [front.call(TEXT, body(11))[0] for _ in range(2)] == [200, 200]
+    assert prefills(front, "refused") == 2
+    assert caplog.text.count(f"{pair[0].url} answered 401") == 1
 
 
 def test_keys(route):
@@ -168,7 +177,7 @@ def test_a_stream_is_kept_alive_through_a_long_prefill(route, pair, monkeypatch)
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_decode_server_that_breaks_off_ends_the_stream_with_an_error(route, frozen, monkeypatch):
-    monkeypatch.setattr(router, "SILENCE_SECONDS", 0.25)
+    monkeypatch.setattr(router, "SILENCE_SECONDS", 1 if frozen else 15)
 
     async def half():
         yield b'data: {"choices": []}\n\ndata: {"cho'

@@ -162,4 +162,6 @@ def _start_stages(
         return None
     catalogs, keys = stores.plan_catalogs(specs, reports, capacity)
     pipeline.start(capacity, grammars, keys)
-    return stores.open_store(config, catalogs)
+    # A stage's other ranks may hold copies of the same rows.
+    firsts = reports[:: specs[0].options.ranks_per_stage]
+    return stores.open_store(config, catalogs, sum(each.cache_bytes_per_token for each in firsts))

@@ -1,5 +1,6 @@
 """Opening and closing the store, and naming the loaded model's entries in it."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -47,8 +48,10 @@ def plan_catalogs(
     return catalogs, StoreKeys([each.model for each in catalogs], fingerprints)
 
 
-def open_store(config: KVTransferConfig, catalogs: list[Catalog]) -> Storing:
-    return Storing(Store(open_connector(config), config.timeout), config, catalogs)
+def open_store(config: KVTransferConfig, catalogs: list[Catalog], token_bytes: float) -> Storing:
+    store = Store(open_connector(config), config.timeout)
+    longest = store.connector.max_bytes / token_bytes if token_bytes else math.inf
+    return Storing(store, config, catalogs, longest_prompt=longest)
 
 
 def add_draft_model(

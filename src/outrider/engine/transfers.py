@@ -33,6 +33,7 @@ class Storing(NamedTuple):
     config: KVTransferConfig
     catalogs: list[Catalog]  # the target's, and its head's if it has one: a hit needs both
     draft: DraftStore | None = None
+    longest_prompt: float = math.inf  # any longer would evict everything, its own start included
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Visit:
 
 class Transfers:
     def __init__(self, storing: Storing, stats: Stats) -> None:
-        self._store, self._config, self._catalogs, self._draft = storing
+        self._store, self._config, self._catalogs, self._draft, self._longest_prompt = storing
         self._stats = stats
         self._block_size = self._catalogs[0].block_size
         self._ringed = [each for each in self._catalogs if each.ring_parts]
@@ -100,7 +101,13 @@ class Transfers:
         visit, is_last = self._visits[request], span.end == request.prefill_end
         loads = self._loads(request, visit, span) if visit.loading and span.admission else []
         saves: list[Piece] = []
-        if self._config.saves:
+        fits = request.prefill_end <= self._longest_prompt
+        if self._config.saves and is_last and not fits:
+            self._store.report(
+                f"max_bytes holds {self._longest_prompt:.0f} tokens, so a prompt of "
+                f"{request.prefill_end} is not saved"
+            )
+        if self._config.saves and fits:
             # Few, long runs are the quickest to load.
             least = 1 if is_last or snapshot_is_due else RUN_TOKENS // 2 // self._block_size
             saves += self._page_saves(request, visit, span.end // self._block_size, least)

@@ -69,6 +69,7 @@ class Router:
         self._decoders = [*map(Upstream, decode)]
         self._settings, self._server_key = settings, server_key
         self._client = open_client()
+        self._refusals: set[tuple[Upstream, int]] = set()
         self._registry = CollectorRegistry()
         self._prefills = Counter(
             "outrider:router_prefills",
@@ -120,13 +121,24 @@ class Router:
             with server.in_use(), suppress(httpx2.HTTPError):
                 request = self._request(server, call, call.prefill)
                 response = await server.send(self._client, request)
-                if response.status_code in (401, 403) and self._server_key:
-                    logger.warning("%s does not take --server-api-key", server.url)
+                if not response.is_success:
+                    self._note_refusal(server, response)
                 # The decode server will say what is wrong with a request that was refused.
                 if response.status_code < 500 and response.status_code != 429:
                     outcome = "done" if response.is_success else "refused"
                     break
         self._prefills.labels(outcome).inc()
+
+    def _note_refusal(self, server: Upstream, response: httpx2.Response) -> None:
+        """Once for each status. No client would hear of a server that refuses every prompt."""
+        if (refusal := (server, response.status_code)) not in self._refusals:
+            self._refusals.add(refusal)
+            logger.warning(
+                "The prefill server %s answered %d: %.200r. Further ones like it are only counted",
+                server.url,
+                response.status_code,
+                response.text,
+            )
 
     async def decode(self, call: Call, held: AsyncExitStack) -> httpx2.Response:
         """The first answer that another server would not better. Its body has yet to be read."""

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -16,6 +17,8 @@ class Connector(ABC):
     The scheduler and every stage make their own, and call it from several background threads at
     once. A call may raise or hang: the engine then computes what it did not get.
     """
+
+    max_bytes: float = math.inf  # no prompt that needs more is saved
 
     def __init__(self, config: dict[str, Any]) -> None:
         """Takes `kv_connector_extra_config`. An error here stops start-up, so check the settings
