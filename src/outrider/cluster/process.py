@@ -11,6 +11,7 @@ from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
+import psutil
 from msgspec.msgpack import decode
 
 from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
@@ -88,7 +89,19 @@ class RankProcess:
 
     def _is_silent(self, heartbeats: int) -> bool:
         """Counts waits and not seconds, so that time spent suspended is not held against it."""
-        return not any(self._connection.poll(HEARTBEAT_SECONDS) for _ in range(heartbeats))
+        times_stopped = 0
+        for _ in range(heartbeats):
+            if self._connection.poll(HEARTBEAT_SECONDS):
+                return False
+            times_stopped += self._is_stopped()  # which no slow disk excuses
+            if times_stopped == MISSED_HEARTBEATS:
+                break
+        return True
+
+    def _is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def _explain(self, status: int, failure: Failed | None) -> Failed:
         if failure:
