@@ -139,7 +139,7 @@ def drain(scheduler, stages):
     while scheduler.has_requests:
         while step := scheduler.plan():
             pipeline.submit(step)
-            steps.append((step, scheduler.steps_in_flight))
+            steps.append((step, len(pipeline.results)))
         scheduler.apply(pipeline.results.popleft())
     return steps
 

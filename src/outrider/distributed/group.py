@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from outrider.distributed.collectives import LIBRARIES, Collectives, ProcessGroup, SharedMemory
-from outrider.distributed.mesh import Meeting, Mesh
+from outrider.distributed.mesh import Attempt, Mesh
 from outrider.errors import StageError
 
 
 class Connection(NamedTuple):
-    meeting: Meeting
+    attempt: Attempt
     mesh: Mesh
     collectives: Collectives
 
@@ -32,7 +32,7 @@ class Group:
         self.rank, self.size, self.device = rank, size, torch.device(device)
         self._root: Group = weakref.proxy(self)
         self._subgroups: dict[tuple[int, ...], Group] = {}
-        self._meeting: Meeting | None = None
+        self._attempt: Attempt | None = None
         self._connection: Connection | None = None
         self._rehearsing = False
 
@@ -50,20 +50,20 @@ class Group:
     def connect(self, folder: str | Path) -> None:
         """Waits for the others in a new, private folder, until one closes or the folder goes."""
         self.close()
-        meeting = self._meeting = Meeting(Path(folder))
+        attempt = self._attempt = Attempt(Path(folder))
         with self._closing_on_failure():
             for number, (ranks, group) in enumerate([((0,), self), *self._subgroups.items()]):
                 if group.size > 1:
-                    group._join(meeting, f"{number}-{ranks[0]}")
+                    group._join(attempt, f"{number}-{ranks[0]}")
         if self._connection and self.device.type in LIBRARIES:
             threading.Thread(target=self._watch, args=(self._connection,), daemon=True).start()
 
     def close(self) -> None:
         """From any thread. Sockets and memory go as soon as no call is using them."""
         root = self._root
-        meeting, root._meeting = root._meeting, None
-        if meeting:
-            meeting.abandon()
+        attempt, root._attempt = root._attempt, None
+        if attempt:
+            attempt.abandon()
         for group in (root, *root._subgroups.values()):
             connection, group._connection = group._connection, None
             if connection:
@@ -130,33 +130,33 @@ class Group:
         if self.size > 1 and self.device.type != "cpu":
             with self._connected() as connection:
                 torch.get_device_module(self.device).current_stream(self.device).synchronize()
-                if connection.meeting.is_over:
+                if connection.attempt.is_over:
                     raise ConnectionError("a collective was aborted")
 
     def _needs_peers(self, x: Tensor) -> bool:
         return self.size > 1 and x.numel() > 0 and not self._root._rehearsing
 
-    def _join(self, meeting: Meeting, name: str) -> None:
-        mesh = meeting.connect(name, self.rank, self.size)
+    def _join(self, attempt: Attempt, name: str) -> None:
+        mesh = attempt.connect(name, self.rank, self.size)
         mesh.barrier(0)
         if library := LIBRARIES.get(self.device.type):
-            store = str(meeting.folder / f"{name}.store")
+            store = str(attempt.folder / f"{name}.store")
             collectives = ProcessGroup(library, store, self.rank, self.size)
-            self._connection = Connection(meeting, mesh, collectives)
+            self._connection = Connection(attempt, mesh, collectives)
             self.all_reduce(torch.zeros(1, device=self.device))  # NCCL meets at its first use
         else:
-            self._connection = Connection(meeting, mesh, SharedMemory(mesh))
+            self._connection = Connection(attempt, mesh, SharedMemory(mesh))
 
     def _watch(self, connection: Connection) -> None:
         """An accelerator's library would wait for a dead rank until its timeout."""
         connection.mesh.wait_for_loss()
-        if not connection.meeting.is_over:
+        if not connection.attempt.is_over:
             self.close()
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
         connection = self._connection
-        if connection is None or connection.meeting.is_over:
+        if connection is None or connection.attempt.is_over:
             raise StageError("The ranks of a stage are not connected")
         with self._closing_on_failure():
             yield connection

@@ -13,12 +13,12 @@ from pathlib import Path
 # Ranks reach a collective within about this of each other, and waking from sleep costs more than
 # the collective does.
 SPIN_SECONDS = 1e-3
-MEETING_POLL_SECONDS = 0.01
+POLL_SECONDS = 0.01
 NUMBER = struct.Struct("q")
 ABANDONED = "abandoned"
 
 
-class Meeting:
+class Attempt:
     """One attempt to connect, and the sockets that came of it. Any thread may abandon it."""
 
     def __init__(self, folder: Path) -> None:
@@ -54,7 +54,7 @@ class Meeting:
     def _call(self, address: Path, rank: int) -> socket.socket:
         while not address.exists():
             self._check()
-            time.sleep(MEETING_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         line = socket.socket(socket.AF_UNIX)
         self._keep(line).connect(str(address))
         line.sendall(NUMBER.pack(rank))
@@ -62,7 +62,7 @@ class Meeting:
 
     def _answer(self, listener: socket.socket) -> tuple[int, socket.socket]:
         calls = _poller([listener], select.POLLIN)
-        while not calls.poll(1000 * MEETING_POLL_SECONDS):
+        while not calls.poll(1000 * POLL_SECONDS):
             self._check()
         line = self._keep(listener.accept()[0])
         return NUMBER.unpack(_read(line, NUMBER.size))[0], line
@@ -76,7 +76,7 @@ class Meeting:
 
     def _check(self) -> None:
         if self.is_over or (self.folder / ABANDONED).exists() or not self.folder.exists():
-            raise ConnectionError("the meeting was abandoned")
+            raise ConnectionError("the attempt to connect was abandoned")
 
 
 class Mesh:

@@ -101,10 +101,6 @@ class Scheduler:
     def has_requests(self) -> bool:
         return bool(self.residency.running or self.residency.waiting)
 
-    @property
-    def steps_in_flight(self) -> int:
-        return len(self._in_flight)
-
     def add(self, request: Request) -> None:
         self.residency.waiting.append(request)
 
