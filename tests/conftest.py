@@ -1,3 +1,6 @@
+import gc
+import threading
+
 import forking
 import psutil
 import pytest
@@ -14,6 +17,26 @@ torch.set_num_threads(1)  # on tiny tensors, more threads only spin against the 
 LAUNCH, process.launch = process.launch, forking.Forked
 
 
+def pytest_collection_finish():
+    gc.freeze()  # a collection over all that has been imported would stall every thread
+
+
+def an_engine_is_open():
+    def look():
+        return any(thread.name == "supervisor" for thread in threading.enumerate())
+
+    if look():
+        gc.collect()  # an engine closes when it is dropped
+    return look()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def engines_end_with_their_file():
+    """Or they would meet whatever the next file patches, and which file that is varies."""
+    yield
+    assert not an_engine_is_open()
+
+
 @pytest.fixture
 def real_processes(monkeypatch):
     """Ranks start as they do for users: slowly, and as children of this process."""
@@ -21,8 +44,15 @@ def real_processes(monkeypatch):
 
 
 @pytest.fixture
+def quick_heartbeats(monkeypatch):
+    """Only for tests that wait out a silence, since any stall of the machine now looks like one."""
+    assert not an_engine_is_open(), "its ranks would seem frozen"
+    forking.set_heartbeat(0.6, monkeypatch.setattr)
+
+
+@pytest.fixture
 def ranks(monkeypatch):
-    """The process of every rank started so far, oldest first. Heartbeats are quick."""
+    """The process of every rank started so far, oldest first."""
     started = []
 
     def launch(connection):
@@ -31,7 +61,6 @@ def ranks(monkeypatch):
         return forked
 
     monkeypatch.setattr(process, "launch", launch)
-    forking.set_heartbeat(0.4, monkeypatch.setattr)
     yield started
     assert not psutil.wait_procs(started, timeout=5)[1], "a rank has been left running"
 

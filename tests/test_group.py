@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from forking import context
+from helpers import eventually
 from ranks import attempts, connect, groups_of, together
 from torch import distributed
 
@@ -89,6 +90,7 @@ def test_closing_frees_every_rank_that_waits_and_the_group_can_meet_again(closer
     groups = connect(groups_of(3))
 
     def close_soon():
+        eventually(lambda: groups[closer]._attempt)
         time.sleep(0.03)
         groups[closer].close()
 

@@ -74,6 +74,7 @@ def ending(node):
     return node.exception(timeout=60)
 
 
+@pytest.mark.usefixtures("quick_heartbeats")
 def test_a_cut_cable_and_a_killed_rank_change_no_text(
     start, network, ranks, expected, monkeypatch, caplog
 ):
@@ -96,6 +97,7 @@ def test_a_cut_cable_and_a_killed_rank_change_no_text(
     assert ending(other).code is None
 
 
+@pytest.mark.usefixtures("quick_heartbeats")
 def test_neither_idleness_nor_a_long_step_is_a_loss(start, expected, monkeypatch, caplog):
     first = start(0, nnodes=3)
     others = [start(2, nnodes=3)]

@@ -6,13 +6,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from random import Random
 
 import psutil
 import pytest
 import tiny_models
-from helpers import complete, cpu_llm, draft_model
+from helpers import complete, cpu_llm, draft_model, eventually
 
 from outrider import SamplingParams, StageError, resources
 from outrider.checkpoint.repository import Repository
@@ -151,13 +150,9 @@ def test_two_engines_share_a_process_sleep_and_leave_nothing_behind(llama):
     assert {each.laddr.ip for worker in processes for each in worker.net_connections()} == {
         "127.0.0.1"
     }
-    time.sleep(0.2)
-    for _ in range(3):  # a thread that spins is always running; one that sleeps, next to never
-        tasks = [psutil.Process(task.id) for worker in processes for task in worker.threads()]
-        if all(task.status() == psutil.STATUS_SLEEPING for task in tasks):
-            break
-    else:
-        pytest.fail("an idle stage is using the processor")
+    for task in [psutil.Process(task.id) for worker in processes for task in worker.threads()]:
+        # A thread that spins is never seen asleep.
+        eventually(lambda task=task: task.status() == psutil.STATUS_SLEEPING, 10)
     first.close()
     del second
     gc.collect()

@@ -1,8 +1,10 @@
 """A rank that is lost on this machine is named and restarted, and no text changes."""
 
 import asyncio
+import contextlib
 import time
 
+import psutil
 import pytest
 import tiny_models
 from helpers import NGRAM, as_prompts, cpu_llm, eventually, on_results
@@ -29,12 +31,22 @@ def trouble(engine):
         return str(error)
 
 
+def freeze_at_launch(ranks, monkeypatch):
+    def launch_frozen(connection, launch=process.launch):
+        launched = launch(connection)
+        ranks[-1].suspend()
+        return launched
+
+    monkeypatch.setattr(process, "launch", launch_frozen)
+
+
 @pytest.fixture(scope="module")
 def expected(llama):
     with cpu_llm(llama, **OPTIONS) as llm:
         return texts(llm)
 
 
+@pytest.mark.usefixtures("quick_heartbeats")
 def test_requests_resume_after_kills_and_a_freeze(llama, expected, ranks, monkeypatch, caplog):
     with cpu_llm(llama, pipeline_layer_partition=[2, 3, 1], **OPTIONS) as llm:
         losses = {1: ranks[0].kill, 12: ranks[1].kill, 24: lambda: ranks[2].suspend()}
@@ -53,6 +65,14 @@ def test_an_idle_engine_mends_itself_and_forgets_its_prefixes(llama, expected, r
         eventually(lambda: "All stages are back" in caplog.text)
         assert trouble(llm._engine) is None
         assert texts(llm) == expected
+
+
+@pytest.mark.usefixtures("quick_heartbeats")
+def test_a_stage_that_is_stopped_while_it_loads(llama, ranks, monkeypatch):
+    freeze_at_launch(ranks, monkeypatch)
+    monkeypatch.setattr(process, "MISSED_WHILE_LOADING", 10**6)
+    with pytest.raises(StageError, match=r"stage 1 .* has stopped responding"):
+        cpu_llm(llama, pipeline_parallel_size=2, **OPTIONS)
 
 
 def test_the_ranks_of_a_stage_come_back_too(llama, ranks, monkeypatch):
@@ -86,7 +106,7 @@ def test_requests_fail_when_it_is_overdue_and_later_ones_run(llama, expected, ra
                 on_results(patch, {3: ranks[0].kill})
                 with pytest.raises(StageError, match=r"stage 1 .* not back within 0.3 s"):
                     await stream(llm)
-                assert "no memory" in trouble(llm)
+                eventually(lambda: "no memory" in trouble(llm))
             eventually(lambda: not trouble(llm))
             assert await stream(llm) == expected[0][0].token_ids
 
@@ -98,7 +118,7 @@ def test_work_that_keeps_killing_a_stage_is_given_up(llama, expected, ranks, mon
         first, run = llm._engine.pipeline.first.runner, llm._engine.pipeline.first.runner.run
 
         def poisonous(*arguments):
-            if ranks[-1].is_running():
+            with contextlib.suppress(psutil.NoSuchProcess):
                 ranks[-1].kill()
             return run(*arguments)
 
@@ -112,9 +132,9 @@ def test_work_that_keeps_killing_a_stage_is_given_up(llama, expected, ranks, mon
 def test_a_step_that_meets_a_reconnection_does_not_wait_for_it(llama, ranks, monkeypatch):
     def lose_a_stage_for_good(self):
         monkeypatch.setattr(Scheduler, "plan", plan)
+        freeze_at_launch(ranks, monkeypatch)
         ranks[0].kill()
         eventually(lambda: len(ranks) == 2)
-        ranks[1].suspend()
         time.sleep(0.2)
         return plan(self)
 

@@ -22,19 +22,19 @@ def start_server():
         yield lambda *args, **kwargs: servers.enter_context(threaded_server(*args, **kwargs))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server(llama):
     """Two stages and a drafter."""
     with threaded_server(llama, {"pipeline_parallel_size": 2, "num_threads": 2}) as running:
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(server):
     return server.client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def offline(llama):
     """One stage and no drafter."""
     with LLM(llama, num_threads=1) as llm:

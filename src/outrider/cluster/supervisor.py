@@ -219,10 +219,10 @@ class Supervisor:
             host.obey(replace(self._start, epoch=self._epoch, addresses=addresses, key=nonce))
 
     def _resume(self) -> None:
-        if self.outage:
-            logger.warning("All stages are back after %.1f s", time.monotonic() - self.outage.since)
-        self.outage, self._attempts = None, 0
+        outage, self.outage, self._attempts = self.outage, None, 0
         self.is_whole = self._has_run = True
+        if outage:
+            logger.warning("All stages are back after %.1f s", time.monotonic() - outage.since)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
         """In place of whatever else was due."""
