@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny_coded
@@ -9,7 +10,8 @@ import tiny_deepseek
 import tiny_models
 import torch
 from helpers import complete, cpu_llm, draft_model, edit_json
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from test_deepseek_files import plan
 from test_gguf import GREEDY, PROMPT, scores
 from tiny_coded import awq, compressed, gptq
@@ -76,6 +78,41 @@ def test_a_matrix_and_its_shards_have_the_formats_values(tmp_path, writer, setti
         assert torch.equal(dense(shard), dense(whole)[13:50, start:250])
     per_weight = shard.layout.bytes_per_weight if layout else 4
     assert linear.num_bytes(precision) == int(37 * (250 - start) * per_weight)
+
+
+def library_cases():
+    for path in sorted(Path(__file__).with_name("library_files").glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for name, config in sorted(file.metadata().items()):
+                yield pytest.param(path, name, json.loads(config), id=f"{path.stem}-{name}")
+
+
+@pytest.mark.parametrize(("path", "name", "config"), list(library_cases()))
+def test_a_matrix_that_the_formats_library_packed_has_its_values(tmp_path, path, name, config):
+    """library_files/write.py made them, with scales that round nothing."""
+    tensors = load_file(path)
+    expected = tensors.pop(f"{name}.values")
+    reader = TensorReader(open_tensors(tmp_path, tensors, config))
+    found = reader.read_matrix(f"{name}.weight", tuple(expected.shape))
+    assert isinstance(found, Quantized) and torch.equal(dense(found), expected.float())
+
+
+def test_gptq_modules_with_settings_of_their_own(tmp_path):
+    torch.manual_seed(0)
+    model = {"bits": 4, "group_size": 64, "sym": True, "checkpoint_format": "gptq_v2"}
+    own = {"bits": 8, "group_size": 32, "sym": False}
+    dynamic = {r"-:.*\.floats": {}, r"+:.*\.own": own | {"mse": 2.4}}
+    for name, settings, layout in [
+        ("m.own", own, Layout(8, 32, True)),
+        ("m.other", {}, Layout(4, 64)),
+    ]:
+        expected, tensors = gptq(torch.randn(32, 128), **model | settings)
+        config = model | {"quant_method": "gptq", "dynamic": dynamic}
+        index = open_tensors(tmp_path, {f"{name}.{w}": each for w, each in tensors.items()}, config)
+        found = TensorReader(index).read_matrix(f"{name}.weight", (32, 128))
+        assert found.layout == index.scheme.planned_layout(f"{name}.weight") == layout
+        assert (dense(found) - expected).abs().max() <= 2**-10 * expected.abs().max()
+    assert index.scheme.planned_layout("m.floats.weight") is None
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
@@ -148,6 +185,11 @@ def test_kimi_as_released(tmp_path):
     assert floats["weight_bytes"] - coded["weight_bytes"] == 8 * 3 * 32 * 64 * (4 - 4.5 / 8)
 
 
+def gptqmodel_config(version, **changes):
+    meta = {"quantizer": ["optimum:1.24.0", f"gptqmodel:{version}"]}
+    return {"quant_method": "gptq", "sym": False, "meta": meta} | changes
+
+
 def compressed_config(**changes):
     return tiny_coded.quantization_config(compressed, PACKED) | changes
 
@@ -159,6 +201,12 @@ def compressed_config(**changes):
         ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "format 'marlin'"),
         ({"quant_method": "gptq", "bits": "four"}, "bits"),
+        (gptqmodel_config("7.7.0", rotation="hadamard"), "rotation 'hadamard'"),
+        (gptqmodel_config("6.1.0-dev", bits=3), "3-bit GPTQ from GPTQModel '6.1.0-dev'"),
+        (gptqmodel_config("7.0.0-dev", bits=3), "3-bit GPTQ from GPTQModel '7.0.0-dev'"),
+        (gptqmodel_config("", bits=3), "3-bit GPTQ from GPTQModel ''"),
+        (gptqmodel_config("5.8.0", dynamic={".*up_proj": {"bits": 8}}), "mixed bits"),
+        (gptqmodel_config("5.8.0", dynamic={"-:(": {}}), "pattern of module names"),
         (compressed_config(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
         (compressed_config(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (compressed_config(transform_config={"config_groups": {"u": {}}}), "transform_config"),

@@ -20,6 +20,14 @@ Load = Callable[[StoredTensor], Tensor]
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scales", "scale")
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that each of 8 outputs is in
+# What GPTQModel takes off successive words of zero points, by their bits. A zero point of 0 then
+# borrows from the next. The 3-bit words are in the wrong order to take one off each.
+WORD_SHIFTS = {
+    2: [0x55555555],
+    3: [0x24924924, 0x92492492, 0x49249249],
+    4: [0x11111111],
+    8: [0x01010101],
+}
 
 
 class CodedMatrix(ABC):
@@ -233,11 +241,14 @@ class Gptq(CodedMatrix):
         if not (zeros := self._parts.get("qzeros")):
             return None
         words = load(zeros)
-        # A symmetric scheme's are one pattern repeated, which writers disagree on and kernels skip.
-        if not self._has_offsets and len(words.unique()) <= self._bits:
+        # A symmetric scheme's repeat up to three words, which writers disagree on and kernels skip.
+        if not self._has_offsets and len(words.unique()) <= 3:
             return None
-        stored = self._outputs_of(words, range(self._outputs))
-        return stored + self._scheme.zero_shift & 2**self._bits - 1
+        shift = self._scheme.zero_shift
+        if self._bits in self._scheme.shifted_by_word:
+            taken = torch.tensor(WORD_SHIFTS[self._bits])
+            words, shift = (words + taken[torch.arange(words.shape[1]) % len(taken)]).int(), 0
+        return self._outputs_of(words, range(self._outputs)) + shift & 2**self._bits - 1
 
     def _outputs_of(self, words: Tensor, rows: range) -> Tensor:
         return unpack(words, self._bits, rows).T

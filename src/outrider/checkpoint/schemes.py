@@ -27,6 +27,7 @@ class Scheme(msgspec.Struct):
     rules: list[Rule] = []  # the first that matches counts
     zero_shift: int = 0  # GPTQ's first format stores each zero point less one
     reordered: bool = False  # a group's inputs are not adjacent
+    shifted_by_word: tuple[int, ...] = ()  # bits at which `zero_shift` was taken off whole words
 
     def rule(self, name: str) -> Rule | None:
         module = name.removesuffix(".weight")
@@ -101,6 +102,22 @@ class _Awq(msgspec.Struct):
         return Scheme("awq", [*_left_alone(self.modules_to_not_convert), Rule("", layout)])
 
 
+class _Override(msgspec.Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+    desc_act: bool | None = None
+
+
+class _Meta(msgspec.Struct):
+    quantizer: list[str] | str | None = None  # each is `name:version`
+
+    def gptqmodel_version(self) -> str | None:
+        named = [self.quantizer] if isinstance(self.quantizer, str) else self.quantizer or []
+        versions = dict(each.lower().partition(":")[::2] for each in named)
+        return versions.get("gptqmodel")
+
+
 class _Gptq(msgspec.Struct):
     bits: int = 4
     group_size: int = 128
@@ -109,15 +126,50 @@ class _Gptq(msgspec.Struct):
     checkpoint_format: str | None = None
     format: str | None = None
     is_marlin_format: bool = False
+    rotation: str | None = None
+    # By a pattern of module names, after "+:" or nothing. After "-:", those are left as floats.
+    dynamic: dict[str, _Override | bool | None] | None = None
+    meta: _Meta | None = None
 
     def scheme(self) -> Scheme:
         stored = "marlin" if self.is_marlin_format else self.checkpoint_format or self.format
         if stored not in (None, "gptq", "gptq_v2"):
             raise _unsupported(f"GPTQ's format {stored!r}", "its formats 'gptq' or 'gptq_v2'")
-        if self.bits not in (2, 3, 4, 8):
-            raise _unsupported(f"GPTQ with {self.bits} bits", "2, 3, 4 or 8 bits")
-        layout = Layout(self.bits, _group(self.group_size), has_offsets=not self.sym)
-        return Scheme("gptq", [Rule("", layout)], int(stored != "gptq_v2"), self.desc_act)
+        if self.rotation:
+            raise _unsupported(f"the rotation {self.rotation!r}", "no rotation")
+        rules, reordered = [], self.desc_act
+        for key, given in [*(self.dynamic or {}).items(), ("", None)]:
+            override = given if isinstance(given, _Override) else _Override()
+            layout = None if key.startswith("-:") else self._layout(override)
+            rules.append(Rule(_pattern(["re:" + re.sub("^[+-]:", "", key)]), layout))
+            reordered |= bool(override.desc_act)
+        if stored == "gptq_v2":
+            return Scheme("gptq", rules, reordered=reordered)
+        asymmetric = {rule.layout.bits for rule in rules if rule.layout and rule.layout.has_offsets}
+        return Scheme("gptq", rules, 1, reordered, self._shifted_by_word(asymmetric))
+
+    def _layout(self, override: _Override) -> Layout:
+        if (bits := override.bits or self.bits) not in (2, 3, 4, 8):
+            raise _unsupported(f"GPTQ with {bits} bits", "2, 3, 4 or 8 bits")
+        symmetric = self.sym if override.sym is None else override.sym
+        return Layout(bits, _group(override.group_size or self.group_size), not symmetric)
+
+    def _shifted_by_word(self, asymmetric_bits: set[int]) -> tuple[int, ...]:
+        """GPTQModel's way with zero points has changed twice, and only its version tells."""
+        version = self.meta.gptqmodel_version() if self.meta else None
+        if version is None:
+            return ()
+        parts = re.match(r"(\d+)\.(\d+)\.(\d+)(.*dev)?", version)
+        # A development version comes before its release.
+        release = (*map(int, parts.groups()[:3]), -bool(parts[4])) if parts else ()
+        is_old, is_new = () < release <= (6, 0, 3, 0), release >= (7, 0, 0, 0)
+        mend = "the format 'gptq_v2', symmetric groups"
+        if 3 in asymmetric_bits and not (is_old or is_new):
+            raise _unsupported(f"asymmetric 3-bit GPTQ from GPTQModel {version!r}", mend)
+        # Earlier ones may shift every module's words as if they had the model's bits.
+        if asymmetric_bits - {self.bits} and release < (7, 7, 0, 0):
+            raise _unsupported(f"asymmetric GPTQ of mixed bits from GPTQModel {version!r}", mend)
+        return (2, 3, 4, 8) if is_old else (2, 4, 8)
 
 
 class _Weights(msgspec.Struct):
@@ -175,6 +227,6 @@ def _pattern(targets: list[str]) -> str:
         return ""
     patterns = [t[3:] if t.startswith("re:") else f"{re.escape(t)}$" for t in targets]
     try:
-        return re.compile("|".join(patterns) or "(?!)").pattern
+        return re.compile("|".join(patterns) if patterns else "(?!)").pattern
     except re.error as error:
         raise ValueError(f"{SOURCE}: a pattern of module names is not valid: {error}") from None
