@@ -1,6 +1,7 @@
-// Runs every op on fixed pseudo-random data, and writes the results to stdout as floats.
+// Runs every op that has a result on fixed pseudo-random data, and writes them to stdout as floats.
 // It needs no Python, so test_emulated.py can run it for other processors under QEMU.
 #include <cstdio>
+#include <numeric>
 #include <random>
 
 #include "dispatch.h"
@@ -8,6 +9,9 @@
 using namespace outrider;
 
 namespace {
+
+constexpr Format kCacheFormats[] = {Format::float32, Format::bfloat16, Format::float16,
+                                    Format::int8};
 
 std::mt19937 generator;
 
@@ -29,6 +33,11 @@ std::vector<uint8_t> blocks(size_t count, size_t code_bytes, size_t float_bytes)
 
 void emit(const std::vector<float>& values) {
   std::fwrite(values.data(), sizeof(float), values.size(), stdout);
+}
+
+void emit_bytes(const void* data, size_t count) {
+  const auto* bytes = static_cast<const uint8_t*>(data);
+  emit({bytes, bytes + count});
 }
 
 }  // namespace
@@ -74,13 +83,24 @@ int main(int argc, char** argv) {
       out.resize(2 * out.size());
       run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, 0.5f, out.data()});
       emit(out);
+      if (rows != 8) continue;
+      // Act-order columns, with a norm before them and further outputs below.
+      std::vector<int32_t> order(150);
+      for (int i = 0; i < 150; ++i) order[i] = i * 7 % 150;
+      Matrix below = matrix;
+      below.gated = false;
+      Matrix above = below;
+      above.order = order.data(), above.below = &below;
+      const auto gains = floats(150);
+      run(Linear{&rows, x.data(), {gains.data(), 1e-6f}, above, nullptr, nullptr, out.data()});
+      emit(out);
     }
   }
 
-  for (const Format format : {Format::float32, Format::bfloat16, Format::float16, Format::int8}) {
+  for (const Format format : kCacheFormats) {
     const int32_t rows = 150, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
     std::vector<int32_t> positions(rows);
-    for (int row = 0; row < rows; ++row) positions[row] = row;
+    std::iota(positions.begin(), positions.end(), 0);
     std::vector<float> tiles(160 * 2 * 32), queries(rows * 3 * 24), out(queries.size());
     const Cache cache{tiles.data(), format, 1, 24};
     const auto qkv = floats(rows * 5 * 24), rotations = floats(rows * 24), weight = floats(24);
@@ -98,45 +118,72 @@ int main(int argc, char** argv) {
     run(Attend{&spans, queries.data(), 3, cache, starts, &seat, positions.data(), table, 1, 160,
                0.5f, 140, out.data()});
     emit(out);
+    for (const int32_t last : {1, 2, 3, 5, 7}) {  // decoding, and checking drafts
+      const int32_t ends[] = {0, last};
+      out.resize(last * 3 * 24);
+      run(Attend{&spans, queries.data(), 3, cache, ends, &seat, &positions[rows - last], table, 1,
+                 160, 0.5f, 160, out.data()});
+      emit(out);
+    }
   }
 
-  {
-    const int32_t rows = 150, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
+  for (const Format format : kCacheFormats) {
+    const int32_t rows = 40, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
+    const int width = 72;  // in int8, a whole group and a part of one
     std::vector<int32_t> positions(rows);
-    for (int row = 0; row < rows; ++row) positions[row] = row;
+    std::iota(positions.begin(), positions.end(), 0);
     const Layout layout{&rows, &spans, starts, &seat, positions.data(), table, 1, 160};
-    std::vector<float> ring((8 + rows) * 96), pages(40 * 32), selected(rows * 5),
-        out(rows * 18 * 24);
-    const RowCache states{ring.data(), Format::float32, 96, 1, 8, 8};
-    const RowCache entries{pages.data(), Format::float16, 24, 4, 0, 0};
+    std::vector<float> pooled((8 + rows) * 4 * width), ring((24 + rows) * 80), pages(40 * 80),
+        selected(rows * 5), out(rows * 18 * width);
+    std::vector<uint16_t> ring_scales((24 + rows) * 2), page_scales(40 * 2);
+    const RowCache states{pooled.data(), Format::float32, 4 * width, 1, 8, 8};
+    const RowCache recent{ring.data(), format, width, 1, 24, 24, ring_scales.data()};
+    const RowCache entries{pages.data(), format, width, 4, 0, 0, page_scales.data()};
     const auto x = floats(out.size());
     run(StoreRows{layout, x.data(), states});
+    run(StoreRows{layout, x.data(), recent});
     run(Compress{
         layout, states, x.data(), {x.data(), 1e-6f}, {x.data(), 8, 16, true, false}, entries});
     run(SelectTop{layout, x.data(), x.data(), 18, entries, 5, selected.data()});
-    run(AttendRows{layout,
-                   x.data(),
-                   18,
-                   24,
-                   24,
-                   0.5f,
-                   {},
-                   0,
-                   entries,
-                   selected.data(),
-                   5,
-                   x.data(),
-                   out.data()});
+    run(AttendRows{layout, x.data(), 18, width, width, 0.5f, recent, 24, entries, selected.data(),
+                   5, x.data(), out.data()});
+    run(KeepRows{layout, recent});
     emit(selected);
     emit(out);
-    run(HyperMerge{&rows,
-                   {x.data(), x.data(), x.data(), 24, 4, 1e-6f},
-                   20,
+    emit_bytes(ring.data(), 24 * 80 * bits(format) / 8);
+  }
+
+  {
+    const int32_t rows = 3, indices[] = {2, 0, 1};
+    const auto x = floats(rows * 4 * 21);
+    const Norm norm{x.data(), 1e-6f};
+    const HyperMix mix{x.data(), x.data(), x.data(), 24, 4, 1e-6f};
+    std::vector<float> choices(rows * 4), out(x.size());
+    const std::initializer_list<Op> ops = {
+        TakeRows{&rows, indices, x.data(), 21, out.data()},
+        Place{&rows, x.data(), 21, norm, out.data(), 30},
+        PlaceHeads{&rows,
+                   indices,
+                   4,
                    21,
                    x.data(),
+                   21,
+                   norm,
                    x.data(),
-                   out.data()});
-    emit(out);
+                   {x.data(), 8, 2, false, true},
+                   x.data(),
+                   out.data(),
+                   21},
+        Route{&rows, indices, x.data(), 20, 4, Scoring::softmax, 4, 2, 2, true, 2.5f, x.data(),
+              nullptr, choices.data(), out.data()},
+        Combine{&rows, x.data(), 4, 21, x.data(), x.data(), out.data()},
+        HyperGates{&rows, mix, out.data()},
+        HyperMerge{&rows, mix, 20, 21, x.data(), x.data(), out.data()}};
+    for (const Op& op : ops) {
+      run(op);
+      emit(out);
+    }
+    emit(choices);
   }
 
   const auto logits = floats(4 * 1001);

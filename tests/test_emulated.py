@@ -1,5 +1,6 @@
-"""Kernels for processors other than this one, under QEMU."""
+"""Kernels for processors other than this one, under emulation."""
 
+import os
 import platform
 import re
 import shutil
@@ -87,3 +88,18 @@ print(name, out.item())
 """
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True) == "portable 32.0\n"
+
+
+@pytest.mark.skipif(
+    not os.environ.get("OUTRIDER_EMULATE_AVX512"),
+    reason="compiles for 30 s; set OUTRIDER_EMULATE_AVX512=1, with libsimde-dev installed",
+)
+def test_emulated_avx512_has_the_same_bits_as_avx2(avx2_outputs, tmp_path):
+    flags = "-std=c++20 -Og -mavx2 -mfma -mf16c -ffp-contract=off -fno-strict-aliasing -Wno-psabi"
+    sources = ["tests/kernel_outputs.cpp", "tests/emulated_avx512.cpp", "csrc/team.cpp"]
+    program = tmp_path / "kernel_outputs"
+    command = ["g++", *flags.split(), "-pthread", "-Icsrc", *sources, "-o", program]
+    subprocess.run(command, cwd=ROOT, check=True)
+    chosen, outputs = run(program)
+    assert chosen == "avx512"
+    np.testing.assert_array_equal(outputs, avx2_outputs)
