@@ -39,6 +39,7 @@ def call_dense_ops(ops, full, variants):
     ops.log_sum_exp(torch.zeros(1, VOCAB))
     if variants:
         ops.linear(x[:1], ops.pack(coded(64, WIDTH, 4, 32, offsets=True)), norm, x[:1, :64])
+        ops.linear(x[:128], ops.pack(coded(64, WIDTH, 8, 16, offsets=True)))  # most shared memory
         cache = ops.allocate_cache(64, 8, 128, torch.int8)
         ops.rotate_and_store(qkv, rotations, cache, full, shard=SHARD)
         ops.attend_shard(queries[:1], cache, one, 1.0, 4096, SHARD)

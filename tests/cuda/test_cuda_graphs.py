@@ -86,12 +86,12 @@ def test_a_host_op_stands_between_two_graphs(monkeypatch):
     assert columns.tolist() == [[1, 2], [3, 4]]
 
 
-def open_runner(folder, device, group=None, **settings):
+def open_runner(folder, device, group=None, tokens=24, **settings):
     options = EngineOptions(model=str(folder), block_size=BLOCK, **settings)
     ops = create_backend(options.backend, device, 1)
     runner = Runner(open_model(Repository(str(folder)), options), None, ops, options, group)
     runner.load(lambda size: None)
-    runner.allocate(Capacity(24, 4, 4, 8, BLOCK, 32))
+    runner.allocate(Capacity(tokens, 4, 4, 8, BLOCK, 32))
     return runner
 
 

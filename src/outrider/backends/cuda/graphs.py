@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -94,7 +95,9 @@ class Recorder:
 
     def _end(self) -> None:
         self.is_capturing = False
-        self._graphs[-1].capture_end()
+        with warnings.catch_warnings():  # a pass may begin with a host op
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graphs[-1].capture_end()
         self._segments.append(self._graphs[-1].replay)
 
 

@@ -63,7 +63,8 @@ def _merge(
     parts, log_weights, out, log_mass, num_splits,
     SIZE: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    head, splits, dims = tl.program_id(0), tl.arange(0, SPLITS)[:, None], tl.arange(0, DIMS)
+    head = tl.program_id(0).to(tl.int64)  # a shard's whole prompt chunk passes through here
+    splits, dims = tl.arange(0, SPLITS)[:, None], tl.arange(0, DIMS)
     own, used = head * num_splits + splits, splits < num_splits
     logs = tl.load(log_weights + own, used, float("-inf"))
     mixed = tl.load(parts + own * SIZE + dims[None, :], used & (dims[None, :] < SIZE), 0.0)
