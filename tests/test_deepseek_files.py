@@ -26,6 +26,8 @@ def test_both_dialects_of_v4(tmp_path):
     tiny_deepseek.add_mtp(tmp_path, "deepseek_v4")
     tiny_deepseek.as_released(tmp_path)
     assert "embed.weight" in tiny_deepseek.read(tmp_path) and result(tmp_path) == expected
+    with cpu_llm(tiny_models.add_tokenizer(tmp_path)) as llm:  # which has no use for that config
+        assert llm.get_tokenizer().encode("a")
 
 
 def test_kimi_alone_and_beside_a_vision_tower(tmp_path):

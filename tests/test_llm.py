@@ -1,17 +1,21 @@
 """The Python interface: what it takes, what it refuses, and how it sizes itself."""
 
 import gc
+import shutil
 import weakref
 
 import numpy as np
 import psutil
 import pytest
 import tiny_models
-from helpers import as_prompts, complete, cpu_llm
-from transformers import LlamaTokenizer
+import tokenizers
+from helpers import as_prompts, complete, cpu_llm, edit_json
+from transformers import LlamaTokenizer, dynamic_module_utils
 
 from outrider import LLM, SamplingParams, resources
+from outrider.checkpoint.repository import Repository
 from outrider.engine.scheduler import Scheduler
+from outrider.engine.tokenizer import Tokenizer
 
 GREEDY = SamplingParams(temperature=0)
 BYTES_PER_TOKEN = 6 * 2 * 2 * 32 * 4
@@ -53,6 +57,27 @@ def test_a_special_token_in_a_message_stays_text_with_sentencepiece(tmp_path):
     with cpu_llm(tmp_path) as llm:
         [result] = llm.chat([{"role": "user", "content": "a<s>b</s>"}], GREEDY)
     assert "".join(pieces[id_] + " " for id_ in result.prompt_token_ids) == "▁ a < s > b < / s > "
+
+
+@pytest.mark.hub
+def test_text_is_split_as_the_tokenizers_file_says():
+    repository = Repository("HuggingFaceTB/SmolLM2-135M-Instruct")
+    oracle = tokenizers.Tokenizer.from_file(str(repository.folder / "tokenizer.json"))
+    text = "Steps:\n\n1. Mix\nx = [\n    10,\n]"
+    for trusts in (False, True):
+        assert Tokenizer(repository, trusts).encode(text) == oracle.encode(text).ids
+
+
+def test_a_tokenizers_own_code_runs_only_if_trusted(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "own.py").write_text(
+        "from transformers import PreTrainedTokenizerFast\nclass Own(PreTrainedTokenizerFast): ..."
+    )
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    kinds = [type(Tokenizer(Repository(str(folder)), each).library) for each in (False, True)]
+    assert [kind.__name__ == "Own" for kind in kinds] == [False, True]
 
 
 def test_a_prefix_hit_leaves_a_token_to_run(llm):

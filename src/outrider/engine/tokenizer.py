@@ -4,7 +4,6 @@ import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from outrider.checkpoint.repository import Repository
@@ -130,27 +129,24 @@ class Tokenizer:
 def _load(repository: Repository, trust_remote_code: bool) -> Any:
     import transformers  # slow, and not needed for token ids
 
-    if repository.gguf is None:
-        return transformers.AutoTokenizer.from_pretrained(
-            **_location(repository, trust_remote_code), trust_remote_code=trust_remote_code
+    if repository.gguf:
+        vocabulary = repository.gguf.vocabulary
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=vocabulary.tokenizer(),
+            bos_token=vocabulary.text(vocabulary.bos_token_id),
+            eos_token=vocabulary.text(vocabulary.eos_token_id),
+            chat_template=repository.gguf.chat_template,
         )
-    vocabulary = repository.gguf.vocabulary
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=vocabulary.tokenizer(),
-        bos_token=vocabulary.text(vocabulary.bos_token_id),
-        eos_token=vocabulary.text(vocabulary.eos_token_id),
-        chat_template=repository.gguf.chat_template,
-    )
-
-
-def _location(repository: Repository, with_code: bool) -> dict[str, Any]:
-    """The files fetched so far include no code, so that has to come from the same hub commit."""
-    if with_code and not Path(repository.name).expanduser().is_dir():
-        return {
-            "pretrained_model_name_or_path": repository.name,
-            "revision": repository.folder.name,
-        }
-    return {"pretrained_model_name_or_path": repository.folder}
+    if trust_remote_code and "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
+        # The files fetched so far include no code, so that has to come from the same hub commit.
+        name, revision = repository.origin.name, repository.origin.revision
+        return transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=True
+        )
+    if (repository.folder / "tokenizer.json").is_file():
+        # As the file says. A family's class would put its own way of splitting text in its place.
+        return transformers.PreTrainedTokenizerFast.from_pretrained(repository.folder)
+    return transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
 
 
 def _with_plain_content(message: Message) -> dict[str, Any]:
