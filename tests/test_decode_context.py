@@ -30,6 +30,7 @@ STEPS = [
     [(1, 254, 4), (0, 3, 1)],
     [(1, 258, 1)],
 ]
+NUMBERED = list(enumerate(STEPS))  # each step's text is shifted by its number
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +43,7 @@ def models(tmp_path_factory):
     return functools.cache(lambda name: tiny_models.make(name, tmp_path_factory.mktemp(name)))
 
 
-def run(group, folder, interleave=1, backend="cpu", **settings):
+def run(group, folder, interleave=1, backend="cpu", steps=NUMBERED, **settings):
     """Every token's logprobs, and the runner."""
     split = {"decode_context_parallel_size": group.size, "cp_kv_cache_interleave_size": interleave}
     options = EngineOptions(model=str(folder), dtype="float32", **split, **settings)
@@ -55,7 +56,7 @@ def run(group, folder, interleave=1, backend="cpu", **settings):
     blocks = -(-CONTEXT // size)
     runner.allocate(Capacity(140, 2, 140, 2 * blocks, size, CONTEXT))
     tables, logits = [list(range(seat, 2 * blocks, 2))[::-1] for seat in (0, 1)], []
-    for number, step in enumerate(STEPS):
+    for number, step in steps:
         spans = [
             Span(seat, start, TEXT[start + number :][:length], length, 0, tables[seat])
             for seat, start, length in step
@@ -96,13 +97,34 @@ def test_ranks_agree_with_one(models, family, size, options):
     assert all(torch.equal(logprobs, first) for logprobs, _ in others)
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v32", "deepseek_v4"])
-def test_each_of_two_ranks_holds_half(models, family):
-    """In int8, where a difference in the last bit now and then rounds to another code."""
-    expected, whole = alone(models(family), kv_cache_dtype="int8")
-    for logprobs, runner in on_ranks(2, models(family), kv_cache_dtype="int8"):
-        errors = (logprobs - expected).abs().amax(1)
-        assert errors.median() < 1e-4 and errors.max() < 1e-2
+@pytest.mark.parametrize(("family", "size"), [("llama", 2), ("deepseek_v3", 3), ("deepseek_v4", 2)])
+def test_a_row_does_not_depend_on_its_neighbours(models, family, size):
+    apart = [
+        (number, [(seat, first, min(3, start + length - first))])
+        for number, step in NUMBERED
+        for seat, start, length in step
+        for first in range(start, start + length, 3)
+    ]
+    (batched, _), *_ = on_ranks(size, models(family))
+    (in_pieces, _), *_ = on_ranks(size, models(family), steps=apart)
+    assert torch.equal(batched, in_pieces)
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [
+        ("llama", {}),
+        ("deepseek_v32", {}),
+        ("deepseek_v4", {"compress_ratios": [4], "num_hash_layers": 1}),
+        ("deepseek_v4", {"compress_ratios": [128], "num_hash_layers": 1}),
+    ],
+)
+def test_each_of_two_ranks_holds_half_of_an_int8_cache(family, layer, tmp_path):
+    """With one layer, no merge comes before the cache, so no last bit can round to another code."""
+    folder = tiny_models.make(family, tmp_path, num_hidden_layers=1, **layer)
+    expected, whole = alone(folder, kv_cache_dtype="int8")
+    for logprobs, runner in on_ranks(2, folder, kv_cache_dtype="int8"):
+        assert_close(logprobs, expected, rtol=0, atol=1e-4)
         for ours, theirs in zip(runner.caches, whole.caches, strict=True):
             is_split = isinstance(ours, Paged) and not getattr(ours, "indexes", False)
             per_token = ours.bytes_per_token(runner.storage)

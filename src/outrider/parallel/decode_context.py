@@ -125,6 +125,7 @@ class DecodeContextOps:
     @torch_on_one_thread()
     def _merge(self, mixed: Tensor, log_mass: Tensor) -> None:
         """Two collectives, so that the large tensor is summed and never gathered."""
-        share = self._group.all_gather(log_mass).softmax(0)[self._group.rank]
+        # Along any axis but the last, softmax rounds a row by where in the batch it stands.
+        share = self._group.all_gather(log_mass).movedim(0, -1).softmax(-1)[..., self._group.rank]
         mixed.unflatten(1, (share.shape[1], -1)).mul_(share[..., None])
         self._group.all_reduce(mixed)
