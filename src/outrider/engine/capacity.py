@@ -39,15 +39,14 @@ def plan_capacity(
         if options.enable_prefix_caching:
             snapshots = min(max(1, rings // 5), MAX_SNAPSHOTS)
         seats = min(seats, max(1, rings - snapshots))
-    tightest = min(devices, key=lambda device: device.slots(seats + snapshots))
-    blocks = min(tightest.slots(seats + snapshots), MAX_SLOTS) // size
+    blocks = min(MAX_SLOTS, *(device.slots(seats + snapshots) for device in devices)) // size
     if blocks * size < context:
         if options.max_model_len or blocks * size < 2:
-            pages = -(-(options.max_model_len or 2) // size) * size * tightest.per_token
-            needed = pages if rings is None else pages + max(pages, 2 * tightest.per_seat)
+            slots = -(-(options.max_model_len or 2) // size) * size
+            needed = max(device.bytes_for(slots) for device in devices)
             raise ValueError(
                 f"the cache holds only {blocks * size} tokens; lower max_model_len, "
-                f"or raise kv_cache_memory_bytes to {math.ceil(needed)}"
+                f"or raise kv_cache_memory_bytes to {needed}"
             )
         logger.warning(
             "max_model_len is %d, not the model's %d, because the cache holds no more; "
@@ -73,6 +72,10 @@ class Device(NamedTuple):
         if left < 0:
             return 0
         return int(left / self.per_token) if self.per_token else MAX_SLOTS
+
+    def bytes_for(self, slots: int) -> int:
+        pages = math.ceil(slots * self.per_token)
+        return pages + max(pages, 2 * self.per_seat) if self.per_seat else pages
 
 
 def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
