@@ -165,6 +165,10 @@ def test_an_override_replaces_the_rope_scaling(folder):
 def test_a_missing_folder(tmp_path):
     with pytest.raises(ValueError, match="no folder"):
         cpu_llm(tmp_path / "nothing")
+    with pytest.raises(ValueError, match="no folder"):
+        cpu_llm("~nobody-here/model")
+    with pytest.raises(ValueError, match="name is empty"):
+        cpu_llm("")
 
 
 def test_generation_config_gives_the_defaults(llama, folder):

@@ -63,6 +63,13 @@ def test_a_prompt_on_stdin_streams_through_a_speculative_pipeline(llama, llm):
     )
 
 
+def test_a_tilde_that_the_shell_has_left(llama, llm, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "prompts.jsonl").write_text('"Hi"')
+    printed = invoke("generate", llama, "--file=~/prompts.jsonl").stdout
+    assert printed == reply(llm, user("Hi")) + "\n"
+
+
 def test_the_template_applies_unless_raw(llama, llm):
     system = {"role": "system", "content": "Be [bold]"}
     assert (

@@ -157,11 +157,15 @@ def test_a_model_runs_and_drafts(tmp_path, family, writer, settings):
 def test_gptq_with_its_settings_and_weights_under_their_old_names(tmp_path):
     folder, _ = quantised(tmp_path, "llama", gptq, {})
     expected, config = scores(folder), json.loads((folder / "config.json").read_text())
+    edit_json(
+        folder / "config.json", quantization_config=config["quantization_config"] | {"bits": 4}
+    )
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert torch.equal(scores(folder), expected)
     edit_json(folder / "config.json", remove=["quantization_config"])
     del config["quantization_config"]["quant_method"]
     old = config["quantization_config"] | {"model_file_base_name": "gptq_model-4bit-32g"}
     edit_json(folder / "quantize_config.json", **old)
-    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     assert torch.equal(scores(folder), expected)
 
 

@@ -221,7 +221,8 @@ def test_what_cannot_run_is_named(llama, tmp_path, edit, message):
 
 
 def test_tags(q4_k_m, tmp_path):
-    for name in ("a-Q4_K_M", "a-UD-Q4_K_M", "a-Q4_K", "mmproj-Q4_K", "a.Q8_0", "b.Q8_0"):
+    not_models = ("mmproj-Q4_K", "._a-Q4_K")
+    for name in ("a-Q4_K_M", "a-UD-Q4_K_M", "a-Q4_K", "a.Q8_0", "b.Q8_0", *not_models):
         shutil.copy(q4_k_m, tmp_path / f"{name}.gguf")
     for tag, name in {"Q4_K_M": "a-Q4_K_M", "q4_k": "a-Q4_K", "b.Q8_0.gguf": "b.Q8_0"}.items():
         assert list(Repository(f"{tmp_path}:{tag}").gguf.index().marks) == [f"{name}.gguf"]

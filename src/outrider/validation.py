@@ -5,6 +5,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args, get_origin
 
 import msgspec
@@ -51,6 +52,11 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
         choices = ", ".join(map(repr, choices_of(annotation)))
         reason = f"expected one of {choices}" if choices else _reword(error)
         raise ValueError(f"{name}: {reason} (given {quoted(value)})") from None
+
+
+def user_path(text: str | Path) -> Path:
+    """With a home folder for `~`, which a shell leaves alone in `--flag=~/name` and in JSON."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on a name like ~draft)
 
 
 def quoted(value: Any) -> str:

@@ -70,7 +70,8 @@ def _weight_files(repository: Repository) -> dict[str, list[str]]:
     By name, never by pattern: folders also hold optimiser states and second copies.
     """
     origin, singles = repository.origin, ["model.safetensors", "pytorch_model.bin"]
-    if gptq := repository.read_json("quantize_config.json"):
+    in_config = (repository.read_json("config.json") or {}).get("quantization_config")
+    if gptq := repository.read_json("quantize_config.json") or in_config:
         usual = f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
         base = gptq.get("model_file_base_name") or usual
         singles += [f"{base}.safetensors", f"{base}.bin"]

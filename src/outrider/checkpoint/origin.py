@@ -1,5 +1,6 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
+import hashlib
 import re
 from http import HTTPStatus
 from pathlib import Path
@@ -11,11 +12,14 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     hf_raise_for_status,
 )
 
+from outrider.validation import user_path
+
 # The end of the name of one part of a split GGUF file
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 HUB_TIMEOUT_SECONDS = 60
 READS_AT_A_TIME = 8  # of headers
 LFS_POINTER = b"version https://git-lfs"
+SAMPLES, SAMPLE_BYTES = 64, 1 << 18  # of a weight file; hashing it whole would take minutes
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -27,7 +31,7 @@ class Origin(msgspec.Struct, frozen=True):
     def on_this_machine(self, model: str) -> "Origin":
         """`model` is what this machine was given. A hub name keeps the commit, if there is one."""
         name, _ = split_tag(model)
-        if (path := Path(name).expanduser()).exists():
+        if (path := user_path(name)).exists():
             return Origin(str(path.absolute()))
         if self.revision is None:
             raise ValueError(
@@ -82,6 +86,16 @@ class Origin(msgspec.Struct, frozen=True):
         return str(self.find(file) or f"{self.name}/{file}")
 
 
+def sampled_digest(path: Path) -> str:
+    size = path.stat().st_size
+    digest = hashlib.sha256(str(size).encode())
+    with path.open("rb") as file:
+        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
+            file.seek(offset)
+            digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
 def refuse_pointer(start: bytes, path: str) -> None:
     if start.startswith(LFS_POINTER):
         raise ValueError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")
@@ -90,4 +104,4 @@ def refuse_pointer(start: bytes, path: str) -> None:
 def split_tag(model: str) -> tuple[str, str | None]:
     """NAME:Q4_K_M names one of a repository's GGUF files."""
     name, _, tag = model.rpartition(":")
-    return (name, tag) if name and tag and not Path(model).expanduser().exists() else (model, None)
+    return (name, tag) if name and tag and not user_path(model).exists() else (model, None)

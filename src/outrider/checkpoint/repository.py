@@ -9,6 +9,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from outrider.checkpoint.gguf.model import GgufModel, models_among, with_tag
 from outrider.checkpoint.origin import Origin, split_tag
+from outrider.validation import user_path
 
 SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -24,10 +25,12 @@ class Repository:
     copies of the weights."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
+        if not name:  # which would mean the current folder
+            raise ValueError("a model's name is empty; give a hub name, a folder or a .gguf file")
         self.name = name
         self.gguf: GgufModel | None = None
         self._location, tag = split_tag(name)
-        self.folder = Path(self._location).expanduser()
+        self.folder = user_path(self._location)
         self.is_local = self.folder.exists()
         if self.is_local:
             self.origin = Origin(str(self.folder.absolute()))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider.cli.flags import with_flags
+from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import Job, encode_job, read_jobs
 from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
@@ -26,13 +26,13 @@ def bench(
     options: EngineOptions,
     sampling: dict[str, Any],
     file: Annotated[
-        Path | None, typer.Option("--file", "-f", help="Prompts to decode from, as JSON Lines.")
+        Path | None, path_option("--file", "-f", help="Prompts to decode from, as JSON Lines.")
     ] = None,
     prefill_tokens: Annotated[int, typer.Option(min=1, help="The prompt to time.")] = 512,
     concurrency: Annotated[int, typer.Option(min=1, help="Requests to run at once.")] = 16,
     repeats: Annotated[int, typer.Option(min=1, help="Figures are medians of this many.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    plot: Annotated[Path | None, typer.Option(help="Also draw a chart: .png or .svg.")] = None,
+    plot: Annotated[Path | None, path_option(help="Also draw a chart: .png or .svg.")] = None,
 ) -> None:
     """Measure a model with your options: 64 greedy tokens a request, unless you say otherwise."""
     if plot and importlib.util.find_spec("matplotlib") is None:

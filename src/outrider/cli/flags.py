@@ -13,7 +13,7 @@ import typer
 from outrider.nodes import settle_nodes
 from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
-from outrider.validation import Settings, choices_of, quoted
+from outrider.validation import Settings, choices_of, quoted, user_path
 
 SHORT_FLAGS = {
     "pipeline_parallel_size": ["-pp"],
@@ -24,6 +24,7 @@ SHORT_FLAGS = {
 }
 
 Command = Callable[..., None]
+path_option = functools.partial(typer.Option, parser=user_path, metavar="PATH")
 
 
 def with_flags(command: Command) -> Command:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outrider.cli.flags import with_flags
+from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import Job, blaming, encode_job, read_jobs
 from outrider.options import EngineOptions
 from outrider.progress import progress_bar
@@ -27,7 +27,7 @@ def generate(
         list[str] | None, typer.Argument(help="With none, all of stdin is one prompt.")
     ] = None,
     file: Annotated[
-        Path | None, typer.Option("--file", "--input", "-f", help="Prompts, as JSON Lines.")
+        Path | None, path_option("--file", "--input", "-f", help="Prompts, as JSON Lines.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Apply no chat template.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message for each prompt.")] = None,

@@ -1,6 +1,5 @@
 """`outrider serve`"""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -18,6 +17,7 @@ from outrider.cli.listening import (
 )
 from outrider.options import EngineOptions
 from outrider.server.settings import ReasoningFormatName, ServerSettings, ToolFormatName
+from outrider.validation import user_path
 
 
 @with_flags
@@ -72,6 +72,6 @@ def _read_template(given: str) -> str:
     if "{{" in given or "{%" in given:
         return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8")
+        return user_path(given).read_text(encoding="utf-8")
     except OSError as error:
         raise ValueError(f"--chat-template: cannot read {given}: {error.strerror}") from None

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli.flags import with_flags
+from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import encode_job, read_jobs
 from outrider.options import EngineOptions
 
@@ -16,9 +16,9 @@ from outrider.options import EngineOptions
 @with_flags
 def train_drafter(
     options: EngineOptions,
-    output: Annotated[Path, typer.Option(help="A new folder for the head.")],
+    output: Annotated[Path, path_option(help="A new folder for the head.")],
     prompts: Annotated[
-        Path | None, typer.Option(help="JSON Lines. Unset: the model writes its own prompts.")
+        Path | None, path_option(help="JSON Lines. Unset: the model writes its own prompts.")
     ] = None,
     minutes: Annotated[float, typer.Option(min=0.01, help="The time for the whole run.")] = 60,
     max_disk_gb: Annotated[

@@ -55,7 +55,10 @@ def open_connector(config: KVTransferConfig) -> Connector:
     try:
         found = getattr(importlib.import_module(path), name, None)
     except (ImportError, TypeError, ValueError) as error:
-        raise ValueError(f"kv_connector_module_path: cannot import {path!r}: {error}") from None
+        raise ValueError(
+            f"kv_connector_module_path: cannot import {path!r}: {error}. "
+            "It has to be installed, or in a folder on PYTHONPATH"
+        ) from None
     if not (isinstance(found, type) and issubclass(found, Connector)):
         raise ValueError(
             f"kv_connector: {path} has no class {name!r} that extends {__package__}.Connector"

@@ -11,7 +11,7 @@ from typing import Any
 from outrider.cache.stores.connector import Connector
 from outrider.cache.stores.digests import cache_folder
 from outrider.kv_transfer_config import StoreSettings
-from outrider.validation import Positive
+from outrider.validation import Positive, user_path
 
 ENTRY = re.compile(r"[0-9a-f]{64}\.kv")  # nothing else in the folder is counted or removed
 FILE_BLOCK = 4096
@@ -29,7 +29,7 @@ class DiskConnector(Connector):
 
     def __init__(self, config: dict[str, Any]) -> None:
         settings = DiskSettings.read(config)
-        given = Path(settings.path).expanduser() if settings.path else cache_folder() / "kv"
+        given = user_path(settings.path) if settings.path else cache_folder() / "kv"
         self._folder, self.max_bytes = given.absolute(), settings.max_bytes
 
     def has(self, keys: list[str]) -> list[bool]:

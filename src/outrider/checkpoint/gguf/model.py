@@ -98,8 +98,9 @@ def models_among(files: Iterable[str]) -> dict[str, str]:
 
 
 def _is_accessory(file: str) -> bool:
-    """Vision towers and importance matrices are published beside models."""
-    return bool(re.search(r"mmproj|(^|[./])imatrix[^/-]*\.gguf$", file, re.IGNORECASE))
+    """Vision towers and importance matrices are published beside models, and macOS leaves a
+    hidden twin of each file on foreign disks."""
+    return bool(re.search(r"mmproj|(^|/)\._|(^|[./])imatrix[^/-]*\.gguf$", file, re.IGNORECASE))
 
 
 def with_tag(models: dict[str, str], tag: str, loosely: bool = True) -> list[str]:
