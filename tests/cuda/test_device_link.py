@@ -62,8 +62,7 @@ def test_closing_releases_a_receiver_whose_peer_is_silent(link):
 
 
 def test_only_two_cards_of_one_kind_are_linked():
-    assert can_link("cuda:0", "cuda:1", same_machine=True)
-    assert can_link("cuda:0", "cuda:0", same_machine=False)
-    assert not can_link("cuda:0", "cuda:0", same_machine=True)
-    assert not can_link("cuda:0", "cpu", same_machine=True)
-    assert not can_link("cpu", "cpu", same_machine=False)
+    assert can_link("cuda:0", "cuda:1")
+    assert not can_link("cuda:0", "cuda:0")
+    assert not can_link("cuda:0", "cpu")
+    assert not can_link("cpu", "cpu")

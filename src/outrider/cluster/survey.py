@@ -74,4 +74,6 @@ def _speed(backend: str, device: str, threads: int) -> float:
 def _free_memory(device: str) -> int:
     if device == "cpu":
         return resources.free_memory()
-    return torch.get_device_module(device).mem_get_info(device)[0]
+    runtime = torch.get_device_module(device)
+    runtime.empty_cache()  # of what `_speed` used
+    return runtime.mem_get_info(device)[0]

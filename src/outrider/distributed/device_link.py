@@ -20,11 +20,10 @@ from outrider.errors import StageError
 SENDER, RECEIVER = 0, 1
 
 
-def can_link(source: str, target: str, same_machine: bool) -> bool:
-    """The libraries join only cards of one kind, and refuse to join a card to itself."""
+def can_link(source: str, target: str) -> bool:
+    """On one machine. The libraries join only cards of one kind, and no card to itself."""
     kind = torch.device(source).type
-    alike = kind == torch.device(target).type and kind in LIBRARIES
-    return alike and not (same_machine and source == target)
+    return kind == torch.device(target).type and kind in LIBRARIES and source != target
 
 
 class _End:

@@ -84,7 +84,7 @@ def plan_stages(
     last.head = draft if isinstance(draft, HeadSource) else None
     for before, after in pairwise(specs[:: options.ranks_per_stage]):
         # Between machines the network sets the pace, and gloo knows which interface to use.
-        if before.node == after.node and can_link(before.device, after.device, same_machine=True):
+        if before.node == after.node and can_link(before.device, after.device):
             before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
     if rooms:
         shares = (
