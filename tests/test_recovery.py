@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 import time
 
 import psutil
@@ -73,6 +74,33 @@ def test_a_stage_that_is_stopped_while_it_loads(llama, ranks, monkeypatch):
     monkeypatch.setattr(process, "MISSED_WHILE_LOADING", 10**6)
     with pytest.raises(StageError, match=r"stage 1 .* has stopped responding"):
         cpu_llm(llama, pipeline_parallel_size=2, **OPTIONS)
+
+
+def test_a_stage_does_not_come_back_with_other_weights(llama, expected, ranks, tmp_path):
+    def put_in_place(folder):  # by renaming, as the first stage has the old file open
+        shutil.copy(folder / "model.safetensors", tmp_path / "next").replace(weights)
+
+    weights = shutil.copytree(llama, tmp_path / "live") / "model.safetensors"
+    with cpu_llm(weights.parent, pipeline_parallel_size=2, **OPTIONS) as llm:
+        put_in_place(tiny_models.make("llama", tmp_path / "tuned", seed=1))
+        ranks[0].kill()
+        eventually(lambda: "model.safetensors has changed" in (trouble(llm._engine) or ""))
+        put_in_place(llama)
+        assert texts(llm) == expected
+
+
+def test_relative_paths_mean_the_same_after_a_restart(llama, ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    store = {"kv_connector": "disk", "kv_connector_extra_config": {"path": "kv"}}
+    options = OPTIONS | {"pipeline_parallel_size": 2, "kv_transfer_config": store}
+    with cpu_llm(llama, **options) as llm:
+        (tmp_path / "elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+        ranks[0].kill()
+        eventually(lambda: len(ranks) == 2)
+        texts(llm)
+    assert (tmp_path / "kv").exists() and not (tmp_path / "elsewhere" / "kv").exists()
 
 
 def test_the_ranks_of_a_stage_come_back_too(llama, ranks, monkeypatch):

@@ -62,14 +62,14 @@ class TensorReader:
 
     def __init__(self, index: Index | None) -> None:
         self._index = index
-        self._paths: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
 
     def fetch(self, names: Iterable[str]) -> None:
         """Makes sure that the files with these tensors are here and whole, or says which is not."""
         if (index := self._index) is None:
             return
-        files = [file for file in index.files(names) if file not in self._paths]
+        files = [file for file in index.files(names) if file not in self.paths]
         paths = {file: path for file in files if (path := index.origin.fetch(file))}
         if missing := [file for file in files if file not in paths]:
             raise ValueError(f"{index.origin.name} lacks the shards {', '.join(missing)}")
@@ -77,7 +77,7 @@ class TensorReader:
             if file not in index.marks:
                 _complete(index, file)
             index.marks[file].check(path)
-        self._paths |= paths
+        self.paths |= paths
 
     def read(self, name: str, shape: Shape, below: int | None = None) -> Tensor:
         """With `below`, the tensor holds indices, which kernels will trust."""
@@ -111,7 +111,7 @@ class TensorReader:
         return form.read(self._load, *ranges)
 
     def _load(self, stored: StoredTensor) -> Tensor:
-        path = self._paths[stored.file]
+        path = self.paths[stored.file]
         if stored.offset is None:
             if self._unpickled[0] != path:
                 self._unpickled = (path, unpickle(path))

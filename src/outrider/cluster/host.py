@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -30,6 +31,7 @@ class Host:
         self._secret, self._notify = secret, notify
         self._specs: list[StageSpec] = []
         self._ranks: dict[tuple[int, int], Rank] = {}
+        self._directory = str(Path.cwd())  # the program may have left it by the time of a restart
         self._folder, self._epoch = "", -1
         self._connected: set[tuple[int, int]] = set()
 
@@ -39,7 +41,7 @@ class Host:
 
     def obey(self, order: Assign | Start) -> None:
         if isinstance(order, Assign):
-            self._specs = order.specs
+            self._specs = [replace(spec, directory=self._directory) for spec in order.specs]
         for spec in self._specs:
             if spec.id in self._ranks and not self._ranks[spec.id].is_alive:
                 self._ranks.pop(spec.id).close()

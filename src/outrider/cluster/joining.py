@@ -8,12 +8,12 @@ import hashlib
 import hmac
 import importlib.metadata
 import os
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 import torch
 
+from outrider.checkpoint.origin import sampled_digest
 from outrider.checkpoint.repository import Repository
 from outrider.cluster.survey import Berth
 from outrider.distributed.meeting import is_loopback, resolve, sign
@@ -40,7 +40,6 @@ OWN_OPTIONS = (
     "master_addr",
     "master_port",
 )
-SAMPLES, SAMPLE_BYTES = 64, 1 << 18  # of each weight file; hashing it whole would take minutes
 
 
 class Identity(msgspec.Struct):
@@ -122,21 +121,11 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     if not repository.is_local:
         found["revision"] = repository.folder.name
     if repository.folder.is_file():  # which may have another name on each node
-        found["GGUF file"] = _sampled_digest(repository.folder)
+        found["GGUF file"] = sampled_digest(repository.folder)
     for path in sorted(repository.folder.glob("*")):
         if path.suffix in (".safetensors", ".gguf") or path.name.startswith("pytorch_model"):
-            found[path.name] = _sampled_digest(path)
+            found[path.name] = sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}
-
-
-def _sampled_digest(path: Path) -> str:
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES)):
-            file.seek(offset)
-            digest.update(file.read(SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def seal(secret: bytes, nonce: bytes, message: msgspec.Struct) -> bytes:

@@ -107,7 +107,8 @@ class Supervisor:
         self, capacity: Capacity, vocabulary: Vocabulary | None, store_keys: StoreKeys | None
     ) -> None:
         with self._changed:
-            self._start = Start(0, capacity, vocabulary, [], b"", store_keys=store_keys)
+            digests = {each for report in self._loaded.values() for each in report.file_digests}
+            self._start = Start(0, capacity, vocabulary, [], b"", "", store_keys, digests)
             self._begin_epoch()
 
     def wait_until_whole(self, seconds: float | None = None) -> bool:

@@ -80,6 +80,7 @@ class BaseRunner:
             for weight in self.weights:
                 weight.load(reader, self.ops, self._precision)
                 advance(weight.num_bytes(self._precision))
+        self.files = sorted(reader.paths.values())
 
     def _allocate(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
         for cache in self.caches:

@@ -28,6 +28,7 @@ class StageSpec(msgspec.Struct):
     head: HeadSource | None = None  # on the last stage
     member: int = 0  # the first talks to other stages, samples and drafts
     direct_links: tuple[bool, bool] = (False, False)  # whether bundles come, and go, card to card
+    directory: str = "."  # that its node began in, which relative paths mean
 
     @property
     def id(self) -> tuple[int, int]:
@@ -78,6 +79,7 @@ class Start(msgspec.Struct, tag=True):
     key: bytes  # a nonce on the network; each host signs it with the secret
     folder: str = ""  # where one host's ranks meet
     store_keys: StoreKeys | None = None
+    file_digests: set[str] = set()  # of the weights that the ranks first loaded
 
 
 class Goodbye(msgspec.Struct, tag=True):
@@ -99,6 +101,7 @@ class Loaded(msgspec.Struct, tag=True):
     cache_bytes_per_seat: int = 0
     fingerprints: dict[str, bytes] = {}  # only for a store
     head_fingerprint: bytes = b""
+    file_digests: set[str] = set()
 
 
 class Connected(msgspec.Struct, tag=True):

@@ -1,6 +1,7 @@
 """The life of a rank in a process of its own: load once, then serve epoch after epoch."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
@@ -10,7 +11,9 @@ from typing import NoReturn
 
 import torch
 from msgspec.msgpack import decode
+from msgspec.structs import replace
 
+from outrider.checkpoint.origin import sampled_digest
 from outrider.distributed.link import HEARTBEAT_SECONDS
 from outrider.errors import StageError
 from outrider.pipeline.messages import Alive, Failed, Progress, Report, StageSpec, Start, encode
@@ -37,11 +40,17 @@ class Relay:
     def _serve(self) -> NoReturn:
         threading.Thread(target=self._beat, daemon=True).start()
         torch.set_num_threads(1)
-        stage = Stage(decode(self._orders.get(), type=StageSpec))
+        spec = decode(self._orders.get(), type=StageSpec)
+        with contextlib.suppress(OSError):  # if it has gone, so has all that was in it
+            os.chdir(spec.directory)
+        stage = Stage(spec)
         stage.load(lambda size: self._report(Progress(size)))
-        self._report(stage.memory_report())
+        files = {sampled_digest(path): path for path in stage.files}
+        self._report(replace(stage.memory_report(), file_digests=set(files)))
         threading.Thread(target=self._take_orders, args=(stage,), daemon=True).start()
         start, wiring = self._epochs.get()
+        if changed := files.keys() - start.file_digests:
+            raise ValueError(f"{files[min(changed)]} has changed since the engine loaded it")
         stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
         stage.open_store(start.store_keys)
         while True:

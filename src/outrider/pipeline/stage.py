@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 import torch
 
@@ -49,6 +50,10 @@ class Stage:
     @property
     def is_asynchronous(self) -> bool:
         return self.ops.device.type != "cpu"
+
+    @property
+    def files(self) -> list[Path]:
+        return [path for runner in self._runners for path in runner.files]
 
     def load(self, advance: Advance) -> None:
         stores = self._options.kv_transfer_config and self.spec.member == 0
