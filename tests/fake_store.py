@@ -51,13 +51,14 @@ def as_bytes(rows):
 
 
 class FakePages(Paged):
-    _locate = None
-
     def __init__(self, slots, size):
         self.slots, self.size, self.true_rows = slots, size, set()
 
     def bytes_per_block(self, storage):
         return 8 * self.size
+
+    def _locate(self, blocks):
+        return []
 
     def read_blocks(self, blocks):
         rows = [[self.slots[block, row] for row in range(self.size)] for block in blocks]

@@ -52,6 +52,7 @@ def test_blocks_serve_from_other_places(ops, dtype, size, declare):
 
     target, _, builder = allocated(declare(), ops, dtype, size)
     target.write_blocks([0, 11, 5], np.frombuffer(contents.tobytes(), np.uint8).reshape(3, -1))
+    target.populate_blocks([11, 0])  # which may come late
     assert np.array_equal(target.read_blocks([0, 11, 5]), contents)
     assert not target.read_blocks([1, 4, 6, 10]).any()
     found = step(ops, target, builder, Span(1, 3 * size, [0], 0, 0, [0, 11, 5, 4]))

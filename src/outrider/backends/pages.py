@@ -1,11 +1,15 @@
 """Host memory straight from the operating system: zeroed, and free until it is touched."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 
 import torch
 from torch import Tensor
+
+MADV_POPULATE_WRITE = 23  # since Linux 5.14; elsewhere the call fails, and nothing is lost
+_madvise = ctypes.CDLL(None).madvise  # mmap's own method would hold the GIL
 
 
 def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = False) -> Tensor:
@@ -21,6 +25,13 @@ def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = 
         with contextlib.suppress(OSError):  # the kernel was built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)[:size].view(dtype).view(shape)
+
+
+def populate(rows: Tensor) -> None:
+    """Takes the page faults that writing to these rows would, and changes none of their bytes."""
+    lead = rows.data_ptr() % mmap.PAGESIZE
+    size = lead + len(rows) * rows.stride(0) * rows.itemsize
+    _madvise(ctypes.c_void_p(rows.data_ptr() - lead), ctypes.c_size_t(size), MADV_POPULATE_WRITE)
 
 
 class Arena:

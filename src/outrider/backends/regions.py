@@ -8,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from outrider.backends import pages
+
 Bytes = NDArray[np.uint8]
 Indices = NDArray[np.int64]
 
@@ -38,6 +40,11 @@ class Region(NamedTuple):
         on_host = isinstance(target, np.ndarray)
         source = given if on_host else torch.tensor(given, device=target.device)
         target[self.where] = source.reshape(self.shape)
+
+    def populate(self) -> None:
+        """Blocks are first used in order, so any between these have their pages already."""
+        if self.tensor.is_cpu:
+            pages.populate(self.tensor[self.where[0].min() : self.where[0].max() + 1])
 
     def _integers(self) -> Any:
         """NumPy where it can reach: it copies whole runs, and wakes none of PyTorch's threads."""

@@ -59,6 +59,10 @@ class Paged(Declaration, ABC):
     def write_blocks(self, blocks: Sequence[int], contents: Bytes) -> None:
         regions.write(self._locate(np.array(blocks, np.int64)), contents)
 
+    def populate_blocks(self, blocks: Sequence[int]) -> None:
+        for region in self._locate(np.array(blocks, np.int64)):
+            region.populate()
+
     @abstractmethod
     def _locate(self, blocks: Indices) -> list[Region]: ...
 

@@ -1,5 +1,6 @@
 """Copies pieces between a store and the caches that one rank holds of one model."""
 
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -34,6 +35,8 @@ class Mover:
 
     def fetch(self, pieces: list[Piece]) -> Iterator[memoryview | None]:
         """What `load` needs, if it is called for each layer and piece in turn."""
+        if blocks := [b for piece in pieces if isinstance(piece, Pages) for b in piece.blocks]:
+            threading.Thread(target=self._populate, args=[blocks]).start()
         return self.store.stream(
             [
                 (self._key(layer, piece), size)
@@ -73,6 +76,12 @@ class Mover:
             # Any run that holds a block serves, so writers may overwrite each other's pointers.
             pointer: Payload = [msgspec.msgpack.encode(piece.run)]
             self.store.write({pointer_key(self.model, key): pointer for key in piece.keys})
+
+    def _populate(self, blocks: list[int]) -> None:
+        """Ahead of the loads. In a virtual machine, new memory takes longer than the copy."""
+        for layer in self.layers:
+            for paged in self._paged(layer):
+                paged.populate_blocks(blocks)
 
     def _key(self, layer: int, piece: Piece) -> str:
         return piece_key(self.model, part_name(layer, self.shard), piece)
