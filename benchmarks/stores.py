@@ -5,6 +5,7 @@ python benchmarks/stores.py [--size 360M] [--tokens 2048] [--rounds 6] [--thread
 
 import argparse
 import random
+import shutil
 import socket
 import subprocess
 import tempfile
@@ -23,7 +24,8 @@ FIRST_TOKEN = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
 def redis_server(folder: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    program = shutil.which("valkey-server") or "redis-server"
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
     with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert any("Ready to accept" in line for line in process.stdout), "it did not start"

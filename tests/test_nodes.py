@@ -14,6 +14,7 @@ import psutil
 import pytest
 import tiny_models
 from helpers import NGRAM, complete, cpu_llm, edit_json, eventually, on_results
+from msgspec.msgpack import decode
 from network import ADDRESSES, Network
 from safetensors.torch import load_file, save_file
 
@@ -21,7 +22,9 @@ from outrider import SamplingParams, StageError
 from outrider.cluster import joining, survey
 from outrider.cluster.node import Node
 from outrider.distributed import link
-from outrider.pipeline.messages import Start
+from outrider.options import EngineOptions
+from outrider.pipeline import messages
+from outrider.pipeline.messages import Assign, Start
 from outrider.pipeline.partition import Room, balance
 
 PROMPT = tiny_models.prompt(50)
@@ -154,6 +157,24 @@ def test_a_node_must_rejoin_as_it_was(start, monkeypatch, caplog):
         assert "device, backend and threads it had" in str(ending(start(1, backend="reference")))
         start(1)
         eventually(lambda: "All stages are back" in caplog.text)
+
+
+def test_what_lies_beside_the_weights_is_not_compared(llama, tmp_path):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    (copy / "pytorch_model_fsdp_0").mkdir()
+    (copy / "._model.safetensors").touch()
+    first, second = (joining.identify(EngineOptions(model=str(each))) for each in (llama, copy))
+    assert first == second
+
+
+def test_an_order_names_each_tensor_once(llama):
+    with cpu_llm(llama, **OPTIONS) as llm:
+        specs = llm._engine.stages * 8
+    sent = messages.encode(Assign.of(specs))
+    assert sent.count(b"lm_head.weight") == messages.encode(specs[0]).count(b"lm_head.weight") > 0
+    assert [each.source.index for each in decode(sent, type=Assign).specs] == [
+        each.source.index for each in specs
+    ]
 
 
 def test_another_version_is_named():

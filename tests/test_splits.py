@@ -189,6 +189,13 @@ def test_tensor_ranks_agree_with_one(models, by_token, family, ranks):
     check(models(family), sizes(tensor=ranks), cuts=(0, 3, 6))
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
+def test_splitting_by_token_changes_no_bit(models, family, monkeypatch):
+    split = results(models(family), **sizes(tensor=4))
+    monkeypatch.setattr(tensor, "TOKENS_WORTH_SPLITTING", 10**6)
+    assert_close(split, results(models(family), **sizes(tensor=4)), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("family", "split"),
     [

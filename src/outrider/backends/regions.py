@@ -42,7 +42,7 @@ class Region(NamedTuple):
         target[self.where] = source.reshape(self.shape)
 
     def populate(self) -> None:
-        """Blocks are first used in order, so any between these have their pages already."""
+        """With whatever lies between the pieces."""
         if self.tensor.is_cpu:
             pages.populate(self.tensor[self.where[0].min() : self.where[0].max() + 1])
 

@@ -1,5 +1,6 @@
 """`quantization_config`: how a checkpoint's weights were quantised, and whether they can run."""
 
+import functools
 import re
 from typing import Any
 
@@ -12,6 +13,8 @@ SOURCE = "config.json: quantization_config"
 WHOLE_ROW = 1 << 30  # the group size of a scale that serves every input
 FP4 = Layout(4, 32, floating=True)
 COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+_compiled = functools.cache(re.compile)  # a scheme may have more rules than `re` remembers
 
 
 class Rule(msgspec.Struct):
@@ -31,7 +34,7 @@ class Scheme(msgspec.Struct):
 
     def rule(self, name: str) -> Rule | None:
         module = name.removesuffix(".weight")
-        return next((rule for rule in self.rules if re.match(rule.modules, module)), None)
+        return next((rule for rule in self.rules if _compiled(rule.modules).match(module)), None)
 
     def planned_layout(self, name: str) -> Layout | None:
         rule = self.rule(name)

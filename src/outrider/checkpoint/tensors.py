@@ -73,9 +73,9 @@ class TensorReader:
         paths = {file: path for file in files if (path := index.origin.fetch(file))}
         if missing := [file for file in files if file not in paths]:
             raise ValueError(f"{index.origin.name} lacks the shards {', '.join(missing)}")
+        if unlisted := [file for file in paths if file not in index.marks]:
+            _complete(index, unlisted)
         for file, path in paths.items():
-            if file not in index.marks:
-                _complete(index, file)
             index.marks[file].check(path)
         self.paths |= paths
 
@@ -124,14 +124,16 @@ class TensorReader:
         return _map(path, stored.offset, stored.shape, getattr(torch, str(stored.dtype)))
 
 
-def _complete(index: Index, file: str) -> None:
-    """Fills in a shard that node 0 knew only by name."""
-    listing = list_file(index.origin, file)
-    assert listing is not None
-    found, index.marks[file] = listing
+def _complete(index: Index, files: list[str]) -> None:
+    """Fills in shards that node 0 knew only by name."""
+    found = {}
+    for file in files:
+        listing = list_file(index.origin, file)
+        assert listing is not None
+        found[file], index.marks[file] = listing
     for name, stored in index.tensors.items():
-        if stored.file == file:
-            index.tensors[name] = found.get(stored.key, stored)
+        if stored.file in found:
+            index.tensors[name] = found[stored.file].get(stored.key, stored)
 
 
 def _map(path: Path, offset: int, shape: Shape, dtype: torch.dtype) -> Tensor:

@@ -123,7 +123,8 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     if repository.folder.is_file():  # which may have another name on each node
         found["GGUF file"] = sampled_digest(repository.folder)
     for path in sorted(repository.folder.glob("*")):
-        if path.suffix in (".safetensors", ".gguf") or path.name.startswith("pytorch_model"):
+        is_weights = path.suffix in (".safetensors", ".gguf") or path.match("pytorch_model*")
+        if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS's twins
             found[path.name] = sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}
 

@@ -65,8 +65,8 @@ class Node:
 
     def _handle(self, event: object) -> None:
         match event:
-            case Assign(specs):
-                self._host.obey(Assign([self._localise(spec) for spec in specs]))
+            case Assign(specs=specs):
+                self._host.obey(Assign.of([self._localise(spec) for spec in specs]))
                 logger.info("Running %s", ", ".join(map(str, specs)))
             case Start():
                 self._host.obey(replace(event, addresses=[self._master[0], *event.addresses[1:]]))

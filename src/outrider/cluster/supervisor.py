@@ -230,7 +230,7 @@ class Supervisor:
         self._due = time.monotonic() + seconds, action
 
     def _assign(self, node: int, host: Host | RemoteHost) -> None:
-        host.obey(Assign([spec for spec in self._specs if spec.node == node]))
+        host.obey(Assign.of([spec for spec in self._specs if spec.node == node]))
 
     def _hosts(self) -> dict[int, Host | RemoteHost]:
         return {0: self.host, **self._remotes}

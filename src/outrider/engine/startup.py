@@ -18,7 +18,7 @@ from outrider.models.head_source import HeadSource, open_mtp
 from outrider.models.runner import Runner
 from outrider.models.source import ModelSource, open_model
 from outrider.options import EngineOptions
-from outrider.parallel.plan import settle
+from outrider.parallel.plan import settle, shard_name
 from outrider.pipeline.messages import Loaded, StageSpec
 from outrider.pipeline.partition import partition_layers
 from outrider.progress import progress_bar
@@ -162,6 +162,8 @@ def _start_stages(
         return None
     catalogs, keys = stores.plan_catalogs(specs, reports, capacity)
     pipeline.start(capacity, grammars, keys)
-    # A stage's other ranks may hold copies of the same rows.
-    firsts = reports[:: specs[0].options.ranks_per_stage]
-    return stores.open_store(config, catalogs, sum(each.cache_bytes_per_token for each in firsts))
+    shards = {  # several ranks may hold the same one
+        (spec.rank, shard_name(spec.member, spec.options)): report.cache_bytes_per_token
+        for spec, report in zip(specs, reports)
+    }
+    return stores.open_store(config, catalogs, sum(shards.values()))

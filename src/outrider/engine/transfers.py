@@ -59,6 +59,7 @@ class Transfers:
         self.saves_rings = self._config.saves and bool(self._ringed)
         self._visits: dict[Request, Visit] = {}
         self._last_error_at = -math.inf
+        self._has_met_long_prompt = False
 
     def has_looked_up(self, waiting: Sequence[Request]) -> bool:
         """Whether the first can be admitted. It never waits, and starts on the next few."""
@@ -89,9 +90,11 @@ class Transfers:
 
     def admit(self, request: Request, loads: bool) -> None:
         visit = self._visits[request]
-        visit.loading = loads
+        visit.loading, fits = loads, request.length <= self._longest_prompt
+        if self._config.saves and not fits:
+            self._note_too_long(request)
         if self._draft:
-            self._draft.expect(request, visit.keys[-1], visit.found[-1])
+            self._draft.expect(request, visit.keys[-1] if fits else [], visit.found[-1])
 
     def is_loading(self, request: Request) -> bool:
         return request in self._visits and self._visits[request].loading
@@ -101,13 +104,7 @@ class Transfers:
         visit, is_last = self._visits[request], span.end == request.prefill_end
         loads = self._loads(request, visit, span) if visit.loading and span.admission else []
         saves: list[Piece] = []
-        fits = request.prefill_end <= self._longest_prompt
-        if self._config.saves and is_last and not fits:
-            self._store.report(
-                f"max_bytes holds {self._longest_prompt:.0f} tokens, so a prompt of "
-                f"{request.prefill_end} is not saved"
-            )
-        if self._config.saves and fits:
+        if self._config.saves and request.prefill_end <= self._longest_prompt:
             # Few, long runs are the quickest to load.
             least = 1 if is_last or snapshot_is_due else RUN_TOKENS // 2 // self._block_size
             saves += self._page_saves(request, visit, span.end // self._block_size, least)
@@ -150,6 +147,17 @@ class Transfers:
     def close(self, errors: list[str]) -> None:
         self._store.close()
         self.note(errors)
+
+    def _note_too_long(self, request: Request) -> None:
+        self._stats.store_errors += 1
+        if not self._has_met_long_prompt:
+            logger.warning(
+                "the KV store's max_bytes holds %d tokens, so a prompt of %d is not saved; further "
+                "ones are only counted",
+                self._longest_prompt,
+                request.length,
+            )
+        self._has_met_long_prompt = True
 
     def _look_up(self, request: Request) -> Visit:
         catalogs = [*self._catalogs, *([self._draft.catalog] if self._draft else [])]

@@ -67,8 +67,10 @@ class TensorShare(Share):
     def total(self, ops: Any, term: Term, residual: Tensor | None = None) -> Tensor:
         if self._tokens is not None:
             return self._own_total(term(None), residual)
-        x = term(residual if self.rank == 0 else None)
-        ops.host(self._group.all_reduce, x)
+        if residual is not None and self.splits_by_token(TOKENS_WORTH_SPLITTING):
+            ops.host(self._sum_onto, x := term(None), residual)
+        else:
+            ops.host(self._group.all_reduce, x := term(residual if self.rank == 0 else None))
         return x
 
     def average(self, x: Tensor) -> None:
@@ -95,6 +97,12 @@ class TensorShare(Share):
         if self._tokens is None:
             return x
         return self._group.all_gather(x).flatten(0, 1)[: self._tokens]
+
+    @torch_on_one_thread()
+    def _sum_onto(self, term: Tensor, residual: Tensor) -> None:
+        """In the order of `_own_total`, or a row's bits would depend on the size of its step."""
+        self._group.all_reduce(term)
+        term.add_(residual)
 
     @torch_on_one_thread()
     def _own_total(self, term: Tensor, residual: Tensor | None) -> Tensor:

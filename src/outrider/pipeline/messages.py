@@ -1,11 +1,13 @@
 """What stages say to each other. Messages are typed MessagePack; nothing is pickled."""
 
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import torch
+from msgspec.structs import replace
 
 from outrider.batch import Bundle, Capacity
+from outrider.checkpoint.index import Index
 from outrider.models.head_source import HeadSource
 from outrider.models.part import Part
 from outrider.models.source import ModelSource
@@ -61,7 +63,22 @@ class StageSpec(msgspec.Struct):
 
 
 class Assign(msgspec.Struct, tag=True):
-    specs: list[StageSpec]
+    """The index of a large model takes tens of megabytes, so it comes once for all the ranks."""
+
+    bare_specs: list[StageSpec]
+    index: Index | None
+
+    @classmethod
+    def of(cls, specs: list[StageSpec]) -> Self:
+        return cls([_with_index(spec, None) for spec in specs], specs[0].source.index)
+
+    @property
+    def specs(self) -> list[StageSpec]:
+        return [_with_index(spec, self.index) for spec in self.bare_specs]
+
+
+def _with_index(spec: StageSpec, index: Index | None) -> StageSpec:
+    return replace(spec, source=replace(spec.source, index=index))
 
 
 class StoreKeys(msgspec.Struct):

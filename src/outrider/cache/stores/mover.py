@@ -29,14 +29,17 @@ class Mover:
     storage: Storage
     shard: str = ""
     announces: bool = False  # one rank of one stage writes the model's pointers
+    populated: int = 0  # blocks are first used in order, and so many are known to have memory
 
     def size(self, pieces: list[Piece]) -> int:
         return sum(self._size(layer, piece) for layer in self.layers for piece in pieces)
 
     def fetch(self, pieces: list[Piece]) -> Iterator[memoryview | None]:
         """What `load` needs, if it is called for each layer and piece in turn."""
-        if blocks := [b for piece in pieces if isinstance(piece, Pages) for b in piece.blocks]:
-            threading.Thread(target=self._populate, args=[blocks]).start()
+        blocks = (block for piece in pieces if isinstance(piece, Pages) for block in piece.blocks)
+        if fresh := [block for block in blocks if block >= self.populated]:
+            self.populated = max(fresh) + 1
+            threading.Thread(target=self._populate, args=[fresh]).start()
         return self.store.stream(
             [
                 (self._key(layer, piece), size)
