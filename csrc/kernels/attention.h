@@ -64,7 +64,7 @@ class Attention {
         block_size_(op.block_size / op.shard.size),
         partial_bytes_(Partial::bytes(width_)) {
     const size_t band_bytes = kQueryBand * partial_bytes_;
-    const size_t floats = kQueryBand * (width_ + kSegment) + kTile * width_;
+    const size_t floats = kQueryBand * (width_ + kSegment) + kPanels * kTile * width_;
     auto* scratch = static_cast<char*>(worker.own_scratch(2 * band_bytes + floats * sizeof(float)));
     totals_ = {scratch, partial_bytes_};
     latest_ = {scratch + band_bytes, partial_bytes_};
@@ -185,11 +185,10 @@ class Attention {
     const int origin = (band.first_segment() + segment) * kSegment;
     const int from = std::max(origin, band.begin / kTile * kTile);
     const int to = std::min(origin + kSegment, band.end);
-    for (int position = from; position < to; position += kTile) {
-      const Element* upcoming = cache_.value(slot(band, position), band.head);
-      score(band.queries, keys(band, position), scores_ + position - origin, upcoming);
-      apply_scales(band, position, kKeys, scores_ + position - origin);
-    }
+    for_row_tiles<kPanels>(ceil_div(to - from, kTile), [&]<int Panels>(int tile) {
+      const int position = from + tile * kTile;
+      score<Panels>(band, position, scores_ + position - origin);
+    });
     for (int index = 0; index < band.queries; ++index) {
       const int query = band.first_query + index;
       partials[index].clear(width_);
@@ -208,13 +207,22 @@ class Attention {
     }
   }
 
-  void score(int queries, const Element* keys, float* scores, const Element* upcoming) const {
-    for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
-      Floats dots[Rows] = {};
-      multiply_add(dots, queries_ + index * width_, width_, keys, kTile, size_, upcoming);
-      OUTRIDER_UNROLL
-      for (int row = 0; row < Rows; ++row) store(scores + (index + row) * kSegment, dots[row]);
+  template <int Panels>
+  void score(const Band& band, int position, float* scores) {
+    const Element *panels[Panels], *upcoming[Panels];
+    for (int panel = 0; panel < Panels; ++panel) {
+      panels[panel] = keys(band, position + panel * kTile, gathered_ + panel * kTile * width_);
+      upcoming[panel] = cache_.value(slot(band, position + panel * kTile), band.head);
+    }
+    for_row_tiles<kFloatRows>(band.queries, [&]<int Rows>(int index) {
+      Floats dots[Panels][Rows] = {};
+      multiply_add(dots, queries_ + index * width_, width_, panels, kTile, size_, upcoming);
+      for_each_sum(dots, [&](Floats dot, int panel, int row) {
+        store(scores + (index + row) * kSegment + panel * kTile, dot);
+      });
     });
+    for (int i = 0; i < Panels * kTile; i += kTile)
+      apply_scales(band, position + i, kKeys, scores + i);
   }
 
   // Codes are multiplied as they are. A key's scale goes on its score, and a value's on its weight.
@@ -248,15 +256,20 @@ class Attention {
   void weigh(int queries, const float* weights, const Element* values, int count, Partials partials,
              const Element* upcoming) const {
     for_row_tiles<kFloatRows>(queries, [&]<int Rows>(int index) {
-      for (int i = 0; i < width_; i += kTile) {
-        Floats sums[Rows];
-        OUTRIDER_UNROLL
-        for (int row = 0; row < Rows; ++row) sums[row] = load(partials[index + row].sums() + i);
-        multiply_add(sums, weights + index * kSegment, kSegment, values + i, width_, count,
-                     upcoming + i * kTile);
-        OUTRIDER_UNROLL
-        for (int row = 0; row < Rows; ++row) store(partials[index + row].sums() + i, sums[row]);
-      }
+      for_row_tiles<kPanels>(width_ / kTile, [&]<int Panels>(int tile) {
+        const Element *panels[Panels], *ahead[Panels];
+        for (int panel = 0; panel < Panels; ++panel) {
+          panels[panel] = values + (tile + panel) * kTile;
+          ahead[panel] = upcoming + (tile + panel) * kTile * kTile;
+        }
+        const auto at = [&](int panel, int row) {
+          return partials[index + row].sums() + (tile + panel) * kTile;
+        };
+        Floats sums[Panels][Rows];
+        for_each_sum(sums, [&](Floats& sum, int panel, int row) { sum = load(at(panel, row)); });
+        multiply_add(sums, weights + index * kSegment, kSegment, panels, width_, count, ahead);
+        for_each_sum(sums, [&](Floats sum, int panel, int row) { store(at(panel, row), sum); });
+      });
     });
   }
 
@@ -265,14 +278,14 @@ class Attention {
   }
 
   // The 16 keys from `position` on. Blocks that are not whole tiles scatter them, and need a copy.
-  const Element* keys(const Band& band, int position) {
+  const Element* keys(const Band& band, int position, Element* gathered) {
     if (block_size_ % kTile == 0) return cache_.key(slot(band, position), band.head);
     for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
       const Element* key = cache_.key(slot(band, position + lane), band.head);
-      Element* copy = gathered_ + lane;  // locals, which the stores cannot alias
+      Element* copy = gathered + lane;  // locals, which the stores cannot alias
       for (int i = 0, size = size_; i < size; ++i) copy[i * kTile] = key[i * kTile];
     }
-    return gathered_;
+    return gathered;
   }
 
   const Element* values(const Band& band, int position) {

@@ -1,5 +1,5 @@
 // The weight formats. A block holds one group of inputs for the 16 outputs of a panel.
-// Each format says how activations are prepared for it (`Input`), how to multiply a block by
+// Each format says how activations are prepared for it (`Input`), how to multiply blocks by
 // a few rows of them (`accumulate`), and how to read one weight back (`weight`).
 #pragma once
 
@@ -10,6 +10,13 @@ namespace outrider::OUTRIDER_ISA {
 // A core's bandwidth times the memory latency is about 2 KiB, and it reads two streams. Further
 // ahead is slower: it holds up the hardware's own prefetcher.
 constexpr int kPrefetchDistance = 1024;
+
+// The blocks that a tile multiplies, and for each of them the totals of the tile's rows.
+struct Tile {
+  const uint8_t* blocks[kPanels];
+  Floats* totals[kPanels];
+  bool has_offsets;
+};
 
 template <int Group>
 struct FloatInput {
@@ -26,14 +33,18 @@ struct FloatFormat {
   using Input = FloatInput<kGroup>;
 
   template <int Rows>
-  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
-                                         Floats* totals) {
-    const auto* weights = reinterpret_cast<const Element*>(block);
-    Floats sums[Rows] = {};
-    multiply_add(sums, inputs->values, kGroup, weights, kTile, kGroup,
-                 weights + kPrefetchDistance / sizeof(Element));
+  static OUTRIDER_INLINE void accumulate(const Tile& tile, const Input* inputs) {
+    const Element *weights[kPanels], *upcoming[kPanels];
     OUTRIDER_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row] = totals[row] + sums[row];
+    for (int panel = 0; panel < kPanels; ++panel) {
+      weights[panel] = reinterpret_cast<const Element*>(tile.blocks[panel]);
+      upcoming[panel] = weights[panel] + kPrefetchDistance / sizeof(Element);
+    }
+    Floats sums[kPanels][Rows] = {};
+    multiply_add(sums, inputs->values, kGroup, weights, kTile, kGroup, upcoming);
+    for_each_sum(sums, [&](Floats sum, int panel, int row) {
+      tile.totals[panel][row] = tile.totals[panel][row] + sum;
+    });
   }
 
   static float weight(const uint8_t* block, int lane, int input) {
@@ -51,6 +62,10 @@ struct MiniFloatFormat {
 
   using Input = FloatInput<Group>;
 
+  static OUTRIDER_INLINE Floats scales(const uint8_t* block) {
+    return load(reinterpret_cast<const Scale*>(block + kCodeBytes));
+  }
+
   // At 4 bits, a byte has an even input in its low nibble and the next in its high one.
   static OUTRIDER_INLINE Floats column(const uint8_t* block, int input) {
     const uint8_t* codes = block + input * Bits / 8 * kTile;
@@ -60,29 +75,32 @@ struct MiniFloatFormat {
   }
 
   template <int Rows>
-  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
-                                         Floats* totals) {
-    Floats sums[Rows] = {};
+  static OUTRIDER_INLINE void accumulate(const Tile& tile, const Input* inputs) {
+    Floats sums[kPanels][Rows] = {};
 #pragma GCC unroll 1
     for (int start = 0; start < Group; start += 4) {
-      __builtin_prefetch(block + start * Bits / 8 * kTile + kPrefetchDistance);
+      const int at = start * Bits / 8 * kTile;
+      OUTRIDER_UNROLL
+      for (const uint8_t* block : tile.blocks) __builtin_prefetch(block + at + kPrefetchDistance);
       OUTRIDER_UNROLL
       for (int k = 0; k < 4; ++k) {
-        const Floats weights = column(block + start * Bits / 8 * kTile, k);
-        OUTRIDER_UNROLL
-        for (int row = 0; row < Rows; ++row)
-          sums[row] = fma(inputs[row].values[start + k], weights, sums[row]);
+        add_products(sums, inputs->values + start + k, Group,
+                     [&](int panel) { return column(tile.blocks[panel] + at, k); });
       }
     }
-    const Floats scales = load(reinterpret_cast<const Scale*>(block + kCodeBytes)) * kRebias;
     OUTRIDER_UNROLL
-    for (int row = 0; row < Rows; ++row) totals[row] = fma(sums[row], scales, totals[row]);
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const Floats factors = scales(tile.blocks[panel]) * kRebias;
+      Floats* totals = tile.totals[panel];
+      OUTRIDER_UNROLL
+      for (int row = 0; row < Rows; ++row)
+        totals[row] = fma(sums[panel][row], factors, totals[row]);
+    }
   }
 
   static float weight(const uint8_t* block, int lane, int input) {
     float lanes[kTile];
-    store(lanes, column(block, input) * kRebias *
-                     load(reinterpret_cast<const Scale*>(block + kCodeBytes)));
+    store(lanes, column(block, input) * kRebias * scales(block));
     return lanes[lane];
   }
 };
@@ -126,6 +144,12 @@ struct QuantizedInput {
   }
 };
 
+// A block's offsets follow what the format itself keeps in it.
+template <class Format>
+const Float16* offsets(const uint8_t* block) {
+  return reinterpret_cast<const Float16*>(block + Format::kBlockBytes);
+}
+
 // weight = (code - 2^(Bits - 1)) * scale. Each 32-bit lane holds one output's codes for four
 // inputs, a quad, so a dot product needs no horizontal sum. Below 8 bits a line holds the low
 // nibbles of two quads, and one more line holds the group's higher bits, if there are any.
@@ -138,55 +162,85 @@ struct IntegerFormat {
   static constexpr int kHighBits = Bits % 4, kCodeBytes = Group * kTile * Bits / 8;
   static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Float16);
   static constexpr bool kFlipsSign = Bits == 8 && kSignedCodes;
+  // Such sums can start from the correction, which saves adding it.
+  static constexpr bool kSumsAreWhole = Bits == 8 || !kNarrowSums;
   static constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                              12, 11, 10, 9,  8,  6,  4,  0};
   static_assert(kHighBits == 0 || kHighBits * Group / 4 == 8, "the high bits fill one line");
   static_assert(Bits == 8 || (2 * kOffset << 7) * (Group / 4) <= 1 << 15, "see dot_nibbles");
 
   using Input = QuantizedInput<Group, kFlipsSign ? 0 : kOffset>;
+  using Sums = IntVector[kPanels * kParts];
 
   static const Float16* scales(const uint8_t* block) {
     return reinterpret_cast<const Float16*>(block + kCodeBytes);
   }
 
   template <int Rows>
-  static OUTRIDER_INLINE void accumulate(const uint8_t* block, const Input* inputs,
-                                         Floats* totals) {
-    IntVector sums[Rows][kParts] = {};
+  static OUTRIDER_INLINE void accumulate(const Tile& tile, const Input* inputs) {
+    Sums sums[Rows];
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      OUTRIDER_UNROLL
+      for (IntVector& sum : sums[row])
+        sum = IntVector{} + (kSumsAreWhole ? inputs[row].correction : 0);
+    }
     OUTRIDER_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      prefetch_here(block + line * kCacheLine + kPrefetchDistance);
+      prefetch(tile, line * kCacheLine);
       OUTRIDER_UNROLL
       for (int index = line * kQuadsInLine; index < (line + 1) * kQuadsInLine; ++index) {
-        IntVector codes[kParts];
+        IntVector codes[kPanels * kParts];
         OUTRIDER_UNROLL
-        for (int part = 0; part < kParts; ++part) {
-          codes[part] = unpack(block + part * sizeof(IntVector), index);
+        for (int i = 0; i < kPanels * kParts; ++i) {
+          codes[i] = unpack(tile.blocks[i / kParts] + i % kParts * sizeof(IntVector), index);
         }
         OUTRIDER_UNROLL
         for (int row = 0; row < Rows; ++row) {
           const IntVector quad = inputs[row].quad(index);
           OUTRIDER_UNROLL
-          for (int part = 0; part < kParts; ++part) {
-            sums[row][part] =
-                (Bits == 8 ? dot_bytes : dot_nibbles)(sums[row][part], codes[part], quad);
+          for (int i = 0; i < kPanels * kParts; ++i) {
+            sums[row][i] = (Bits == 8 ? dot_bytes : dot_nibbles)(sums[row][i], codes[i], quad);
           }
         }
       }
     }
-    if (kHighBits) prefetch_here(block + kLines * kCacheLine + kPrefetchDistance);
-    prefetch_here(block + kCodeBytes + kPrefetchDistance);
-    const Floats weight_scales = IsFp4 ? load(scales(block)) * 0.5f : load(scales(block));
+    if (kHighBits) prefetch(tile, kLines * kCacheLine);
+    prefetch(tile, kCodeBytes);
+    add_scaled(tile, inputs, sums);
+  }
+
+  template <int Rows>
+  static OUTRIDER_INLINE void add_scaled(const Tile& tile, const Input* inputs,
+                                         const Sums (&sums)[Rows]) {
     OUTRIDER_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      Floats dots;
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const uint8_t* block = tile.blocks[panel];
+      const Floats weight_scales = IsFp4 ? load(scales(block)) * 0.5f : load(scales(block));
       OUTRIDER_UNROLL
-      for (int part = 0; part < kParts; ++part) {
-        const IntVector dot = Bits == 8 ? sums[row][part] : finish_nibbles(sums[row][part]);
-        dots.parts[part] = __builtin_convertvector(dot + inputs[row].correction, Vector);
+      for (int row = 0; row < Rows; ++row) {
+        Floats dots, &total = tile.totals[panel][row];
+        OUTRIDER_UNROLL
+        for (int part = 0; part < kParts; ++part) {
+          IntVector dot = sums[row][panel * kParts + part];
+          if (!kSumsAreWhole) dot = finish_nibbles(dot) + inputs[row].correction;
+          dots.parts[part] = __builtin_convertvector(dot, Vector);
+        }
+        total = fma(dots, weight_scales * inputs[row].scale, total);
       }
-      totals[row] = fma(dots, weight_scales * inputs[row].scale, totals[row]);
+      if (!tile.has_offsets) continue;
+      const Floats weight_offsets = load(offsets<IntegerFormat>(block));
+      OUTRIDER_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        Floats& total = tile.totals[panel][row];
+        total = fma(weight_offsets, inputs[row].total, total);
+      }
     }
+  }
+
+  static OUTRIDER_INLINE void prefetch(const Tile& tile, int at) {
+    OUTRIDER_UNROLL
+    for (const uint8_t* block : tile.blocks) prefetch_here(block + at + kPrefetchDistance);
   }
 
   static OUTRIDER_INLINE IntVector unpack(const uint8_t* lanes, int quad) {
@@ -206,15 +260,6 @@ struct IntegerFormat {
     return (code - kOffset) * (IsFp4 ? 0.5f : 1) * float(scales(block)[lane]);
   }
 };
-
-template <class Format>
-concept TakesOffsets = requires(typename Format::Input input) { input.total; };
-
-// They follow what the format itself keeps in a block.
-template <class Format>
-const Float16* offsets(const uint8_t* block) {
-  return reinterpret_cast<const Float16*>(block + Format::kBlockBytes);
-}
 
 // Calls body<Format>() with the matrix's format.
 template <class Body>

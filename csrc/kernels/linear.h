@@ -55,6 +55,7 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
                                                       int height, Totals& totals) {
   for (auto& half : totals) std::fill_n(half, height, Floats(0));
   const int groups = matrix.groups();
+  const bool has_offsets = matrix.has_offsets;
   const size_t block_bytes = Format::kBlockBytes + matrix.offset_bytes();
   const size_t panel_bytes = groups * block_bytes;
   const size_t half_bytes = matrix.panels() * panel_bytes;
@@ -62,20 +63,16 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
   for (int group = 0; group < groups; ++group, block += block_bytes, inputs += height) {
     for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
 #pragma GCC unroll 1
-      for (int half = 0; half < 2; ++half) {
-        Format::template accumulate<Rows>(opaque(block + half * half_bytes), opaque(inputs + row),
-                                          opaque(totals[half] + row));
+      for (int half = 0; half < 2; half += kPanels) {
+        Tile tile{.has_offsets = has_offsets};
+        OUTRIDER_UNROLL
+        for (int i = 0; i < kPanels; ++i) {
+          tile.blocks[i] = opaque(block + (half + i) * half_bytes);
+          tile.totals[i] = opaque(totals[half + i] + row);
+        }
+        Format::template accumulate<Rows>(tile, opaque(inputs + row));
       }
     });
-    if constexpr (TakesOffsets<Format>) {
-      if (!matrix.has_offsets) continue;
-      const Floats low = load(offsets<Format>(block)),
-                   high = load(offsets<Format>(block + half_bytes));
-      for (int row = 0; row < height; ++row) {
-        totals[0][row] = fma(low, inputs[row].total, totals[0][row]);
-        totals[1][row] = fma(high, inputs[row].total, totals[1][row]);
-      }
-    }
   }
 }
 

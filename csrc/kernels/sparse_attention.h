@@ -26,9 +26,9 @@ __attribute__((flatten)) inline void dot_rows(const float* rows, int count, int 
                                               const float* heads, Floats* dots) {
   const int stride = round_up(width, kTile);
   for_row_tiles<kFloatRows>(count, [&]<int Rows>(int row) {
-    Floats sums[Rows] = {};
-    multiply_add(sums, rows + row * stride, stride, heads, kTile, width, heads);
-    std::copy_n(sums, Rows, dots + row);
+    Floats sums[1][Rows] = {};
+    multiply_add(sums, rows + row * stride, stride, {heads}, kTile, width, {heads});
+    std::copy_n(sums[0], Rows, dots + row);
   });
 }
 

@@ -20,22 +20,47 @@ OUTRIDER_INLINE void prefetch_here(const void* address) {
   __builtin_prefetch(address);
 }
 
-// sums[row] += a[row][k] * b[k] for k in order, where b[k] is 16 elements wide. Meanwhile it
-// fetches as many elements from `upcoming`.
-template <int Rows, class Element>
-OUTRIDER_INLINE void multiply_add(Floats (&sums)[Rows], const float* a, int a_stride,
-                                  const Element* b, int b_stride, int depth,
-                                  const Element* upcoming) {
+template <int Panels, int Rows, class Body>
+OUTRIDER_INLINE void for_each_sum(Floats (&sums)[Panels][Rows], Body&& body) {
+  OUTRIDER_UNROLL
+  for (int panel = 0; panel < Panels; ++panel) {
+    OUTRIDER_UNROLL
+    for (int row = 0; row < Rows; ++row) body(sums[panel][row], panel, row);
+  }
+}
+
+// sums[panel][row] += a[row] * column(panel)
+template <int Panels, int Rows, class Column>
+OUTRIDER_INLINE void add_products(Floats (&sums)[Panels][Rows], const float* a, int a_stride,
+                                  Column&& column) {
+  Floats columns[Panels];
+  OUTRIDER_UNROLL
+  for (int panel = 0; panel < Panels; ++panel) columns[panel] = column(panel);
+  OUTRIDER_UNROLL
+  for (int row = 0; row < Rows; ++row) {
+    const Floats factor = a[row * a_stride];
+    OUTRIDER_UNROLL
+    for (int panel = 0; panel < Panels; ++panel) {
+      sums[panel][row] = fma(factor, columns[panel], sums[panel][row]);
+    }
+  }
+}
+
+// sums[panel][row] += a[row][k] * b[panel][k] for k in order, where b[panel][k] is 16 elements
+// wide. Meanwhile it fetches as many elements from `upcoming`.
+template <int Panels, int Rows, class Element>
+OUTRIDER_INLINE void multiply_add(Floats (&sums)[Panels][Rows], const float* a, int a_stride,
+                                  const Element* const (&b)[Panels], int b_stride, int depth,
+                                  const Element* const (&upcoming)[Panels]) {
   constexpr int kPerLine = kCacheLine / (kTile * sizeof(Element));
   const auto step = [&](int k) {
-    const Floats column = load(b + k * b_stride);
-    OUTRIDER_UNROLL
-    for (int row = 0; row < Rows; ++row) sums[row] = fma(a[row * a_stride + k], column, sums[row]);
+    add_products(sums, a + k, a_stride, [&](int panel) { return load(b[panel] + k * b_stride); });
   };
   int k = 0;
 #pragma GCC unroll 1
   for (; k + kPerLine <= depth; k += kPerLine) {
-    __builtin_prefetch(upcoming + k * kTile);
+    OUTRIDER_UNROLL
+    for (const Element* each : upcoming) __builtin_prefetch(each + k * kTile);
     OUTRIDER_UNROLL
     for (int within = 0; within < kPerLine; ++within) step(k + within);
   }

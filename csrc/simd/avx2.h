@@ -11,6 +11,7 @@ constexpr int kLanes = 8;
 // the integer kernels also need constants and temporaries.
 constexpr int kFloatRows = 6;
 constexpr int kIntegerRows = 4;
+constexpr int kPanels = 1;
 
 using Vector = float __attribute__((vector_size(32)));
 using IntVector = int32_t __attribute__((vector_size(32)));
@@ -49,6 +50,8 @@ constexpr bool kSignedCodes = false;
 inline __m256i pair_sums(IntVector codes, IntVector inputs) {
   return _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
 }
+
+constexpr bool kNarrowSums = true;
 
 inline IntVector finish_nibbles(IntVector sums) {
   return IntVector(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));

@@ -7,9 +7,10 @@
 namespace outrider::avx512 {
 
 constexpr int kLanes = 16;
-// Two ports times a latency of four cycles: eight independent sums keep them full.
 constexpr int kFloatRows = 8;
 constexpr int kIntegerRows = 8;
+// With one panel, every multiply would wait for a broadcast of its own.
+constexpr int kPanels = 2;
 
 using Vector = float __attribute__((vector_size(64)));
 using IntVector = int32_t __attribute__((vector_size(64)));
@@ -49,6 +50,8 @@ inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
 inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
   return dot_bytes(sums, codes, inputs);
 }
+
+constexpr bool kNarrowSums = false;
 
 inline IntVector finish_nibbles(IntVector sums) { return sums; }
 

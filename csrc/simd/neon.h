@@ -10,6 +10,7 @@ constexpr int kLanes = 4;
 // Of 32 registers, each row of a tile takes four, and so do the weights.
 constexpr int kFloatRows = 5;
 constexpr int kIntegerRows = 4;
+constexpr int kPanels = 1;
 
 using Vector = float __attribute__((vector_size(16)));
 using IntVector = int32_t __attribute__((vector_size(16)));
@@ -54,6 +55,8 @@ inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
 inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
   return dot_bytes(sums, codes, inputs);
 }
+
+constexpr bool kNarrowSums = false;
 
 inline IntVector finish_nibbles(IntVector sums) { return sums; }
 

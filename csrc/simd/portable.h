@@ -8,9 +8,10 @@
 namespace outrider::portable {
 
 constexpr int kLanes = 4;
-// The most activation rows that a tile multiplies at once.
+// The most activation rows that a tile multiplies at once, and by how many panels of 16 outputs.
 constexpr int kFloatRows = 2;
 constexpr int kIntegerRows = 2;
+constexpr int kPanels = 1;
 
 using Vector = float __attribute__((vector_size(16)));
 using IntVector = int32_t __attribute__((vector_size(16)));
@@ -49,11 +50,13 @@ inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
   return sums + (pairs << 16 >> 16) + (pairs >> 16);
 }
 
-// The same for codes under 2^n, up to 2^(8 - n) times. Until `finish_nibbles`, the sums may be in
-// any form that starts from zero.
+// The same for codes under 2^n, up to 2^(8 - n) times. With `kNarrowSums`, the sums may be in any
+// form that starts from zero, until `finish_nibbles`.
 inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
   return dot_bytes(sums, codes, inputs);
 }
+
+constexpr bool kNarrowSums = false;
 
 inline IntVector finish_nibbles(IntVector sums) { return sums; }
 
