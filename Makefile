@@ -14,7 +14,7 @@ demo: .venv/installed
 	    --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'
 
 test: .venv/installed .venv/tools
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed .venv/tools
 	$(BIN)/ruff check
