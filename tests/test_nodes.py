@@ -12,6 +12,7 @@ from multiprocessing import forkserver
 
 import psutil
 import pytest
+import tiny_gguf
 import tiny_models
 from helpers import NGRAM, complete, cpu_llm, edit_json, eventually, on_results
 from msgspec.msgpack import decode
@@ -165,6 +166,32 @@ def test_what_lies_beside_the_weights_is_not_compared(llama, tmp_path):
     (copy / "._model.safetensors").touch()
     first, second = (joining.identify(EngineOptions(model=str(each))) for each in (llama, copy))
     assert first == second
+
+
+def test_a_gguf_may_have_another_name_on_each_node(start, llama, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / name).mkdir()
+        tiny_gguf.convert(llama, tmp_path / name / f"{name}.gguf", split_max_tensors=30)
+    with cpu_llm(tmp_path / "a", **OPTIONS) as llm:
+        expected = complete(llm, PROMPT, PARAMS)
+    other = start(1, tmp_path / "b")
+    with start(0, tmp_path / "a").result(60) as llm:
+        assert complete(llm, PROMPT, PARAMS) == expected
+    assert ending(other).code is None
+
+
+@pytest.mark.parametrize("given", ["b", "b:b", "b/b-00001-of-00002.gguf"])
+def test_a_gguf_is_compared_in_every_part_however_it_is_named(llama, tmp_path, given):
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    other_weights(copy)
+    for name, source in {"a": llama, "b": copy}.items():
+        (tmp_path / name).mkdir()
+        tiny_gguf.convert(source, tmp_path / name / f"{name}.gguf", split_max_tensors=30)
+    ours, theirs = (
+        joining.identify(EngineOptions(model=f"{tmp_path}/{each}"))
+        for each in ("a/a-00001-of-00002.gguf", given)
+    )
+    assert ours.difference(theirs, 1).endswith("its GGUF file differs")
 
 
 def test_an_order_names_each_tensor_once(llama):

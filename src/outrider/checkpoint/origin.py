@@ -46,8 +46,9 @@ class Origin(msgspec.Struct, frozen=True):
             cached = try_to_load_from_cache(self.name, file, revision=self.revision)
             return Path(cached) if isinstance(cached, str) else None
         root = Path(self.name)
-        if root.is_file():
-            path = root.with_name(Path(file).name) if PART.search(file) else root
+        if root.is_file():  # whose name may differ from node 0's
+            part = PART.search(file)
+            path = root.with_name(PART.sub(part[0], root.name)) if part else root
         else:
             path = root / file
         return path if path.is_file() else None

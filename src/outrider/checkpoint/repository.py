@@ -44,6 +44,11 @@ class Repository:
         elif file := self._choose_gguf(tag):
             self.gguf = GgufModel(self.origin, file)
 
+    def local_gguf_parts(self) -> list[Path]:
+        """Empty for a model on the hub, or of another kind."""
+        files = self.gguf.files if self.gguf and self.is_local else []
+        return [path for file in files if (path := self.origin.find(file))]
+
     def _choose_gguf(self, tag: str | None) -> str | None:
         """With no tag, only where there is no other kind of model."""
         # Some repositories of GGUF files have a config.json that only names the family.

@@ -120,12 +120,15 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     found = {"config.json": hashlib.sha256(config).hexdigest()}
     if not repository.is_local:
         found["revision"] = repository.folder.name
-    if repository.folder.is_file():  # which may have another name on each node
-        found["GGUF file"] = sampled_digest(repository.folder)
-    for path in sorted(repository.folder.glob("*")):
-        is_weights = path.suffix in (".safetensors", ".gguf") or path.match("pytorch_model*")
-        if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS's twins
-            found[path.name] = sampled_digest(path)
+    if parts := repository.local_gguf_parts():  # which may have other names on each node
+        found["GGUF file"] = "".join(map(sampled_digest, parts))
+    elif repository.gguf:
+        found["choice of GGUF file"] = repository.gguf.files[0]
+    else:
+        for path in sorted(repository.folder.glob("*")):
+            is_weights = path.suffix == ".safetensors" or path.match("pytorch_model*")
+            if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS's twins
+                found[path.name] = sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}
 
 

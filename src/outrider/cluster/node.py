@@ -13,6 +13,7 @@ import msgspec
 from msgspec.msgpack import decode
 from msgspec.structs import replace
 
+from outrider.checkpoint.repository import Repository
 from outrider.cluster import joining
 from outrider.cluster.host import Host
 from outrider.cluster.joining import HELLOS, NONCE_BYTES, NOTICE_SECONDS, Answer, Hello
@@ -39,6 +40,8 @@ class Node:
         self._secret = joining.read_secret(options)
         self._master = joining.master_address(options), options.master_port or 0
         self._identity = joining.identify(options)
+        parts = Repository(options.model, options.revision).local_gguf_parts()
+        self._model = str(parts[0]) if parts else options.model
         self._berths = msgspec.Raw(msgspec.msgpack.encode(survey(options)))
         self._host = Host(self._secret, self._pass_on)
         self._events: queue.SimpleQueue[Order | Lost] = queue.SimpleQueue()
@@ -77,9 +80,9 @@ class Node:
 
     def _localise(self, spec: StageSpec) -> StageSpec:
         own = {name: getattr(self._options, name) for name in joining.OWN_OPTIONS}
-        spec.source.relocate(self._options.model)
+        spec.source.relocate(self._model)
         if spec.head and (config := self._options.speculation()):
-            spec.head.relocate(config.model or self._options.model)
+            spec.head.relocate(config.model or self._model)
         return replace(spec, options=spec.options.replace(**own))
 
     def _join(self, patience: float | None) -> None:

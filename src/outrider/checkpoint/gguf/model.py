@@ -23,7 +23,8 @@ class GgufModel:
     """Reads the headers, once, and no weights."""
 
     def __init__(self, origin: Origin, file: str) -> None:
-        self._origin, files = origin, _parts(file)
+        self._origin = origin
+        self.files = files = _parts(file)
         self._name = origin.describe(files[0])
         with ThreadPoolExecutor(READS_AT_A_TIME) as pool:
             headers = list(pool.map(lambda each: read_header(origin, each), files))
