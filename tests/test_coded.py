@@ -229,6 +229,8 @@ def test_a_scheme_is_refused_before_any_weights_are_looked_for(llama, tmp_path, 
         ("scales", None, "m.qweight .* no scales"),
         ("scales", torch.ones(5, 64), r"m.scales has shape \[5, 64\]"),
         ("qzeros", torch.ones(2, 7).int(), r"m.qzeros has shape \[2, 7\]"),
+        ("qzeros", None, "m has no zero points, but config.json says that it is asymmetric"),
+        ("g_idx", None, "m has no g_idx, but config.json says that it is in act-order"),
         ("qweight", torch.ones(8, 64), "m.qweight has the unsupported type"),
         ("qweight", torch.ones(()).int(), r"m.qweight has shape \[\]"),
         ("g_idx", torch.arange(64).int(), "m.g_idx names groups that have no scales"),
@@ -237,7 +239,7 @@ def test_a_scheme_is_refused_before_any_weights_are_looked_for(llama, tmp_path, 
 def test_a_wrong_tensor_is_named(tmp_path, word, tensor, message):
     tensors = gptq(torch.randn(64, 64))[1] | {word: tensor}
     stored = {f"m.{word}": each for word, each in tensors.items() if each is not None}
-    index = open_tensors(tmp_path, stored, tiny_coded.quantization_config(gptq, {}))
+    index = open_tensors(tmp_path, stored, tiny_coded.quantization_config(gptq, {"desc_act": True}))
     with pytest.raises(ValueError, match=message):
         TensorReader(index).read("m.weight", (64, 64))
 
@@ -250,6 +252,14 @@ def test_symmetric_gptq_has_its_zero_in_the_middle_whatever_is_stored(tmp_path, 
     index = open_tensors(tmp_path, {f"m.{word}": each for word, each in tensors.items()}, config)
     found = dense(Linear({"m": 64}, 128).read(TensorReader(index)))
     assert (found - expected).abs().max() <= 2**-10 * expected.abs().max()
+
+
+def test_an_embedding_may_have_a_scheme_of_its_own():
+    config = tiny_coded.quantization_config(compressed, PACKED | {"symmetric": False})
+    config["config_groups"]["group_1"] = {"targets": ["Embedding"], "weights": {"num_bits": 8}}
+    scheme = read_scheme({"quantization_config": config})
+    assert scheme.planned_layout("model.embed_tokens.weight") == Layout(8, 64)
+    assert scheme.planned_layout("model.layers.0.mlp.up_proj.weight") == Layout(4, 32, True)
 
 
 def test_a_scale_that_would_be_ignored_is_refused(tmp_path):

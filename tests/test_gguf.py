@@ -188,6 +188,14 @@ def test_words(name, words):
     assert [text[a:b] for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words
 
 
+@pytest.mark.parametrize("kinds", [[1, 1, 1], [1, 1, 3], [1, 1, 4], []])
+def test_the_end_of_a_turn_ends_it_whatever_its_type(kinds):
+    vocabulary = Vocabulary("gpt2", "smollm", ["a", "b", "<|im_end|>"], kinds, eos_token_id=1)
+    tokenizer = vocabulary.tokenizer()
+    assert vocabulary.end_ids == [1, 2]
+    assert tokenizer.encode("a<|im_end|>").ids == [0, 2] and tokenizer.decode([0, 2]) == "a"
+
+
 def test_every_splitting_compiles():
     assert all(Vocabulary("gpt2", name).tokenizer() for name in SPLITTINGS)
 
@@ -211,6 +219,8 @@ def odd_tensor(kind, size):
         (lambda out: out.add_expert_count(8), "Mixtral"),
         (lambda out: out.add_string("llama.block_count", "six"), r"llama\.block_count"),
         (lambda out: out.add_tokenizer_pre("runes"), "'runes' is not supported; set tokenizer"),
+        (lambda out: out.add_rope_freq_base(0.0), "rope_theta"),
+        (lambda out: out.add_rope_dimension_count(12), "8 factors for 6 frequencies"),
         (odd_tensor(gguf.GGMLQuantizationType.Q8_K, 292), "odd.weight has the type Q8_K"),
         (odd_tensor(gguf.GGMLQuantizationType.Q8_0, 34), "unused: blk.0.odd.weight"),
     ],
@@ -233,3 +243,5 @@ def test_tags(q4_k_m, tmp_path):
     }.items():
         with pytest.raises(ValueError, match=message):
             Repository(f"{tmp_path}{suffix}")
+    with pytest.raises(ValueError, match="takes no tag"):
+        Repository(f"{q4_k_m}:Q8_0")

@@ -45,10 +45,15 @@ class CodedMatrix(ABC):
         self._bits = self._check_codes()
         self._scales = self._part(*SCALE_NAMES)
         self._rows, self._group = self._find_block(rule)
-        self._has_offsets = self._check_zeros() and (not rule.layout or rule.layout.has_offsets)
+        has_zeros = self._check_zeros()
+        self._has_offsets = rule.layout.has_offsets if rule.layout else has_zeros
+        if self._has_offsets and not has_zeros:
+            raise self._lack("zero points", "asymmetric")
         self._groups = parts.get("g_idx") or parts.get("weight_g_idx")
         if self._groups:
             _require(self._groups, (self._inputs,))
+        elif rule.lists_groups and self._group < self._inputs:
+            raise self._lack("g_idx", "in act-order")
 
     @property
     def layout(self) -> Layout | None:
@@ -128,6 +133,10 @@ class CodedMatrix(ABC):
             return found
         beside = next(iter(self._parts.values()))
         raise ValueError(f"{beside.key} has the type {beside.dtype}, but no scales beside it")
+
+    def _lack(self, what: str, claim: str) -> ValueError:
+        module = self._scales.key.rpartition(".")[0]
+        return ValueError(f"{module} has no {what}, but config.json says that it is {claim}")
 
     def _find_block(self, rule: Rule) -> tuple[int, int]:
         """The outputs and inputs that share a scale: as the config says, if the shapes agree."""

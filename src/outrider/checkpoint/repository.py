@@ -40,6 +40,8 @@ class Repository:
             self.folder = self._download_settings(revision)
             self.origin = Origin(self._location, self.folder.name)
         if self.folder.is_file():
+            if tag:
+                raise ValueError(f"{self._location} is one file, so it takes no tag (:{tag})")
             self.gguf = GgufModel(self.origin, self.folder.name)
         elif file := self._choose_gguf(tag):
             self.gguf = GgufModel(self.origin, file)

@@ -21,6 +21,7 @@ class Rule(msgspec.Struct):
     modules: str  # a regular expression for the start of their names
     layout: Layout | None  # None leaves them as floats
     rows: int = 1  # that share a scale
+    lists_groups: bool = False  # each input's group has to be stored
 
 
 class Scheme(msgspec.Struct):
@@ -140,12 +141,14 @@ class _Gptq(msgspec.Struct):
             raise _unsupported(f"GPTQ's format {stored!r}", "its formats 'gptq' or 'gptq_v2'")
         if self.rotation:
             raise _unsupported(f"the rotation {self.rotation!r}", "no rotation")
-        rules, reordered = [], self.desc_act
+        rules = []
         for key, given in [*(self.dynamic or {}).items(), ("", None)]:
             override = given if isinstance(given, _Override) else _Override()
             layout = None if key.startswith("-:") else self._layout(override)
-            rules.append(Rule(_pattern(["re:" + re.sub("^[+-]:", "", key)]), layout))
-            reordered |= bool(override.desc_act)
+            modules = _pattern(["re:" + re.sub("^[+-]:", "", key)])
+            act_order = self.desc_act if override.desc_act is None else override.desc_act
+            rules.append(Rule(modules, layout, lists_groups=act_order))
+        reordered = any(rule.lists_groups for rule in rules)
         if stored == "gptq_v2":
             return Scheme("gptq", rules, reordered=reordered)
         asymmetric = {rule.layout.bits for rule in rules if rule.layout and rule.layout.has_offsets}
@@ -228,6 +231,7 @@ def _pattern(targets: list[str]) -> str:
     """compressed-tensors names modules exactly, by a regular expression, or by their class."""
     if "Linear" in targets:
         return ""
+    targets = [r"re:.*\.embed_tokens$" if t == "Embedding" else t for t in targets]
     patterns = [t[3:] if t.startswith("re:") else f"{re.escape(t)}$" for t in targets]
     try:
         return re.compile("|".join(patterns) if patterns else "(?!)").pattern

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the ways of stretching them over a longer context."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class RopeSettings(msgspec.Struct):
-    rope_theta: float
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
     partial_rotary_factor: float = 1.0
     factor: float | None = None
@@ -37,6 +37,11 @@ class Rope:
     def __init__(self, settings: RopeSettings, head_size: int, max_positions: int) -> None:
         self._settings = settings
         self._size = int(head_size * settings.partial_rotary_factor)
+        counts = {len(settings.short_factor), len(settings.long_factor)} - {self._size // 2}
+        if settings.rope_type == "longrope" and counts:
+            raise ValueError(
+                f"the RoPE scaling has {min(counts)} factors for {self._size // 2} frequencies"
+            )
         self._trained = settings.original_max_position_embeddings or max_positions
         self._factor = settings.factor or max_positions / self._trained
         # "dynamic" gains nothing: past the trained length it would re-rotate cached keys.

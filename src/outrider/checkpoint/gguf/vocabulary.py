@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file describes. It gives the ids that llama.cpp gives."""
 
+from itertools import chain, repeat
 from typing import Any
 
 import msgspec
@@ -23,8 +24,9 @@ TEMPLATE_KEY = "tokenizer.chat_template"
 # A file names one end-of-sequence token, where its model's generation config named several.
 ENDS_OF_TEXT = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|user|>", "<|observation|>", "[EOS]", "[EOT]"),
+    *("[EOS]", "[EOT]"),
 )
+NEXT_SPEAKERS = ("<|user|>", "<|observation|>")  # with which GLM ends its turn
 
 
 class Vocabulary(msgspec.Struct):
@@ -45,10 +47,16 @@ class Vocabulary(msgspec.Struct):
     add_eos_token: bool = False
     add_space_prefix: bool = True
 
+    def __post_init__(self) -> None:
+        """The converters of many fine-tunes give the end of a turn the type of plain text."""
+        kinds = zip(self.tokens, chain(self.token_type, repeat(NORMAL)))
+        self.token_type = [CONTROL if token in ENDS_OF_TEXT else kind for token, kind in kinds]
+
     @property
     def end_ids(self) -> list[int]:
         named = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
-        spelled = {index for index in self._of_type(CONTROL) if self.tokens[index] in ENDS_OF_TEXT}
+        ends = (*ENDS_OF_TEXT, *NEXT_SPEAKERS)
+        spelled = {index for index in self._of_type(CONTROL) if self.tokens[index] in ends}
         given = (index for index in named | spelled if index is not None)
         return sorted(index for index in given if self.text(index) or not self.tokens)
 
@@ -71,7 +79,7 @@ class Vocabulary(msgspec.Struct):
         return tokenizer
 
     def _of_type(self, *kinds: int) -> list[int]:
-        return [i for i, kind in enumerate(self.token_type[: len(self.tokens)]) if kind in kinds]
+        return [i for i, kind in enumerate(self.token_type) if kind in kinds]
 
     def _byte_level(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
         if (splitting := SPLITTINGS.get(self.pre)) is None:
@@ -86,7 +94,7 @@ class Vocabulary(msgspec.Struct):
 
     def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
         """It joins whichever two neighbours make the best-scoring token, and so lists no merges."""
-        ranked = self._of_type(NORMAL) if self.token_type else list(range(len(self.tokens)))
+        ranked = self._of_type(NORMAL)
         ranked.sort(key=lambda index: -self.scores[index] if self.scores else 0)
         merges = [
             (token[:cut], token[cut:])
