@@ -1,5 +1,6 @@
 """The stores by themselves: connectors, the entry format, time limits and weights' digests."""
 
+import asyncio
 import hashlib
 import os
 import struct
@@ -149,6 +150,16 @@ def test_a_stuck_store_is_left_alone_and_holds_little(monkeypatch):
     store.flush()
     assert list(store.stream([(key(50), 5), (key(51), 5)])) == [b"fresh", None]
     store.close()
+
+
+def test_a_call_may_raise_anything():
+    def cancelled():
+        raise asyncio.CancelledError
+
+    with closing(Store(InMemory({"entries": {}}), timeout=60)) as store:
+        for _ in range(stores.READERS + 1):
+            assert store.start(cancelled).result(60) is None
+        assert set(store.take_errors()) == {"CancelledError: "}
 
 
 def test_a_store_that_is_slow_in_every_call_runs_out_of_time(monkeypatch):

@@ -2,15 +2,19 @@
 
 import functools
 import logging
+import random
 import shutil
 import signal
 import threading
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import tiny_deepseek
 import tiny_models
 import torch
+from fake_store import FakeStore
 from helpers import as_prompts, complete, cpu_llm, draft_model, eagle3
 from store_helpers import Hooked, redis_server
 from tiny_heads import Head
@@ -19,7 +23,10 @@ from outrider import SamplingParams
 from outrider.cache.stores import catalog
 from outrider.cache.stores import store as stores
 from outrider.cache.stores.mover import Mover
+from outrider.engine import transfers
+from outrider.kv_transfer_config import KVTransferConfig
 from outrider.models.runner import Runner
+from outrider.outputs import Stats
 from outrider.spans import Pages, Rings
 
 MTP = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
@@ -346,6 +353,20 @@ def test_a_prompt_too_long_for_the_store_evicts_nothing(llama, tmp_path, plain, 
     assert run(llama, store)[:2] == (plain(), 288)
 
 
+@pytest.mark.parametrize("family", ["llama", "deepseek_v4"])
+def test_a_prompt_that_barely_fits_hits_or_is_refused(models, tmp_path, family):
+    folder, hits = models(family)[0], []
+    run(folder, disk(tmp_path / "all"))
+    size = sum(file.stat().st_blocks * 512 for file in tmp_path.rglob("*.kv"))
+    for share in (0.97, 1.05, 1.15, 2):
+        store = disk(tmp_path / str(share), max_bytes=int(share * size))
+        with open_llm(folder, store | {"kv_role": "kv_producer"}) as llm:
+            ask(llm, [7] * 140), ask(llm)
+        hits.append(run(folder, store)[1] > 0)
+        assert hits[-1] != bool(llm.stats().store_errors)
+    assert hits[-1] and not hits[0]
+
+
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_server_that_stops_during_a_load(llama, plain, fate, monkeypatch, caplog):
     load = Mover.load
@@ -382,6 +403,24 @@ def test_a_lookup_that_hangs_holds_up_no_running_request(llama, filled, plain, m
     outputs, cached, stats = run(llama, hooked(filled, timeout=0.05))
     thawed.set()
     assert (outputs, cached) == (plain(), 0) and stats.store_errors
+
+
+def test_a_lookups_time_starts_when_its_turn_comes(monkeypatch):
+    now = 1000.0
+    monkeypatch.setattr(transfers, "time", SimpleNamespace(monotonic=lambda: now))
+    store = FakeStore(random.Random(0), {}, later=True)
+    catalogs = [catalog.Catalog(0, b"fake", 16, ["0/"], [])]
+    config = KVTransferConfig(kv_connector="fake")
+    moving = transfers.Transfers(transfers.Storing(store, config, catalogs), Stats())
+    waiting = [Mock(first_bad_block=None, extend_keys=lambda *_: [bytes(32)]) for _ in range(3)]
+    assert not moving.has_looked_up(waiting)
+    now += 0.9 * store.timeout
+    assert not moving.has_looked_up(waiting[1:])
+    now += 0.9 * store.timeout
+    assert not moving.has_looked_up(waiting[1:])
+    now += 0.2 * store.timeout
+    assert moving.has_looked_up(waiting[1:])
+    assert moving.has_looked_up(waiting[2:])  # the store is resting, so nothing more is awaited
 
 
 def test_a_request_resumes_from_the_store_after_a_stage_is_lost(models, tmp_path, plain):

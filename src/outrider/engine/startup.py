@@ -163,7 +163,7 @@ def _start_stages(
     catalogs, keys = stores.plan_catalogs(specs, reports, capacity)
     pipeline.start(capacity, grammars, keys)
     shards = {  # several ranks may hold the same one
-        (spec.rank, shard_name(spec.member, spec.options)): report.cache_bytes_per_token
+        (spec.rank, shard_name(spec.member, spec.options)): report
         for spec, report in zip(specs, reports)
     }
-    return stores.open_store(config, catalogs, sum(shards.values()))
+    return stores.open_store(config, catalogs, list(shards.values()))

@@ -1,17 +1,17 @@
 """Opening and closing the store, and naming the loaded model's entries in it."""
 
-import math
 from collections.abc import Mapping
 from contextlib import suppress
 
 from outrider.batch import Capacity
 from outrider.cache.declarations import AnyCache, Paged, Ring
-from outrider.cache.stores.catalog import Catalog
+from outrider.cache.stores.catalog import ENTRY_OVERHEAD, Catalog
 from outrider.cache.stores.connector import open_connector
 from outrider.cache.stores.entries import digest
 from outrider.cache.stores.mover import HEAD_LAYER, Mover, part_name
 from outrider.cache.stores.store import Store
 from outrider.cluster.pipeline import Pipeline
+from outrider.engine.residency import SNAPSHOT_INTERVAL
 from outrider.engine.transfers import Storing, Transfers
 from outrider.errors import StageError
 from outrider.kv_transfer_config import KVTransferConfig
@@ -48,10 +48,20 @@ def plan_catalogs(
     return catalogs, StoreKeys([each.model for each in catalogs], fingerprints)
 
 
-def open_store(config: KVTransferConfig, catalogs: list[Catalog], token_bytes: float) -> Storing:
+def open_store(config: KVTransferConfig, catalogs: list[Catalog], shards: list[Loaded]) -> Storing:
     store = Store(open_connector(config), config.timeout)
-    longest = store.connector.max_bytes / token_bytes if token_bytes else math.inf
-    return Storing(store, config, catalogs, longest_prompt=longest)
+    rows = sum(each.cache_bytes_per_token for each in shards)
+    snapshot = sum(each.cache_bytes_per_seat for each in shards)
+    snapshot += ENTRY_OVERHEAD * sum(len(each.ring_parts) for each in catalogs)
+    return Storing(
+        store,
+        config,
+        catalogs,
+        prompt_bytes=snapshot + sum(each.overhead_per_run for each in catalogs),
+        token_bytes=rows
+        + snapshot / SNAPSHOT_INTERVAL
+        + sum(each.overhead_per_token for each in catalogs),
+    )
 
 
 def add_draft_model(
@@ -65,7 +75,11 @@ def add_draft_model(
     layers = caches_by_layer(runner.model, runner.layers)
     catalog = _catalog(len(storing.catalogs), model, capacity.block_size, layers, [""])
     mover = Mover(storing.store, model, layers, runner.storage, announces=True)
-    return storing._replace(draft=DraftStore(catalog, mover, storing.config))
+    return storing._replace(
+        draft=DraftStore(catalog, mover, storing.config),
+        prompt_bytes=storing.prompt_bytes + catalog.overhead_per_run,
+        token_bytes=storing.token_bytes + runner.cache_bytes_per_token + catalog.overhead_per_token,
+    )
 
 
 def close(pipeline: Pipeline, transfers: Transfers, is_idle: bool) -> None:

@@ -33,7 +33,15 @@ class Storing(NamedTuple):
     config: KVTransferConfig
     catalogs: list[Catalog]  # the target's, and its head's if it has one: a hit needs both
     draft: DraftStore | None = None
-    longest_prompt: float = math.inf  # any longer would evict everything, its own start included
+    # The most that a prompt takes in the store: so much at its end, and so much for each token
+    prompt_bytes: float = 0
+    token_bytes: float = 1
+
+    @property
+    def longest_prompt(self) -> float:
+        """Any longer might evict everything, its own start included."""
+        room = self.store.connector.max_bytes or math.inf
+        return max(0, room - self.prompt_bytes) / self.token_bytes
 
 
 @dataclass
@@ -43,16 +51,17 @@ class Visit:
 
     keys: list[list[bytes]]
     lookup: Future[list[Found] | None] | None  # None once `found` is in
-    deadline: float
     found: list[Found]
     kept: list[int]  # leading blocks that are in the store, or on their way
+    deadline: float | None = None  # from when it is first in line, as lookups take turns
     kept_rings: set[bytes] = field(default_factory=set)
     loading: bool = False  # from admission until the first span is back
 
 
 class Transfers:
     def __init__(self, storing: Storing, stats: Stats) -> None:
-        self._store, self._config, self._catalogs, self._draft, self._longest_prompt = storing
+        self._store, self._config, self._catalogs, self._draft, *_ = storing
+        self._longest_prompt = storing.longest_prompt
         self._stats = stats
         self._block_size = self._catalogs[0].block_size
         self._ringed = [each for each in self._catalogs if each.ring_parts]
@@ -67,8 +76,10 @@ class Transfers:
         for request in requests:
             if request not in self._visits:
                 self._visits[request] = self._look_up(request)
-        visit = self._visits[first]
-        if visit.lookup and (visit.lookup.done() or time.monotonic() >= visit.deadline):
+        visit, now = self._visits[first], time.monotonic()
+        visit.deadline = visit.deadline or now + self._store.timeout
+        is_late = now >= visit.deadline or self._store.is_resting()
+        if visit.lookup and (visit.lookup.done() or is_late):
             self._take_in(first, self._store.wait(visit.lookup, 0) or visit.found)
         return visit.lookup is None
 
@@ -167,8 +178,7 @@ class Transfers:
             return [each.find(self._store, own) for each, own in zip(catalogs, keys)]
 
         lookup = self._store.start(find) if keys[0] else None
-        deadline = time.monotonic() + self._store.timeout
-        return Visit(keys, lookup, deadline, [Found() for _ in keys], [0] * len(keys))
+        return Visit(keys, lookup, [Found() for _ in keys], [0] * len(keys))
 
     def _take_in(self, request: Request, found: list[Found]) -> None:
         visit = self._visits[request]

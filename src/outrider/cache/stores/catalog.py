@@ -14,6 +14,7 @@ from outrider.spans import Pages, Run
 # calls to the store would take longer than the bytes.
 RUN_TOKENS = 512
 POINTERS_AT_ONCE = 256
+ENTRY_OVERHEAD = 4096  # its header, and its rounding to a file system's block
 
 _decode_run = msgspec.msgpack.Decoder(Run).decode
 
@@ -69,6 +70,15 @@ class Catalog:
             end = min(first + most, stop)
             run = Run(first, end, keys[end - 1])
             yield Pages(self.number, run, first, table[first:end], keys[first:end])
+
+    @property
+    def overhead_per_run(self) -> int:
+        return ENTRY_OVERHEAD * len(self.paged_parts)
+
+    @property
+    def overhead_per_token(self) -> float:
+        """Of pointers, and of runs, which are half full at worst."""
+        return ENTRY_OVERHEAD / self.block_size + self.overhead_per_run / (RUN_TOKENS / 2)
 
     def _follow_pointers(self, store: Store, keys: list[bytes]) -> Iterator[Run]:
         for first in range(0, len(keys), POINTERS_AT_ONCE):

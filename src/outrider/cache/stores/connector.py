@@ -2,7 +2,6 @@
 
 import importlib
 import inspect
-import math
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -18,7 +17,7 @@ class Connector(ABC):
     once. A call may raise or hang: the engine then computes what it did not get.
     """
 
-    max_bytes: float = math.inf  # no prompt that needs more is saved
+    max_bytes: float | None = None  # no prompt that needs more is saved
 
     def __init__(self, config: dict[str, Any]) -> None:
         """Takes `kv_connector_extra_config`. An error here stops start-up, so check the settings

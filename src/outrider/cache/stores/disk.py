@@ -30,7 +30,8 @@ class DiskConnector(Connector):
     def __init__(self, config: dict[str, Any]) -> None:
         settings = DiskSettings.read(config)
         given = user_path(settings.path) if settings.path else cache_folder() / "kv"
-        self._folder, self.max_bytes = given.absolute(), settings.max_bytes
+        self._folder, self._cap = given.absolute(), settings.max_bytes
+        self.max_bytes = self._cap * KEPT_SHARE  # what an eviction spares
 
     def has(self, keys: list[str]) -> list[bool]:
         return [_touch(self._path(key)) for key in keys]
@@ -44,9 +45,9 @@ class DiskConnector(Connector):
         with self._ledger() as ledger:
             total = _read_total(ledger)
             for key, entry in entries.items():
-                if (size := _on_disk(len(entry))) > self.max_bytes:
+                if (size := _on_disk(len(entry))) > self._cap:
                     raise OSError(f"an entry of {size} bytes is over max_bytes")
-                if total is None or total + size > self.max_bytes:
+                if total is None or total + size > self._cap:
                     total = self._make_room(size)
                 total += size
                 os.pwrite(ledger, _spell(total), 0)
@@ -82,7 +83,7 @@ class DiskConnector(Connector):
                     files.append((status.st_mtime_ns, _on_disk(status.st_size), file.name))
         total = sum(length for _, length, _ in files)
         for _, length, name in sorted(files):
-            if total + size <= self.max_bytes * KEPT_SHARE:
+            if total + size <= self._cap * KEPT_SHARE:
                 break
             (self._folder / name).unlink(missing_ok=True)
             total -= length

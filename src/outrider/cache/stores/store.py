@@ -54,7 +54,7 @@ class Store:
 
     def wait(self, job: Future[Result | None], seconds: float) -> Result | None:
         try:
-            return job.result(0 if self._is_resting() else max(0, seconds))
+            return job.result(0 if self.is_resting() else max(0, seconds))
         except TimeoutError:
             job.cancel()
             self._rest()
@@ -102,7 +102,7 @@ class Store:
     def write(self, payloads: dict[str, Payload]) -> None:
         """Queues them. Past `room` it waits for earlier ones, within the time limit."""
         size = sum(len(part) for payload in payloads.values() for part in payload)
-        while self.room < size and self._writing and not self._is_resting():
+        while self.room < size and self._writing and not self.is_resting():
             self.wait(self._writing[0][0], self.timeout)
 
         def put() -> None:
@@ -125,6 +125,11 @@ class Store:
         for jobs in self._queues:
             jobs.put(None)
 
+    def is_resting(self) -> bool:
+        now = time.monotonic()
+        is_stuck = any(since and now - since > self.timeout for since in self._busy_since)
+        return is_stuck or now < self._rests_until
+
     def _patience(self, size: int) -> float:
         return self.timeout + size / SLOWEST_BYTES_PER_SECOND
 
@@ -140,17 +145,12 @@ class Store:
 
     def _submit(self, jobs: Jobs, job: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
-        if self._is_resting():
+        if self.is_resting():
             self._rest()
             future.set_result(None)
         else:
             jobs.put((future, job))
         return future
-
-    def _is_resting(self) -> bool:
-        now = time.monotonic()
-        is_stuck = any(since and now - since > self.timeout for since in self._busy_since)
-        return is_stuck or now < self._rests_until
 
     def _rest(self) -> None:
         self.report(f"it is too slow for a timeout of {self.timeout:g} s")
@@ -165,12 +165,12 @@ class Store:
             del order, future, job  # an idle thread should hold no entries
 
     def _attempt(self, number: int, job: Callable[[], Any]) -> Any:
-        if self._is_resting():
+        if self.is_resting():
             return self._rest()
         started = self._busy_since[number] = time.monotonic()
         try:
             return job()
-        except Exception as error:
+        except BaseException as error:  # such as asyncio's CancelledError
             return self.report(f"{type(error).__name__}: {error}"[:300])
         finally:
             if time.monotonic() - started >= self.timeout:
