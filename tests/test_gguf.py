@@ -220,7 +220,7 @@ def odd_tensor(kind, size):
         (lambda out: out.add_string("llama.block_count", "six"), r"llama\.block_count"),
         (lambda out: out.add_tokenizer_pre("runes"), "'runes' is not supported; set tokenizer"),
         (lambda out: out.add_rope_freq_base(0.0), "rope_theta"),
-        (lambda out: out.add_rope_dimension_count(12), "8 factors for 6 frequencies"),
+        (lambda out: out.add_rope_dimension_count(12), "16 factors for 6 frequencies"),
         (odd_tensor(gguf.GGMLQuantizationType.Q8_K, 292), "odd.weight has the type Q8_K"),
         (odd_tensor(gguf.GGMLQuantizationType.Q8_0, 34), "unused: blk.0.odd.weight"),
     ],

@@ -1,11 +1,14 @@
 """Several machines. Most nodes here are threads, with real ranks behind them."""
 
 import contextlib
+import datetime
 import logging
 import shutil
 import socket
+import socketserver
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import forkserver
@@ -22,7 +25,7 @@ from safetensors.torch import load_file, save_file
 from outrider import SamplingParams, StageError
 from outrider.cluster import joining, survey
 from outrider.cluster.node import Node
-from outrider.distributed import link
+from outrider.distributed import link, meeting
 from outrider.options import EngineOptions
 from outrider.pipeline import messages
 from outrider.pipeline.messages import Assign, Start
@@ -129,7 +132,7 @@ def other_weights(folder):
         (None, {"quantization": "int8"}, "node 1 has quantization 'int8', but node 0 has None"),
         (None, {"nnodes": 3}, "node 1 has .* 3, but node 0 has 2"),
         (other_weights, {}, "node 1 has another model .* model.safetensors differs"),
-        (lambda at: edit_json(at / "config.json", rms_norm_eps=1), {}, "node 1 .* config.json"),
+        (lambda at: edit_json(at / "config.json", rms_norm_eps=0.5), {}, "node 1 .* config.json"),
     ],
 )
 def test_both_nodes_say_which_differs(start, llama, tmp_path, spoil, changes, message):
@@ -158,6 +161,35 @@ def test_a_node_must_rejoin_as_it_was(start, monkeypatch, caplog):
         assert "device, backend and threads it had" in str(ending(start(1, backend="reference")))
         start(1)
         eventually(lambda: "All stages are back" in caplog.text)
+
+
+def test_a_size_that_node_0_refuses_keeps_no_node_waiting(start):
+    assert "tensor_parallel_size" in str(ending(start(1, tensor_parallel_size=3)))
+
+
+def test_node_0_hears_why_a_node_cannot_take_its_stage(start, monkeypatch):
+    def refuse(self, spec):
+        raise ValueError("there is no folder 'a/model'")
+
+    monkeypatch.setattr(Node, "_localise", refuse)
+    first, second = start(0), start(1)
+    assert "on node 1 failed: there is no folder" in str(ending(first))
+    assert "there is no folder" in str(ending(second))
+
+
+def test_a_web_server_is_not_taken_for_node_0(start, monkeypatch):
+    class Refusing(socketserver.BaseRequestHandler):
+        def handle(self):
+            while self.request.recv(100):
+                self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    monkeypatch.setattr(meeting, "STORE_TIMEOUT", datetime.timedelta(seconds=0.2))
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Refusing) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        error = ending(start(1, master_port=server.server_address[1]))
+        server.shutdown()
+    assert "is not node 0's store" in str(error)
 
 
 def test_what_lies_beside_the_weights_is_not_compared(llama, tmp_path):

@@ -50,12 +50,16 @@ def expected(llama):
 @pytest.mark.usefixtures("quick_heartbeats")
 def test_requests_resume_after_kills_and_a_freeze(llama, expected, ranks, monkeypatch, caplog):
     with cpu_llm(llama, pipeline_layer_partition=[2, 3, 1], **OPTIONS) as llm:
-        losses = {1: ranks[0].kill, 12: ranks[1].kill, 24: lambda: ranks[2].suspend()}
+        losses = {
+            1: ranks[0].kill,
+            12: lambda: ranks[1].send_signal(37),
+            24: lambda: ranks[2].suspend(),
+        }
         on_results(monkeypatch, losses)
         assert texts(llm) == expected and len(ranks) == 5
         assert llm.stats().accepted_tokens > 0
     assert "stage 1 (layers 2 to 4) was killed by SIGKILL" in caplog.text
-    assert "stage 2 (layers 5 to 5) was killed by SIGKILL" in caplog.text
+    assert "stage 2 (layers 5 to 5) was killed by signal 37" in caplog.text
     assert "stage 1 (layers 2 to 4) failed: it has stopped responding" in caplog.text
 
 

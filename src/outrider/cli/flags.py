@@ -43,9 +43,9 @@ def with_flags(command: Command) -> Command:
             SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
         options = settle_nodes(EngineOptions(model=model, **_given(values, engine_fields)), True)
         if options.node_rank and command.__name__ != "plan":
-            from outrider.cluster.node import Node  # slow
+            from outrider.engine.startup import serve_as_node  # slow
 
-            Node(options).serve()  # prompts and ports are for node 0
+            serve_as_node(options)  # prompts and ports are for node 0
         else:
             command(options=options, **keywords)
 

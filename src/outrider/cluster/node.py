@@ -69,7 +69,12 @@ class Node:
     def _handle(self, event: object) -> None:
         match event:
             case Assign(specs=specs):
-                self._host.obey(Assign.of([self._localise(spec) for spec in specs]))
+                try:
+                    self._host.obey(Assign.of([self._localise(spec) for spec in specs]))
+                except ValueError as error:
+                    failure = Failed(f"{specs[0]} failed: {error}", bad_input=True)
+                    self._hang_up(last_words=News(specs[0].id, failure))
+                    raise
                 logger.info("Running %s", ", ".join(map(str, specs)))
             case Start():
                 self._host.obey(replace(event, addresses=[self._master[0], *event.addresses[1:]]))
@@ -117,6 +122,11 @@ class Node:
             except (OSError, RuntimeError) as error:
                 if self._engine and isinstance(error, ConnectionRefusedError):
                     return StageError("node 0 has exited")
+                if "invalid value returned from server" in str(error):  # to torch's first ping
+                    return ValueError(
+                        f"what listens on port {self._master[1]} is not node 0's store; give "
+                        "node 0's master_port, and not its HTTP port"
+                    )
             else:
                 if answer.verdict == "welcome":
                     return None
@@ -174,7 +184,10 @@ class Node:
         if link := self._link:
             link.send(messages.encode(news))
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, last_words: News | None = None) -> None:
         link, self._link = self._link, None
-        if link:
+        if link and last_words:
+            link.send(messages.encode(last_words))
+            link.close(flush_seconds=HEARTBEAT_SECONDS)
+        elif link:
             link.close()

@@ -107,5 +107,6 @@ class RankProcess:
         if failure:
             return Failed(f"{self._spec} failed: {failure.reason}", failure.bad_input)
         if status < 0:
-            return Failed(f"{self._spec} was killed by {signal.Signals(-status).name}")
+            names = {each.value: each.name for each in signal.Signals}
+            return Failed(f"{self._spec} was killed by {names.get(-status, f'signal {-status}')}")
         return Failed(f"{self._spec} exited with status {status}")

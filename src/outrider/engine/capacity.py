@@ -44,8 +44,9 @@ def plan_capacity(
         if options.max_model_len or blocks * size < 2:
             slots = -(-(options.max_model_len or 2) // size) * size
             needed = max(device.bytes_for(slots) for device in devices)
+            culprit = "max_model_len" if blocks else f"the block size, which is {size} here"
             raise ValueError(
-                f"the cache holds only {blocks * size} tokens; lower max_model_len, "
+                f"the cache holds only {blocks * size} tokens; lower {culprit}, "
                 f"or raise kv_cache_memory_bytes to {needed}"
             )
         logger.warning(

@@ -11,7 +11,6 @@ from torch import Tensor
 from outrider.cache.pool import salted
 from outrider.checkpoint.config import read_generation_config
 from outrider.checkpoint.repository import Repository
-from outrider.cluster.node import Node
 from outrider.cluster.pipeline import Pipeline
 from outrider.engine import startup, stores
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
@@ -46,7 +45,7 @@ class Engine:
             )
         stores.check(options.kv_transfer())
         if options.node_rank:
-            Node(options).serve()
+            startup.serve_as_node(options)
             sys.exit()
         repository = Repository(options.model, options.revision)
         self.source = open_model(repository, options)

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from outrider.batch import Capacity
 from outrider.checkpoint.repository import Repository
+from outrider.cluster.node import Node
 from outrider.cluster.pipeline import Pipeline
 from outrider.cluster.survey import Berth
 from outrider.distributed.device_link import can_link
@@ -16,7 +17,7 @@ from outrider.engine.transfers import Storing
 from outrider.models.eagle3_source import open_eagle3
 from outrider.models.head_source import HeadSource, open_mtp
 from outrider.models.runner import Runner
-from outrider.models.source import ModelSource, open_model
+from outrider.models.source import ModelSource, describe_model, open_model
 from outrider.options import EngineOptions
 from outrider.parallel.plan import settle, shard_name
 from outrider.pipeline.messages import Loaded, StageSpec
@@ -33,6 +34,12 @@ from outrider.speculation.speculator import FixedSpeculator
 logger = logging.getLogger("outrider")
 
 Draft = ModelSource | HeadSource | None
+
+
+def serve_as_node(options: EngineOptions) -> None:
+    """What node 0 refuses before it listens is refused here too, or this would wait for ever."""
+    settle_options(describe_model(Repository(options.model, options.revision), options), options)
+    Node(options).serve()
 
 
 def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer | None:
