@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 MADV_POPULATE_WRITE = 23  # since Linux 5.14; elsewhere the call fails, and nothing is lost
-_madvise = ctypes.CDLL(None).madvise  # mmap's own method would hold the GIL
+_libc = ctypes.CDLL(None)
+_madvise = _libc.madvise  # mmap's own method would hold the GIL
 
 
 def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = False) -> Tensor:
@@ -32,6 +33,12 @@ def populate(rows: Tensor) -> None:
     lead = rows.data_ptr() % mmap.PAGESIZE
     size = lead + len(rows) * rows.stride(0) * rows.itemsize
     _madvise(ctypes.c_void_p(rows.data_ptr() - lead), ctypes.c_size_t(size), MADV_POPULATE_WRITE)
+
+
+def release_freed() -> None:
+    """glibc keeps freed blocks that lie below a live one, however large. Only it has this call."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
 
 
 class Arena:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outrider.backends.base import Backend, Forward
+from outrider.backends.pages import release_freed
 from outrider.backends.threads import torch_on_one_thread
 from outrider.batch import Batch, BatchBuilder, Bundle, Capacity, max_outputs
 from outrider.cache.declarations import AnyCache, Ring, Storage
@@ -25,6 +26,8 @@ from outrider.parallel.plan import shard_name
 from outrider.parallel.prefill_context import SplitStep, deal
 from outrider.progress import Advance
 from outrider.spans import Span
+
+RELEASE_EVERY_BYTES = 128 << 20  # of weights loaded; conversion leaves large holes in the heap
 
 # Runs spans on a received bundle. Its result is overwritten by its next call.
 Pass = Callable[[list[Span], Bundle], Bundle]
@@ -76,10 +79,15 @@ class BaseRunner:
     def load(self, advance: Advance) -> None:
         reader = TensorReader(self._index)
         reader.fetch(name for weight in self.weights for name in weight.shapes())
+        since_release = 0
         with torch_on_one_thread():
             for weight in self.weights:
                 weight.load(reader, self.ops, self._precision)
-                advance(weight.num_bytes(self._precision))
+                advance(size := weight.num_bytes(self._precision))
+                if (since_release := since_release + size) > RELEASE_EVERY_BYTES:
+                    release_freed()
+                    since_release = 0
+        release_freed()
         self.files = sorted(reader.paths.values())
 
     def _allocate(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
