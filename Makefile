@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/installed
 	$(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?" \
-	    --quantization int8 --pipeline-parallel-size 2 \
+	    --temperature 0 --quantization int8 --pipeline-parallel-size 2 \
 	    --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'
 
 test: .venv/installed .venv/tools
