@@ -9,8 +9,9 @@ from collections.abc import Callable
 from random import Random
 
 import psutil
+from checkpoints import download
 from network import Network
-from nodes import COMMON, SMALL, cluster_options, download, start_second_node, workload
+from nodes import COMMON, SMALL, cluster_options, start_second_node, workload
 
 from outrider import LLM, SamplingParams, StageError
 from outrider.engine.engine import Engine
@@ -72,7 +73,7 @@ def mend_once_noticed(engine: Engine, mend: Mend, notes: list[str]) -> None:
 
 
 def main(model: str, runs: int) -> None:
-    download(model)
+    download(model)  # a namespace reaches only the other node
     random = Random(0)
     with contextlib.closing(Network()) as network, LLM(model, **COMMON) as alone:
         node = SecondNode(network, model)

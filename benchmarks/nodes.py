@@ -16,7 +16,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from checkpoints import download
 from network import ADDRESSES, Network
 from simulated import Text
 
@@ -33,13 +33,6 @@ TARGET, SMALL, DRAFT = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", 
 COMMON = {"quantization": "int8", "device": "cpu", "num_threads": 1, "max_model_len": 4096}
 GREEDY = SamplingParams(temperature=0, max_tokens=128)
 RECORD = Path(__file__).parent.parent / "build" / "benchmarks" / "two_nodes.json"
-
-
-def download(*models: str) -> None:
-    """A node's namespace reaches only the other node, so what it loads must be on disk before."""
-    for model in models:
-        if not Path(model).exists():
-            snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
 
 
 def start_second_node(network: Network, model: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -59,7 +52,8 @@ def cluster_options() -> dict[str, Any]:
 
 @contextlib.contextmanager
 def two_nodes(model: str, delay: float = 0, **options: Any) -> Iterator[LLM]:
-    download(model, DRAFT)
+    for name in (model, DRAFT):  # a namespace reaches only the other node
+        download(name)
     options = cluster_options() | options
     with (
         contextlib.closing(Network(delay)) as network,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 import torch
-from huggingface_hub import snapshot_download
+from checkpoints import download
 from safetensors.torch import load_file
 
 
@@ -30,10 +30,7 @@ def add_tokenizer(out: gguf.GGUFWriter, folder: Path, vocab_size: int) -> None:
 
 
 def write_gguf(model: str, path: Path) -> None:
-    wanted = ["*.json", "model*.safetensors", "merges.txt"]
-    folder = Path(
-        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=wanted)
-    )
+    folder = download(model)
     config = json.loads((folder / "config.json").read_text())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     out = gguf.GGUFWriter(path, "llama")
