@@ -435,7 +435,10 @@ def test_a_request_resumes_from_the_store_after_a_stage_is_lost(models, tmp_path
             if request.num_generated and victim:
                 victim._process.kill()
                 victim = None
+            if not llm.stats().store_loaded_tokens:
+                accepted_before = llm.stats().accepted_tokens
         assert [request.output(0)] == plain() and llm.stats().store_loaded_tokens == 288
+        assert llm.stats().accepted_tokens > accepted_before
 
 
 def test_steps_that_move_nothing_are_replayed(llama, filled, monkeypatch):
