@@ -34,10 +34,10 @@ if(SKBUILD)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native csrc/module.cpp csrc/sparse_module.cpp)
   target_link_libraries(_native PRIVATE kernels)
-  install(TARGETS _native LIBRARY DESTINATION outrider/backends/cpu)
+  install(TARGETS _native LIBRARY DESTINATION outrider/ops/cpu)
 else()
-  # Runs the kernels without Python, so that an emulator can: see tests/test_emulated.py.
-  add_executable(kernel_outputs tests/kernel_outputs.cpp)
+  # Runs the kernels without Python, so that an emulator can: see tests/ops/test_emulated.py.
+  add_executable(kernel_outputs tests/ops/kernel_outputs.cpp)
   target_compile_options(portable PRIVATE -Og)  # builds in a fraction of the time
   target_include_directories(kernel_outputs PRIVATE csrc)
   target_link_libraries(kernel_outputs PRIVATE kernels)

@@ -39,10 +39,10 @@ bench: .venv/installed .venv/tools
 	touch $@
 
 # The kernels without Python, for the tests to run under an emulator: as installed, and for Arm.
-build/x86_64/kernel_outputs: tests/kernel_outputs.cpp $(firstword $(wildcard build/cp*/libkernels.a))
+build/x86_64/kernel_outputs: tests/ops/kernel_outputs.cpp $(firstword $(wildcard build/cp*/libkernels.a))
 	mkdir -p $(@D) && $(CXX) -std=c++20 -O1 -ffp-contract=off -pthread -Icsrc $^ -o $@
 
-build/aarch64/kernel_outputs: tests/kernel_outputs.cpp $(NATIVE)
+build/aarch64/kernel_outputs: tests/ops/kernel_outputs.cpp $(NATIVE)
 	cmake -S . -B $(@D) -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 	    -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
 	cmake --build $(@D) --parallel 2

@@ -9,9 +9,9 @@ from typing import Any
 import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-from to_gguf import write_gguf
 
 from outrider import LLM, SamplingParams
+from to_gguf import write_gguf
 
 THREADS = 2
 FILES = Path(__file__).parent.parent / "build" / "benchmarks"

@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from outrider import SamplingParams
 from outrider.benchmark.measure import random_prompt, time_requests
+from outrider.config.options import EngineOptions
+from outrider.core.spans import NewRequest, Span, Step
 from outrider.engine.engine import Engine
-from outrider.options import EngineOptions
-from outrider.spans import Admission, Span, Step
 
 THREADS, SHORT, LONG, CHUNK = 2, 4096, 32_768, 512
 CONFIG = {
@@ -66,8 +66,8 @@ def transformers() -> tuple[float, float]:
 
 
 def step(engine: Engine, position: int, blocks: list[int]) -> float:
-    admission = Admission(SamplingParams(temperature=0), 0, [0], 1, [])
-    engine.pipeline.submit(Step(0, [Span(0, position, [1], 1, 0, blocks, admission)]))
+    new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
+    engine.pipeline.submit(Step(0, [Span(0, position, [1], 1, 0, blocks, new_request)]))
     return engine.pipeline.result().busy_seconds[0]
 
 

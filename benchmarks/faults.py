@@ -9,10 +9,10 @@ from collections.abc import Callable
 from random import Random
 
 import psutil
+
 from checkpoints import download
 from network import Network
 from nodes import COMMON, SMALL, cluster_options, start_second_node, workload
-
 from outrider import LLM, SamplingParams, StageError
 from outrider.engine.engine import Engine
 

@@ -13,12 +13,11 @@ from pydoc_data.topics import topics
 from statistics import fmean, median
 
 from contestants import GGUF_TYPES, THREADS, LlamaCpp, Outrider, model_name
-
 from outrider import SamplingParams
-from outrider.checkpoint.repository import Repository
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
-from outrider.models.source import open_model
-from outrider.options import EngineOptions
+from outrider.loading.repository import Repository
+from outrider.runner.source import open_model
 
 PASSAGES, PASSAGE_TOKENS = 16, 384
 

@@ -7,9 +7,10 @@ files are mostly Q5_0 and Q8_0.
 import argparse
 import time
 
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
+
 from contestants import LlamaCpp, Outrider, gguf_file
 from footprint import perplexity_of, sample_passages
-from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from targets import alternate, decoder, random_prompts, report
 
 CHAT = [

@@ -10,11 +10,11 @@ from functools import partial
 import torch
 from triton.testing import do_bench
 
-from outrider.backends.cuda.graphs import Recorder
-from outrider.backends.cuda.sparse import SparseCudaBackend
-from outrider.backends.quantized import Quantized
-from outrider.batch import BatchBuilder, Capacity
-from outrider.spans import Span
+from outrider.core.batch import BatchBuilder, Capacity
+from outrider.core.spans import Span
+from outrider.ops.cuda.graphs import Recorder
+from outrider.ops.cuda.sparse import SparseCudaBackend
+from outrider.quant.quantized import Quantized
 
 CONTEXT, BLOCK, CHUNK = 32_768, 128, 512
 WIDTH, INNER, EXPERTS, CHOSEN = 4096, 2048, 256, 6  # V4-Flash's

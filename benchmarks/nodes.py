@@ -18,8 +18,6 @@ from typing import Any
 
 from checkpoints import download
 from network import ADDRESSES, Network
-from simulated import Text
-
 from outrider import LLM, SamplingParams
 from outrider.benchmark.measure import (
     Timing,
@@ -28,6 +26,7 @@ from outrider.benchmark.measure import (
     step_seconds,
     time_requests,
 )
+from simulated import Text
 
 TARGET, SMALL, DRAFT = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", "360M", "135M"))
 COMMON = {"quantization": "int8", "device": "cpu", "num_threads": 1, "max_model_len": 4096}

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from nodes import COMMON, DRAFT, RECORD, TARGET
-from simulated import Cluster, Text
 
-from outrider.checkpoint.repository import Repository
-from outrider.models.source import describe_model
-from outrider.options import EngineOptions
-from outrider.pipeline.partition import partition_layers
+from nodes import COMMON, DRAFT, RECORD, TARGET
+from outrider.config.options import EngineOptions
+from outrider.engine.partition import partition_layers
+from outrider.loading.repository import Repository
+from outrider.runner.source import describe_model
+from simulated import Cluster, Text
 
 
 def curve(measured: dict[str, float]) -> Callable[[int], float]:

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+
 from server_client import Server, events, serving
 
 FLAGS = [
@@ -138,7 +139,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     args = parser.parse_args()
     sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    import tiny_models
+    from support import tiny_models
 
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_models.add_tokenizer(tiny_models.make("llama", folder))

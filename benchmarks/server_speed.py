@@ -11,9 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from server_client import Server, events, serving
-
 from outrider import LLM, SamplingParams
+from server_client import Server, events, serving
 
 TOPICS = ["tides", "bread", "comets", "bridges"]
 STYLES = ["an essay", "a story", "a lecture", "a letter"]

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 from functools import partial
 
 from outrider import SamplingParams
-from outrider.batch import Capacity
-from outrider.engine.request import Request
+from outrider.core.batch import Capacity
+from outrider.core.request import Request
+from outrider.core.sequence import Sequence
+from outrider.core.spans import Span, SpanResult, Step, StepResult
 from outrider.engine.scheduler import Scheduler, Speculation
-from outrider.pipeline.stale import Foresight, is_voided
-from outrider.sequence import Sequence
-from outrider.spans import Span, SpanResult, Step, StepResult
+from outrider.executor.stale import LastSamples, is_voided
 from outrider.speculation.adaptive import AdaptiveSpeculator
 from outrider.speculation.draft_model import FIRST, LATER
 from outrider.speculation.drafter import Drafter, Offer
 from outrider.speculation.ngram import NgramDrafter
 
-CAPACITY = Capacity(tokens=512, seats=64, outputs=512, blocks=4096, block_size=16, context=8192)
+CAPACITY = Capacity(tokens=512, slots=64, outputs=512, blocks=4096, block_size=16, context=8192)
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Cluster:
         self._backlogs: list[deque[Step]] = [deque() for _ in range(stages)]
         self._busy: set[int] = set()
         self._results: deque[tuple[StepResult, float]] = deque()
-        self._foresight, self._seated = Foresight(), dict[int, Text]()
+        self._last_samples, self._in_slot = LastSamples(), dict[int, Text]()
 
     def write(self, *texts: Text) -> tuple[float, float]:
         """Runs the texts at once. Returns the time to the first token, and the time after it."""
@@ -104,7 +104,7 @@ class Cluster:
             self._after(self._link_seconds, partial(self._arrive, stage + 1, step))
             return
         result = StepResult(step.number, list(map(self._sample, step.spans)), step.busy_seconds)
-        self._foresight.note(step, result.spans)
+        self._last_samples.note(step, result.spans)
         self._after(self._link_seconds, lambda: self._results.append((result, self.now)))
 
     def _arrive(self, stage: int, step: Step) -> None:
@@ -116,7 +116,7 @@ class Cluster:
         while backlog and stage not in self._busy:
             step = backlog.popleft()
             if is_voided(step, backlog) or (
-                stage == self._last and self._foresight.rules_out(step)
+                stage == self._last and self._last_samples.rules_out(step)
             ):
                 continue
             self._busy.add(stage)
@@ -128,9 +128,9 @@ class Cluster:
         self._work(stage)
 
     def _sample(self, span: Span) -> SpanResult:
-        if span.admission:
-            self._seated[span.seat] = self.texts[span.admission.noise_key]
-        truth, samples = self._seated[span.seat].tokens, []
+        if span.new_request:
+            self._in_slot[span.slot] = self.texts[span.new_request.noise_key]
+        truth, samples = self._in_slot[span.slot].tokens, []
         for position in range(span.end - span.num_outputs, span.end):
             if samples and samples[-1] != span.tokens[position - span.start]:
                 break
@@ -154,14 +154,14 @@ class ScriptedDrafter(Drafter):
     def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         for depth in range(max(orders.values(), default=0)):
             self._cluster.spend(self._seconds(sum(count > depth for count in orders.values())))
-        guesses = {}
+        drafts = {}
         for sequence, count in orders.items():
             self._cluster.spend(self._setup(sequence))
             text, start = self._cluster.texts[sequence.noise_key], len(sequence.tokens)
             self._seen[sequence] = start + count - 1
             places = range(start, start + count)
-            guesses[sequence] = [text.tokens[at] + (not text.agrees[at]) for at in places]
-        return guesses
+            drafts[sequence] = [text.tokens[at] + (not text.agrees[at]) for at in places]
+        return drafts
 
     def forget(self, sequence: Sequence) -> None:
         self._seen.pop(sequence, None)

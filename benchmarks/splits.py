@@ -11,8 +11,8 @@ from statistics import median
 
 from outrider import SamplingParams
 from outrider.benchmark.measure import random_prompt, time_requests
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
-from outrider.options import EngineOptions
 
 ONE_LAYER = {"load_format": "dummy", "hf_overrides": {"num_hidden_layers": 1}}
 random = Random(0)

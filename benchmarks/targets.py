@@ -13,12 +13,12 @@ from random import Random
 from statistics import median
 from typing import Any
 
-import footprint
 import llama_cpp
 import torch
-from contestants import FILES, GGUF_TYPES, LlamaCpp, Outrider, model_name
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import footprint
+from contestants import FILES, GGUF_TYPES, LlamaCpp, Outrider, model_name
 from outrider.benchmark.measure import step_seconds
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9}

@@ -7,8 +7,8 @@ from random import Random
 
 from outrider import SamplingParams, resources
 from outrider.benchmark.measure import bytes_per_step, random_prompt, time_requests
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
-from outrider.options import EngineOptions
 
 CONFIG = {
     "model_type": "llama",

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import gguf
 import torch
-from checkpoints import download
 from safetensors.torch import load_file
+
+from checkpoints import download
 
 
 def interleave_rope_rows(weight: torch.Tensor, heads: int) -> torch.Tensor:

@@ -15,7 +15,7 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 enum class Format { float32, bfloat16, float16, int8, int6, int5, int4, fp8, fp4, mxfp4 };
 
 // A weight matrix as [half][panel of 16 outputs][group of inputs] blocks, in the order that the
-// kernel reads them. backends/cpu/packing.py lays out the inside of a block.
+// kernel reads them. ops/cpu/packing.py lays out the inside of a block.
 struct Matrix {
   const uint8_t* blocks;
   Format format;

@@ -1,4 +1,4 @@
-// The ops, as plain descriptions of work. backends/base.py says what each one computes.
+// The ops, as plain descriptions of work. ops/base.py says what each one computes.
 //
 // Whatever changes from step to step, row counts included, is read through a pointer when the op
 // runs. A list of ops can therefore be recorded once and replayed for any batch.
@@ -20,7 +20,7 @@ struct Norm {
   float epsilon;
 };
 
-// One rank's share of a cache: backends/shard.py.
+// One rank's share of a cache: ops/shard.py.
 struct Shard {
   int rank = 0, size = 1, run = 1;
 
@@ -111,7 +111,7 @@ struct Attend {
   float* log_mass = nullptr;  // optional
 };
 
-// One row of backends/base.py's DRAW.
+// One row of ops/base.py's DRAW.
 struct Draw {
   uint64_t key;
   float temperature, top_p, min_p;

@@ -1,4 +1,4 @@
-// The ops of backends/sparse.py: experts, attention over rows that all heads share, and
+// The ops of ops/sparse.py: experts, attention over rows that all heads share, and
 // hyper-connections. Indices travel as floats, like every other activation.
 #pragma once
 

@@ -1,15 +1,14 @@
 import gc
 import threading
 
-import forking
 import psutil
 import pytest
-import tiny_models
 import torch
 from transformers.utils import logging
 
-from outrider.cluster import process
+from outrider.executor.cluster import process
 from outrider.speculation.head import HeadDrafter
+from support import forking, tiny_models
 
 logging.disable_progress_bar()
 torch.set_num_threads(1)  # on tiny tensors, more threads only spin against the other test process

@@ -1,4 +1,4 @@
-// Keyed sampling, as backends/reference/sampling.py defines it, in linear time and with no sort.
+// Keyed sampling, as ops/reference/sampling.py defines it, in linear time and with no sort.
 #pragma once
 
 #include "tiles.h"

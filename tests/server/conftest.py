@@ -1,14 +1,9 @@
-import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
 from outrider import LLM
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-
-from threaded import threaded_server
+from support.threaded import threaded_server
 
 
 def pytest_configure(config):

@@ -7,14 +7,14 @@ from contextlib import ExitStack, closing
 import pytest
 from fastapi import FastAPI
 from fastapi.responses import StreamingResponse
-from server_client import events
-from threaded import listening, paused, threaded_server
 from typer.testing import CliRunner
 
 from outrider.cli import app
 from outrider.server import router, upstream
 from outrider.server.listening import HttpServer, bind
 from outrider.server.settings import ServerSettings
+from server_client import events
+from support.threaded import listening, paused, threaded_server
 
 TEXT, KEY = "/v1/completions", {"Authorization": "Bearer inner"}
 QUIET = ServerSettings(access_log=False)

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from server_client import events
 
 from outrider import SamplingParams
+from server_client import events
 
 PHRASE = "alpha beta gamma delta epsilon zeta "
 COPY = PHRASE * 8

@@ -6,12 +6,12 @@ from contextlib import closing
 import openai
 import psutil
 import pytest
-from server_client import events, serving
-from server_load import FLAGS, run_load
-from threaded import paused
 
 from outrider.engine import step_loop
 from outrider.server import transport
+from server_client import events, serving
+from server_load import FLAGS, run_load
+from support.threaded import paused
 
 TEXT = "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}

@@ -4,13 +4,13 @@ import socket
 
 import openai
 import pytest
-import tiny_models
-from server_client import events
 
-from outrider.checkpoint.repository import Repository
 from outrider.engine.tokenizer import Tokenizer
+from outrider.loading.repository import Repository
 from outrider.server.listening import bind, exposure_warning
 from outrider.server.settings import MAX_BODY_BYTES, MAX_GRAMMAR_LENGTH, ServerSettings
+from server_client import events
+from support import tiny_models
 
 CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]

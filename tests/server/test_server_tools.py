@@ -6,11 +6,11 @@ from typing import Literal
 
 import pydantic
 import pytest
-import tiny_models
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from outrider.server.tool_formats import MARKER, TOOL_FORMATS
+from support import tiny_models
 
 
 class Weather(pydantic.BaseModel, extra="forbid"):

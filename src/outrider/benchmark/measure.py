@@ -6,9 +6,9 @@ from random import Random
 from statistics import median
 from typing import Any
 
+from outrider.core.spans import NewRequest, Span, Step
 from outrider.engine.engine import Engine
 from outrider.sampling_params import SamplingParams
-from outrider.spans import Admission, Span, Step
 
 ROWS = (1, 2, 3, 4, 6, 8, 16)
 
@@ -44,9 +44,9 @@ def step_seconds(engine: Engine, repeats: int) -> dict[int, float]:
     for _ in range(repeats + 1):
         for rows in sizes:  # in turn, so that a slow moment does not fall on one size
             blocks = list(range(-(-rows // capacity.block_size)))
-            admission = Admission(SamplingParams(temperature=0), 0, [0], 1, [])
+            new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
             started = time.perf_counter()
-            engine.pipeline.submit(Step(-1, [Span(0, 0, [0] * rows, rows, 0, blocks, admission)]))
+            engine.pipeline.submit(Step(-1, [Span(0, 0, [0] * rows, rows, 0, blocks, new_request)]))
             engine.pipeline.result()
             times[rows].append(time.perf_counter() - started)
     return {rows: median(seconds[1:]) for rows, seconds in times.items()}

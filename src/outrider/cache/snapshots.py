@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 
 
 class SnapshotPool:
-    """A snapshot sits in a spare seat's rings. It counts as taken as soon as a span is told to
+    """A snapshot sits in a spare slot's rings. It counts as taken as soon as a span is told to
     take it, since any step that restores it passes each stage later."""
 
     def __init__(self, places: range) -> None:

@@ -11,7 +11,7 @@ import typer
 
 from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import Job, encode_job, read_jobs
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 from outrider.sampling_params import SamplingParams
 
 # Real text, because a drafter's worth depends on it.
@@ -56,7 +56,7 @@ def bench(
         else:
             raw = not (engine.tokenizer and engine.tokenizer.library.chat_template)
             prompts = [encode_job(job, engine.tokenizer, raw) for job in jobs]
-        concurrency = min(concurrency, engine.capacity.seats)
+        concurrency = min(concurrency, engine.capacity.slots)
         figures = measure.measure(
             engine, measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from outrider.cli.flags import with_flags
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 
 if TYPE_CHECKING:
     from outrider.cli.session import Session

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import msgspec
 import typer
 
-from outrider.nodes import settle_nodes
-from outrider.options import EngineOptions
+from outrider.config.nodes import settle_nodes
+from outrider.config.options import EngineOptions
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Settings, choices_of, quoted, user_path
 

@@ -11,12 +11,12 @@ import typer
 
 from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import Job, blaming, encode_job, read_jobs
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 from outrider.progress import progress_bar
 
 if TYPE_CHECKING:
     from outrider.cli.session import Session
-    from outrider.engine.request import Request
+    from outrider.core.request import Request
 
 
 @with_flags

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from outrider.cli.flags import with_flags
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 
 
 @with_flags

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from outrider.kv_transfer_config import Salt
+from outrider.config.kv_transfer import Salt
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Count, checked
 

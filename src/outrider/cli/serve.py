@@ -15,7 +15,7 @@ from outrider.cli.listening import (
     read_api_keys,
     read_origins,
 )
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 from outrider.server.settings import ReasoningFormatName, ServerSettings, ToolFormatName
 from outrider.validation import user_path
 
@@ -41,7 +41,7 @@ def serve(
     ] = None,
     allowed_origins: Origins = None,
     max_waiting_requests: Annotated[
-        int, Option(min=0, help="Completions that may queue for a seat; more get a 429.")
+        int, Option(min=0, help="Completions that may queue for a slot; more get a 429.")
     ] = ServerSettings.max_waiting_requests,
     shutdown_timeout: ShutdownTimeout = ServerSettings.shutdown_timeout,
     access_log: AccessLog = True,

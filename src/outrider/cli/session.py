@@ -6,9 +6,9 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
+from outrider.config.options import EngineOptions
+from outrider.core.request import Request
 from outrider.engine.engine import Engine
-from outrider.engine.request import Request
-from outrider.options import EngineOptions
 from outrider.sampling_params import SamplingParams
 
 

@@ -10,7 +10,7 @@ import typer
 
 from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import encode_job, read_jobs
-from outrider.options import EngineOptions
+from outrider.config.options import EngineOptions
 
 
 @with_flags
@@ -31,8 +31,8 @@ def train_drafter(
         raise ValueError("training needs the model's own tokenizer and weights")
 
     # These are slow, so they come after the checks.
-    from outrider.checkpoint.repository import Repository
     from outrider.engine.startup import open_tokenizer
+    from outrider.loading.repository import Repository
     from outrider.training.run import Budget, TrainingRun
 
     encoded = None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.batch import Bundle
+from outrider.core.batch import Intermediates
 from outrider.distributed.collectives import LIBRARIES
 from outrider.errors import StageError
 
@@ -95,15 +95,15 @@ class _End:
 class DeviceSender(_End):
     _role = SENDER
 
-    def send(self, bundle: Bundle) -> None:
+    def send(self, tensors: Intermediates) -> None:
         """Takes a copy, so that the stage can go on to its next step."""
-        self._start(torch.cat([bundle[name].flatten().float() for name in self._widths]))
+        self._start(torch.cat([tensors[name].flatten().float() for name in self._widths]))
 
 
 class DeviceReceiver(_End):
     _role = RECEIVER
 
-    def receive(self, rows: int) -> Bundle:
+    def receive(self, rows: int) -> Intermediates:
         """Waits for the next bundle."""
         sizes = [rows * width for width in self._widths.values()]
         data = torch.empty(sum(sizes), dtype=torch.float32, device=self._device)

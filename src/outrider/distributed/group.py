@@ -34,7 +34,7 @@ class Group:
         self._subgroups: dict[tuple[int, ...], Group] = {}
         self._attempt: Attempt | None = None
         self._connection: Connection | None = None
-        self._rehearsing = False
+        self._is_dry_run = False
 
     def subgroup(self, members: Iterable[int]) -> "Group":
         """Some of the ranks, this one included. All ranks name theirs in the same order, before
@@ -70,13 +70,13 @@ class Group:
                 connection.collectives.abort()
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
+    def dry_run(self) -> Iterator[None]:
         """For a pass whose results do not matter. Collectives need no peer."""
-        self._root._rehearsing = True
+        self._root._is_dry_run = True
         try:
             yield
         finally:
-            self._root._rehearsing = False
+            self._root._is_dry_run = False
 
     def share(self, message: bytearray | None) -> bytearray:
         """Rank 0's message. The others pass None, and sleep until it comes."""
@@ -134,7 +134,7 @@ class Group:
                     raise ConnectionError("a collective was aborted")
 
     def _needs_peers(self, x: Tensor) -> bool:
-        return self.size > 1 and x.numel() > 0 and not self._root._rehearsing
+        return self.size > 1 and x.numel() > 0 and not self._root._is_dry_run
 
     def _join(self, attempt: Attempt, name: str) -> None:
         mesh = attempt.connect(name, self.rank, self.size)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from outrider.distributed.meeting import Meeting, dist
+from outrider.distributed.rendezvous import Rendezvous, dist
 from outrider.errors import StageError
 
 HEARTBEAT_SECONDS, MISSED_HEARTBEATS = 2.0, 5
@@ -41,21 +41,23 @@ class Link:
     """gloo's waits block, so threads of its own do them. Each link is a private group of two,
     which lets several engines share a process."""
 
-    def __init__(self, meeting: Meeting, name: str, end: int, listener: Listener) -> None:
-        """Waits for the other end, as `meeting` allows. The two ends are 0 and 1."""
-        store = meeting.meet(name, end)
+    def __init__(self, rendezvous: Rendezvous, name: str, end: int, listener: Listener) -> None:
+        """Waits for the other end, as `rendezvous` allows. The two ends are 0 and 1."""
+        store = rendezvous.meet(name, end)
         options = dist.ProcessGroupGloo._Options()
         options._timeout, options._threads = CONNECT_TIMEOUT, 1
         try:
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname=meeting.address)]
+            options._devices = [dist.ProcessGroupGloo.create_device(hostname=rendezvous.address)]
             self._group = dist.ProcessGroupGloo(store, end, 2, options)
         except RuntimeError as error:
             raise StageError(f"{name} could not be connected: {error}") from None
         self._peer, self._listener = 1 - end, listener
-        self._proofs = [meeting.proof(f"{name}/{each}") for each in (end, self._peer)]
+        self._proofs = [rendezvous.proof(f"{name}/{each}") for each in (end, self._peer)]
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._beats = meeting.is_remote  # on one machine, a frozen process is its parent's concern
+        self._beats = (
+            rendezvous.is_remote
+        )  # on one machine, a frozen process is its parent's concern
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
         self._sender = threading.Thread(target=self._see_off, name=f"send {name}", daemon=True)

@@ -7,11 +7,11 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine, salt_of
 from outrider.engine.llm import Prompt
 from outrider.engine.step_loop import StepLoop
 from outrider.engine.tokenizer import Encoded, Message
-from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, Stats
 from outrider.sampling_params import SamplingParams
 

@@ -4,14 +4,14 @@ import logging
 import math
 from typing import NamedTuple
 
-from outrider.batch import Capacity, max_outputs
+from outrider.config.options import EngineOptions
+from outrider.core.batch import Capacity, max_outputs
+from outrider.executor.messages import Loaded
 from outrider.layers.rope import Rope
-from outrider.options import EngineOptions
-from outrider.pipeline.messages import Loaded
 
 logger = logging.getLogger("outrider")
 
-MAX_SLOTS = 2**30  # kernels count them in 32 bits
+MAX_KV_SLOTS = 2**30  # kernels count them in 32 bits
 MAX_SNAPSHOTS = 32
 
 
@@ -31,19 +31,19 @@ def plan_capacity(
     size, devices = options.tokens_per_block, _devices(stages)
     # Rings may take half of a cache. Of those, a fifth hold snapshots.
     rings = min(
-        (device.budget // 2 // device.per_seat for device in devices if device.per_seat),
+        (device.budget // 2 // device.per_slot for device in devices if device.per_slot),
         default=None,
     )
-    seats, snapshots = options.max_num_seqs, 0
+    slots, snapshots = options.max_num_seqs, 0
     if rings is not None:
         if options.enable_prefix_caching:
             snapshots = min(max(1, rings // 5), MAX_SNAPSHOTS)
-        seats = min(seats, max(1, rings - snapshots))
-    blocks = min(MAX_SLOTS, *(device.slots(seats + snapshots) for device in devices)) // size
+        slots = min(slots, max(1, rings - snapshots))
+    blocks = min(MAX_KV_SLOTS, *(device.kv_slots(slots + snapshots) for device in devices)) // size
     if blocks * size < context:
         if options.max_model_len or blocks * size < 2:
-            slots = -(-(options.max_model_len or 2) // size) * size
-            needed = max(device.bytes_for(slots) for device in devices)
+            kv_slots = -(-(options.max_model_len or 2) // size) * size
+            needed = max(device.bytes_for(kv_slots) for device in devices)
             culprit = "max_model_len" if blocks else f"the block size, which is {size} here"
             raise ValueError(
                 f"the cache holds only {blocks * size} tokens; lower {culprit}, "
@@ -56,27 +56,27 @@ def plan_capacity(
             context,
         )
         context = blocks * size
-    seats = min(seats, blocks)
-    tokens = min(options.max_num_batched_tokens, seats * context)
+    slots = min(slots, blocks)
+    tokens = min(options.max_num_batched_tokens, slots * context)
     return Capacity(
-        tokens, seats, max_outputs(tokens, seats, options), blocks, size, context, snapshots
+        tokens, slots, max_outputs(tokens, slots, options), blocks, size, context, snapshots
     )
 
 
 class Device(NamedTuple):
     budget: int
     per_token: float
-    per_seat: int
+    per_slot: int
 
-    def slots(self, rings: int) -> int:
-        left = self.budget - rings * self.per_seat
+    def kv_slots(self, rings: int) -> int:
+        left = self.budget - rings * self.per_slot
         if left < 0:
             return 0
-        return int(left / self.per_token) if self.per_token else MAX_SLOTS
+        return int(left / self.per_token) if self.per_token else MAX_KV_SLOTS
 
-    def bytes_for(self, slots: int) -> int:
-        pages = math.ceil(slots * self.per_token)
-        return pages + max(pages, 2 * self.per_seat) if self.per_seat else pages
+    def bytes_for(self, kv_slots: int) -> int:
+        pages = math.ceil(kv_slots * self.per_token)
+        return pages + max(pages, 2 * self.per_slot) if self.per_slot else pages
 
 
 def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
@@ -86,6 +86,6 @@ def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
         budget = min(each.cache_budget for each in reports)
         per_token = sum(each.cache_bytes_per_token for each in reports)
         devices.append(
-            Device(budget, per_token, sum(each.cache_bytes_per_seat for each in reports))
+            Device(budget, per_token, sum(each.cache_bytes_per_slot for each in reports))
         )
     return devices

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from outrider.spans import Span
+from outrider.core.spans import Span
 
 TILE = 8  # chunks are whole tiles of the kernels
 MIN_WORK = 32  # in tokens at position 0

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outrider.checkpoint.tensors import TensorReader
-from outrider.models.source import ModelSource
+from outrider.loading.tensors import TensorReader
+from outrider.runner.source import ModelSource
 
 VOCABULARY_ROWS_AT_A_TIME = 4096
 

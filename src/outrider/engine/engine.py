@@ -9,23 +9,23 @@ from typing import Any
 from torch import Tensor
 
 from outrider.cache.pool import salted
-from outrider.checkpoint.config import read_generation_config
-from outrider.checkpoint.repository import Repository
-from outrider.cluster.pipeline import Pipeline
+from outrider.config.kv_transfer import Salt
+from outrider.config.nodes import settle_nodes
+from outrider.config.options import EngineOptions
+from outrider.core.request import Request
+from outrider.core.text import Transcript
 from outrider.engine import startup, stores
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
-from outrider.engine.request import Request
 from outrider.engine.scheduler import Scheduler
-from outrider.engine.text import Transcript
 from outrider.engine.tokenizer import Encoded, Tokenizer
-from outrider.engine.transfers import Transfers
 from outrider.errors import StageError
-from outrider.kv_transfer_config import Salt
-from outrider.models.source import open_model
-from outrider.nodes import settle_nodes
-from outrider.options import EngineOptions
+from outrider.executor.connections import ConnectionLost
+from outrider.executor.pipeline import Pipeline
+from outrider.kv_transfer.scheduler import Transfers
+from outrider.loading.config import read_generation_config
+from outrider.loading.repository import Repository
 from outrider.outputs import RequestOutput, TokenLogprobs
-from outrider.pipeline.wiring import Cut
+from outrider.runner.source import open_model
 from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
@@ -102,8 +102,8 @@ class Engine:
                 if not self.pipeline.has_result() and self.scheduler.await_store():
                     return []
                 result = self.pipeline.result()
-        except Cut:
-            self._is_cut_off, running = True, self.scheduler.residency.running
+        except ConnectionLost:
+            self._is_cut_off, running = True, self.scheduler.cache_manager.running
             self._setbacks = {each: self._setbacks.get(each, 0) + 1 for each in running}
             self.scheduler.start_over()
             return []

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine, salt_of
 from outrider.engine.tokenizer import Encoded, Message
-from outrider.options import EngineOptions
 from outrider.outputs import RequestOutput, Stats
 from outrider.progress import progress_bar
 from outrider.sampling_params import SamplingParams

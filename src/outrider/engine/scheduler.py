@@ -7,49 +7,49 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from outrider.batch import Capacity
 from outrider.cache.pool import BlockPool
+from outrider.core.batch import Capacity
+from outrider.core.request import Request
+from outrider.core.sequence import Sequence
+from outrider.core.spans import MAX_SCORED_ROWS, PENDING, Span, SpanResult, Step, StepResult
+from outrider.engine.cache_manager import CacheManager
 from outrider.engine.chunks import ChunkSizer
-from outrider.engine.request import Request
-from outrider.engine.residency import Residency
-from outrider.engine.transfers import Storing, Transfers
+from outrider.kv_transfer.scheduler import Storing, Transfers
 from outrider.outputs import Stats
-from outrider.sequence import Sequence
-from outrider.spans import MAX_SCORED_ROWS, PENDING, Span, SpanResult, Step, StepResult
-from outrider.speculation.speculator import Guesses, Speculator
+from outrider.speculation.speculator import Drafts, Speculator
 
 
 class Speculation(NamedTuple):
     speculator: Speculator
-    max_guesses: int
+    max_drafts: int
     run_ahead: bool
     lookahead: int = 0  # tokens after a position that the drafter's cache row for it depends on
 
 
-class Flight(NamedTuple):
+class SentSpan(NamedTuple):
     """A span in the pipeline. Its result counts only if the request's epoch is still the same."""
 
     request: Request
     epoch: int
     span: Span
-    num_guesses: int
+    num_drafts: int
 
     @property
     def is_void(self) -> bool:
         return self.epoch != self.request.epoch
 
 
-class Sent(NamedTuple):
+class SentStep(NamedTuple):
     """A step in the pipeline."""
 
     step: Step
-    flights: list[Flight]
+    spans_sent: list[SentSpan]
     at: float
     had_clear_run: bool  # no step was in front of it
 
     @property
     def is_stale(self) -> bool:
-        return self.step.ahead and all(flight.is_void for flight in self.flights)
+        return self.step.ahead and all(sent_span.is_void for sent_span in self.spans_sent)
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Plan:
     """A step in the making."""
 
     budget: int
-    held_for_guesses: int = 0
+    held_for_drafts: int = 0
     decodes: list[Request] = field(default_factory=list)
     chunks: dict[Request, int] = field(default_factory=dict)
 
@@ -74,7 +74,7 @@ class Scheduler:
         is_asynchronous: bool = False,
     ) -> None:
         """`is_asynchronous` says that the first stage runs a step while the caller goes on."""
-        positions = speculation.max_guesses if speculation else 0
+        positions = speculation.max_drafts if speculation else 0
         self.stats = Stats(
             draft_tokens_by_position=[0] * positions,
             accepted_tokens_by_position=[0] * positions,
@@ -82,7 +82,7 @@ class Scheduler:
         )
         lookahead = speculation.lookahead if speculation else 0
         self.transfers = Transfers(storing, self.stats) if storing else None
-        self.residency = Residency(
+        self.cache_manager = CacheManager(
             capacity, share_prefixes, lookahead, self.stats, self._forget, self.transfers
         )
         self._max_tokens = capacity.tokens
@@ -91,7 +91,7 @@ class Scheduler:
         # With a drafter, not even the next step's positions are known until this one has ended.
         self._prepares_early = is_asynchronous and stages == 1 and speculation is None
         self._numbers = count()
-        self._in_flight: deque[Sent] = deque()
+        self._in_flight: deque[SentStep] = deque()
         self._voids: list[int] = []  # for the next step to announce
         self._chunks = ChunkSizer(stages, capacity.tokens)
         self._clock = clock
@@ -99,15 +99,15 @@ class Scheduler:
 
     @property
     def has_requests(self) -> bool:
-        return bool(self.residency.running or self.residency.waiting)
+        return bool(self.cache_manager.running or self.cache_manager.waiting)
 
     def add(self, request: Request) -> None:
-        self.residency.waiting.append(request)
+        self.cache_manager.waiting.append(request)
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
             request.finish("abort")
-            self.residency.remove(request)
+            self.cache_manager.remove(request)
 
     def plan(self) -> Step | None:
         """The next step, if there is room and work for one. Decodes come first."""
@@ -116,33 +116,36 @@ class Scheduler:
         plan = Plan(self._max_tokens)
         self._add_decodes(plan)
         self._add_prompt_chunks(plan)
-        flights = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
-        if not flights:
+        spans_sent = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
+        if not spans_sent:
             return None
-        spans, ahead = [flight.span for flight in flights], not (plan.decodes or plan.chunks)
+        spans, ahead = (
+            [sent_span.span for sent_span in spans_sent],
+            not (plan.decodes or plan.chunks),
+        )
         step, self._voids = Step(next(self._numbers), spans, [], ahead, self._voids), []
-        self._in_flight.append(Sent(step, flights, self._clock(), not self._in_flight))
+        self._in_flight.append(SentStep(step, spans_sent, self._clock(), not self._in_flight))
         return step
 
     def await_store(self) -> bool:
         """If no step is in flight, and none can be before a lookup ends, waits a little for it."""
         if self.transfers is None or self._in_flight:
             return False
-        self.transfers.await_lookup(self.residency.waiting)
+        self.transfers.await_lookup(self.cache_manager.waiting)
         return True
 
     def abandon_steps(self) -> None:
         """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
         self._in_flight.clear()
-        if self.residency.snapshots:
-            self.residency.snapshots.clear()  # some may never have been taken
-        for request in reversed(list(self.residency.running)):
-            self.residency.restart(request)
+        if self.cache_manager.snapshots:
+            self.cache_manager.snapshots.clear()  # some may never have been taken
+        for request in reversed(list(self.cache_manager.running)):
+            self.cache_manager.restart(request)
 
     def start_over(self) -> None:
         """After a stage was lost, and its cache with it."""
         self.abandon_steps()
-        self.residency.pool = BlockPool(self.residency.pool.size)
+        self.cache_manager.pool = BlockPool(self.cache_manager.pool.size)
 
     def apply(self, result: StepResult, arrived_at: float = 0.0) -> list[Request]:
         """Takes in the oldest step's result. Returns the requests that grew or ended."""
@@ -156,15 +159,15 @@ class Scheduler:
         self.stats.steps += 1
         self._learn_costs(sent, result, arrived_at)
         grown = []
-        for flight, outcome in zip(sent.flights, result.spans, strict=True):
-            if flight.is_void:
+        for sent_span, outcome in zip(sent.spans_sent, result.spans, strict=True):
+            if sent_span.is_void:
                 continue
             if outcome.first_bad is not None:
-                self.residency.fall_back(flight.request, outcome.first_bad)
+                self.cache_manager.fall_back(sent_span.request, outcome.first_bad)
                 continue
-            self._apply_span(flight, outcome)
+            self._apply_span(sent_span, outcome)
             if outcome.tokens or outcome.error:
-                grown.append(flight.request)
+                grown.append(sent_span.request)
         if stale := [each.step.number for each in self._in_flight if each.is_stale]:
             self._in_flight = deque(each for each in self._in_flight if not each.is_stale)
             self._voids += stale
@@ -175,17 +178,17 @@ class Scheduler:
         which hides the links' delay."""
         if self._stages == 1:
             return 1 + self._prepares_early
-        only_prompts = all(each.is_prefilling for each in self.residency.running)
+        only_prompts = all(each.is_prefilling for each in self.cache_manager.running)
         return self._stages * (1 + only_prompts)
 
-    def _learn_costs(self, sent: Sent, result: StepResult, arrived_at: float) -> None:
+    def _learn_costs(self, sent: SentStep, result: StepResult, arrived_at: float) -> None:
         if self.transfers and any(span.may_wait for span in sent.step.spans):
             return
         busy = result.busy_seconds
         if sent.had_clear_run:  # so the time that no stage accounts for went to the links
             self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
         verifying = sum(busy) - sum(seconds for _, seconds in result.draft_rounds)
-        if all(each.span.end <= each.request.prefill_end for each in sent.flights):
+        if all(each.span.end <= each.request.prefill_end for each in sent.spans_sent):
             self._chunks.observe(sent.step.spans, verifying)
         if self._speculation:
             speculator = self._speculation.speculator
@@ -193,42 +196,44 @@ class Scheduler:
             speculator.drafter.observe_rounds(result.draft_rounds)
 
     def _add_decodes(self, plan: Plan) -> None:
-        decoding = [each for each in self.residency.running if not each.is_prefilling]
+        decoding = [each for each in self.cache_manager.running if not each.is_prefilling]
         # An even share: one big step would leave the other stages idle.
         rows_each, speculation = 1, self._speculation
         if speculation and not speculation.speculator.yields_to_prompts:
-            rows_each = min(plan.budget, 1 + speculation.max_guesses)
+            rows_each = min(plan.budget, 1 + speculation.max_drafts)
         share = min(plan.budget // rows_each, -(-len(decoding) // self._stages))
         for request in decoding:
             if len(plan.decodes) < share and self._has_next_row(request):
                 plan.decodes.append(request)
         plan.budget -= len(plan.decodes)
-        plan.held_for_guesses = len(plan.decodes) * (rows_each - 1)
+        plan.held_for_drafts = len(plan.decodes) * (rows_each - 1)
 
     def _has_next_row(self, request: Request) -> bool:
         """Whether it has a token to run, and a place in the cache for it."""
-        residency, rows = self.residency, request.length + 1
+        cache_manager, rows = self.cache_manager, request.length + 1
         if request.sent < request.length:
-            residency.make_room(request, request.length)
-            return request in residency.running
+            cache_manager.make_room(request, request.length)
+            return request in cache_manager.running
         goes_on = (
-            self._prepares_early and request in residency.running and rows < request.max_length
+            self._prepares_early and request in cache_manager.running and rows < request.max_length
         )
-        if goes_on and residency.reserve(request, rows) == rows:
+        if goes_on and cache_manager.reserve(request, rows) == rows:
             request.tokens.append(PENDING)
-        return goes_on and request.num_guesses > 0
+        return goes_on and request.num_drafts > 0
 
     def _add_prompt_chunks(self, plan: Plan) -> None:
-        prefilling = [each for each in self.residency.running if each.is_prefilling]
+        prefilling = [each for each in self.cache_manager.running if each.is_prefilling]
         pending = sum(each.prefill_end - each.sent for each in prefilling)
-        while pending < self._stages * self._max_tokens and (new := self.residency.admit_next()):
+        while pending < self._stages * self._max_tokens and (
+            new := self.cache_manager.admit_next()
+        ):
             prefilling.append(new)
             pending += new.prefill_end - new.sent
         left = [range(each.sent, each.prefill_end) for each in prefilling]
-        share = min(self._chunks.next_size(left), plan.budget - plan.held_for_guesses)
+        share = min(self._chunks.next_size(left), plan.budget - plan.held_for_drafts)
         scores = MAX_SCORED_ROWS
         for request in prefilling:
-            size = min(share, self.residency.next_pause(request) - request.sent)
+            size = min(share, self.cache_manager.next_pause(request) - request.sent)
             if request.needs_prompt_scores:
                 size = min(size, scores)
                 scores -= size
@@ -237,8 +242,8 @@ class Scheduler:
                 share -= size
                 plan.budget -= size
 
-    def _speculate(self, plan: Plan) -> list[Flight]:
-        """The step's decodes with their guesses. An empty step may run ahead on guesses alone."""
+    def _speculate(self, plan: Plan) -> list[SentSpan]:
+        """The step's decodes with their drafts. An empty step may run ahead on drafts alone."""
         if self._speculation is None:
             return [self._decode(request, []) for request in plan.decodes]
         rows = self._max_tokens - plan.budget
@@ -246,79 +251,79 @@ class Scheduler:
         if rows == 0 and self._speculation.run_ahead:
             candidates = [
                 each
-                for each in self.residency.running
+                for each in self.cache_manager.running
                 if each.num_generated and not each.is_prefilling
             ]
         limits: dict[Sequence, int] = {}
         for index, request in enumerate(candidates):
             fair_share = -(-plan.budget // (len(candidates) - index))
-            most, start = min(self._speculation.max_guesses, fair_share), len(request.tokens)
-            # The last token of a completion needs no row, and guesses never preempt anyone.
-            end = self.residency.reserve(request, min(start + most, request.max_length - 1))
+            most, start = min(self._speculation.max_drafts, fair_share), len(request.tokens)
+            # The last token of a completion needs no row, and drafts never preempt anyone.
+            end = self.cache_manager.reserve(request, min(start + most, request.max_length - 1))
             if end > start:
                 limits[request] = end - start
                 plan.budget -= end - start
-        guesses = self._guess(self._speculation.speculator, limits, rows) if limits else {}
+        drafts = self._draft(self._speculation.speculator, limits, rows) if limits else {}
         return [
-            self._decode(request, guesses.get(request, []))
+            self._decode(request, drafts.get(request, []))
             for request in candidates
-            if rows or guesses.get(request)
+            if rows or drafts.get(request)
         ]
 
-    def _guess(self, speculator: Speculator, limits: dict[Sequence, int], rows: int) -> Guesses:
+    def _draft(self, speculator: Speculator, limits: dict[Sequence, int], rows: int) -> Drafts:
         if rows:
-            return speculator.guess(limits, rows)
+            return speculator.draft(limits, rows)
         oldest = self._in_flight[0]
-        return speculator.guess_ahead(limits, oldest.step.num_tokens, self._clock() - oldest.at)
+        return speculator.draft_ahead(limits, oldest.step.num_tokens, self._clock() - oldest.at)
 
-    def _decode(self, request: Request, guesses: list[int]) -> Flight:
-        request.tokens += guesses
+    def _decode(self, request: Request, drafts: list[int]) -> SentSpan:
+        request.tokens += drafts
         size = len(request.tokens) - request.sent
-        return self._send(request, size, num_outputs=size, num_guesses=len(guesses))
+        return self._send(request, size, num_outputs=size, num_drafts=len(drafts))
 
-    def _chunk(self, chunk: tuple[Request, int]) -> Flight:
+    def _chunk(self, chunk: tuple[Request, int]) -> SentSpan:
         request, size = chunk
         is_last = request.sent + size == request.prefill_end
-        flight = self._send(request, size, size if request.needs_prompt_scores else int(is_last))
+        sent_span = self._send(request, size, size if request.needs_prompt_scores else int(is_last))
         if self.transfers:
-            is_due = self.residency.snapshot_is_due(request, flight.span.end)
-            self.transfers.attach(request, flight.span, is_due)
-        return flight
+            is_due = self.cache_manager.snapshot_is_due(request, sent_span.span.end)
+            self.transfers.attach(request, sent_span.span, is_due)
+        return sent_span
 
-    def _send(self, request: Request, size: int, num_outputs: int, num_guesses: int = 0) -> Flight:
+    def _send(self, request: Request, size: int, num_outputs: int, num_drafts: int = 0) -> SentSpan:
         start, known_blocks = request.sent, request.blocks_sent
-        num_drafts = self._order_drafts(request, start + size)
+        drafts_wanted = self._order_drafts(request, start + size)
         span = Span(
-            request.seat,
+            request.slot,
             start,
             request.tokens[start : start + size],
             num_outputs,
             known_blocks,
             request.blocks[known_blocks:],
-            None if known_blocks else request.admission(),
-            num_drafts,
-            *self.residency.snapshot_moves(request, start + size),
+            None if known_blocks else request.new_request(),
+            drafts_wanted,
+            *self.cache_manager.snapshot_moves(request, start + size),
         )
         if request.embeddings is not None:
             span.embeddings = bytearray(request.embeddings[start : span.end].tobytes()) or None
         request.sent = span.end
-        if num_guesses < size:  # a span sent ahead may be dropped, so the next repeats its news
+        if num_drafts < size:  # a span sent ahead may be dropped, so the next repeats its news
             request.blocks_sent = len(request.blocks)
-        return Flight(request, request.epoch, span, num_guesses)
+        return SentSpan(request, request.epoch, span, num_drafts)
 
     def _order_drafts(self, request: Request, end: int) -> int:
         """For a drafter on the last stage. Each of its drafts but the last takes a cache row."""
         if self._speculation is None or end < request.prefill_end:
             return 0
         wanted = self._speculation.speculator.drafter.drafts_wanted(request)
-        # If all the span's guesses hold, the drafts start from its very end.
+        # If all the span's drafts hold, the drafts start from its very end.
         rows = min(end + wanted - 1, request.max_length - 2)
-        return max(0, self.residency.reserve(request, rows) - end + 1)
+        return max(0, self.cache_manager.reserve(request, rows) - end + 1)
 
-    def _apply_span(self, flight: Flight, outcome: SpanResult) -> None:
-        request, span = flight.request, flight.span
+    def _apply_span(self, sent_span: SentSpan, outcome: SpanResult) -> None:
+        request, span = sent_span.request, sent_span.span
         if self.transfers and span.start < request.prefill_end:
-            self.residency.count_hit(request, span.start)
+            self.cache_manager.count_hit(request, span.start)
             self.transfers.confirm(request, span)
         # After a preemption, some of the prompt is scored for the second time.
         request.prompt_logprobs += outcome.prompt_logprobs[
@@ -333,23 +338,23 @@ class Scheduler:
                 break
         if outcome.error and not request.finish_reason:
             request.finish("error", outcome.error)
-        if flight.num_guesses:
-            self._count_guesses(flight)
-        self.residency.advance(request, min(span.end, request.length - 1))
+        if sent_span.num_drafts:
+            self._count_drafts(sent_span)
+        self.cache_manager.advance(request, min(span.end, request.length - 1))
         if request.finish_reason:
-            self.residency.remove(request)
+            self.cache_manager.remove(request)
         elif self._speculation and outcome.tokens:
             self._speculation.speculator.drafter.receive(request, outcome.drafts)
 
-    def _count_guesses(self, flight: Flight) -> None:
-        stats, request, span = self.stats, flight.request, flight.span
-        first = span.end - flight.num_guesses
+    def _count_drafts(self, sent_span: SentSpan) -> None:
+        stats, request, span = self.stats, sent_span.request, sent_span.span
+        first = span.end - sent_span.num_drafts
         written = request.tokens[first : min(span.end, request.length)]
         accepted = sum(a == b for a, b in zip(written, span.tokens[first - span.start :]))
         stats.draft_rounds += 1
-        stats.draft_tokens += flight.num_guesses
+        stats.draft_tokens += sent_span.num_drafts
         stats.accepted_tokens += accepted
-        for position in range(flight.num_guesses):
+        for position in range(sent_span.num_drafts):
             stats.draft_tokens_by_position[position] += 1
             stats.accepted_tokens_by_position[position] += position < accepted
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from outrider.backends.base import sixteen_bits_or_float32
-from outrider.checkpoint.repository import Repository
+from outrider.config.options import EngineOptions
 from outrider.engine import startup
-from outrider.models.head_source import HeadSource
+from outrider.engine.partition import partition_layers
+from outrider.loading.repository import Repository
 from outrider.models.part import Part
-from outrider.models.runner import cache_storage
-from outrider.models.source import ModelSource, describe_model
-from outrider.options import EngineOptions
-from outrider.pipeline.partition import partition_layers
+from outrider.ops.base import sixteen_bits_or_float32
+from outrider.runner.runner import cache_storage
+from outrider.runner.source import ModelSource, describe_model
+from outrider.speculation.mtp import HeadSource
 
 
 @dataclass
@@ -62,7 +62,7 @@ def size_up(options: EngineOptions) -> Sizes:
             storage = cache_storage(options, sixteen_bits_or_float32(precision.dtype))
             stage.weight_bytes += precision.bytes_of(weights)
             stage.cache_bytes_per_token += sum(cache.bytes_per_token(storage) for cache in caches)
-            stage.cache_bytes_per_request += sum(cache.bytes_per_seat(storage) for cache in caches)
+            stage.cache_bytes_per_request += sum(cache.bytes_per_slot(storage) for cache in caches)
     weights = source.declare().weights(model.all_layers)
     return Sizes(
         sum(weight.num_parameters for weight in weights),

@@ -3,30 +3,30 @@
 import logging
 from itertools import pairwise
 
-from outrider.batch import Capacity
-from outrider.checkpoint.repository import Repository
-from outrider.cluster.node import Node
-from outrider.cluster.pipeline import Pipeline
-from outrider.cluster.survey import Berth
+from outrider.config.options import EngineOptions
+from outrider.core.batch import Capacity
 from outrider.distributed.device_link import can_link
+from outrider.distributed.parallel import settle, shard_name
 from outrider.engine import stores
 from outrider.engine.capacity import plan_capacity, wanted_context
+from outrider.engine.partition import partition_layers
 from outrider.engine.scheduler import Speculation
 from outrider.engine.tokenizer import Tokenizer, has_tokenizer
-from outrider.engine.transfers import Storing
-from outrider.models.eagle3_source import open_eagle3
-from outrider.models.head_source import HeadSource, open_mtp
-from outrider.models.runner import Runner
-from outrider.models.source import ModelSource, describe_model, open_model
-from outrider.options import EngineOptions
-from outrider.parallel.plan import settle, shard_name
-from outrider.pipeline.messages import Loaded, StageSpec
-from outrider.pipeline.partition import partition_layers
+from outrider.executor.cluster.machine import Placement
+from outrider.executor.cluster.node import Node
+from outrider.executor.messages import Loaded, RankSpec
+from outrider.executor.pipeline import Pipeline
+from outrider.kv_transfer.scheduler import Storing
+from outrider.loading.repository import Repository
 from outrider.progress import progress_bar
+from outrider.runner.runner import Runner
+from outrider.runner.source import ModelSource, describe_model, open_model
 from outrider.sampling.grammar import Grammars
 from outrider.speculation.adaptive import AdaptiveSpeculator
 from outrider.speculation.draft_model import ModelDrafter
 from outrider.speculation.drafter import Drafter
+from outrider.speculation.eagle3 import open_eagle3
+from outrider.speculation.mtp import HeadSource, open_mtp
 from outrider.speculation.ngram import NgramDrafter
 from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.speculator import FixedSpeculator
@@ -77,15 +77,15 @@ def settle_options(source: ModelSource, options: EngineOptions) -> EngineOptions
 
 
 def plan_stages(
-    source: ModelSource, draft: Draft, options: EngineOptions, berths: list[Berth]
-) -> list[StageSpec]:
+    source: ModelSource, draft: Draft, options: EngineOptions, placements: list[Placement]
+) -> list[RankSpec]:
     """One for each rank."""
-    rooms = [each.room for each in berths if each.room]
-    cuts = partition_layers(source, draft, options, rooms)
+    budgets = [each.room for each in placements if each.room]
+    cuts = partition_layers(source, draft, options, budgets)
     specs = [
-        StageSpec(rank, layers.start, len(layers), device, threads, source, options, member=member)
-        for rank, (layers, berth) in enumerate(zip(cuts, berths))
-        for member, (device, threads) in enumerate(zip(berth.devices, berth.threads))
+        RankSpec(rank, layers.start, len(layers), device, threads, source, options, member=member)
+        for rank, (layers, placement) in enumerate(zip(cuts, placements))
+        for member, (device, threads) in enumerate(zip(placement.devices, placement.threads))
     ]
     last = specs[-options.ranks_per_stage]
     last.head = draft if isinstance(draft, HeadSource) else None
@@ -93,13 +93,13 @@ def plan_stages(
         # Between machines the network sets the pace, and gloo knows which interface to use.
         if before.node == after.node and can_link(before.device, after.device):
             before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
-    if rooms:
+    if budgets:
         shares = (
             f"{len(layers)} ({room.speed / 1e9:.1f} G weights/s, {room.memory / 1e9:.1f} GB free)"
-            for layers, room in zip(cuts, rooms)
+            for layers, room in zip(cuts, budgets)
         )
         logger.info("Layers in each stage: %s", ", ".join(shares))
-    kinds = sorted({berth.arithmetic for berth in berths})
+    kinds = sorted({placement.arithmetic for placement in placements})
     if len(kinds) > 1 and not options.pipeline_layer_partition:
         logger.warning(
             "The stages round differently (%s), so a seed's text depends on the partition; "
@@ -112,7 +112,7 @@ def plan_stages(
 
 def start(
     pipeline: Pipeline,
-    specs: list[StageSpec],
+    specs: list[RankSpec],
     draft: Draft,
     options: EngineOptions,
     grammars: Grammars | None,
@@ -130,7 +130,7 @@ def start(
         reports = pipeline.memory_reports()
     if drafting:
         reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
-        reports[0].cache_bytes_per_seat += drafting.cache_bytes_per_seat
+        reports[0].cache_bytes_per_slot += drafting.cache_bytes_per_slot
     # A size that was given is each member's own. Free memory has to be shared.
     own = options.kv_cache_memory_bytes is not None
     stages = [
@@ -159,7 +159,7 @@ def start(
 
 def _start_stages(
     pipeline: Pipeline,
-    specs: list[StageSpec],
+    specs: list[RankSpec],
     reports: list[Loaded],
     capacity: Capacity,
     grammars: Grammars | None,

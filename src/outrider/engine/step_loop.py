@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+from outrider.core.request import Request
 from outrider.engine.engine import Engine
-from outrider.engine.request import Request
 from outrider.errors import StageError
 from outrider.outputs import CompletionOutput
 
@@ -39,8 +39,8 @@ class Stream:
     async def read(self) -> list[CompletionOutput]:
         """The news of each request that has some, indexed by its place in the stream."""
         await self._wait(self._has_news)
-        news, self._unread = self._unread, {}
-        return [news[index] for index in sorted(news)]
+        status, self._unread = self._unread, {}
+        return [status[index] for index in sorted(status)]
 
     async def read_all(self) -> list[CompletionOutput]:
         await self._wait(lambda: not self._unfinished)
@@ -212,18 +212,18 @@ class StepLoop:
         for request in grown:
             delivery = self._retire(request) if request.finish_reason else self._deliveries[request]
             self._observe(delivery, now)
-            news = by_loop.setdefault(delivery.stream.loop, [])
-            news.append((delivery.stream, delivery.next_delta(now)))
-        for loop, news in by_loop.items():  # one wake-up a step, however many streams
-            _call_soon(loop, partial(_hand_out, news))
+            status = by_loop.setdefault(delivery.stream.loop, [])
+            status.append((delivery.stream, delivery.next_delta(now)))
+        for loop, status in by_loop.items():  # one wake-up a step, however many streams
+            _call_soon(loop, partial(_hand_out, status))
 
     def _retire(self, request: Request) -> Delivery:
         self._retired += 1
         return self._deliveries.pop(request)
 
 
-def _hand_out(news: list[tuple[Stream, CompletionOutput]]) -> None:
-    for stream, delta in news:
+def _hand_out(status: list[tuple[Stream, CompletionOutput]]) -> None:
+    for stream, delta in status:
         stream.put(delta)
 
 

@@ -3,26 +3,26 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from outrider.batch import Capacity
-from outrider.cache.declarations import AnyCache, Paged, Ring
-from outrider.cache.stores.catalog import ENTRY_OVERHEAD, Catalog
-from outrider.cache.stores.connector import open_connector
-from outrider.cache.stores.entries import digest
-from outrider.cache.stores.mover import HEAD_LAYER, Mover, part_name
-from outrider.cache.stores.store import Store
-from outrider.cluster.pipeline import Pipeline
-from outrider.engine.residency import SNAPSHOT_INTERVAL
-from outrider.engine.transfers import Storing, Transfers
+from outrider.cache.kinds import AnyCache, Paged, Ring
+from outrider.config.kv_transfer import KVTransferConfig
+from outrider.core.batch import Capacity
+from outrider.core.spans import HEAD, TARGET
+from outrider.distributed.parallel import shard_names
+from outrider.engine.cache_manager import SNAPSHOT_INTERVAL
 from outrider.errors import StageError
-from outrider.kv_transfer_config import KVTransferConfig
-from outrider.models.runner import Runner
-from outrider.models.source import ModelSource
-from outrider.parallel.plan import shard_names
-from outrider.pipeline.fingerprints import layer_fingerprints, model_id
-from outrider.pipeline.messages import Loaded, StageSpec, StoreKeys
-from outrider.pipeline.transfers import caches_by_layer
-from outrider.spans import HEAD, TARGET
-from outrider.speculation.draft_store import DraftStore
+from outrider.executor.messages import Loaded, RankSpec, StoreKeys
+from outrider.executor.pipeline import Pipeline
+from outrider.kv_transfer.catalog import ENTRY_OVERHEAD, Catalog
+from outrider.kv_transfer.connector import open_connector
+from outrider.kv_transfer.draft_store import DraftStore
+from outrider.kv_transfer.entries import digest
+from outrider.kv_transfer.identity import layer_fingerprints, model_id
+from outrider.kv_transfer.mover import HEAD_LAYER, Mover, part_name
+from outrider.kv_transfer.scheduler import Storing, Transfers
+from outrider.kv_transfer.store import Store
+from outrider.kv_transfer.worker import caches_by_layer
+from outrider.runner.runner import Runner
+from outrider.runner.source import ModelSource
 
 
 def check(config: KVTransferConfig | None) -> None:
@@ -32,7 +32,7 @@ def check(config: KVTransferConfig | None) -> None:
 
 
 def plan_catalogs(
-    specs: list[StageSpec], reports: list[Loaded], capacity: Capacity
+    specs: list[RankSpec], reports: list[Loaded], capacity: Capacity
 ) -> tuple[list[Catalog], StoreKeys]:
     """Of the target, and of its head. A layer's rows depend on all before it, wherever they run."""
     source, size, shards = specs[0].source, capacity.block_size, shard_names(specs[0].options)
@@ -51,7 +51,7 @@ def plan_catalogs(
 def open_store(config: KVTransferConfig, catalogs: list[Catalog], shards: list[Loaded]) -> Storing:
     store = Store(open_connector(config), config.timeout)
     rows = sum(each.cache_bytes_per_token for each in shards)
-    snapshot = sum(each.cache_bytes_per_seat for each in shards)
+    snapshot = sum(each.cache_bytes_per_slot for each in shards)
     snapshot += ENTRY_OVERHEAD * sum(len(each.ring_parts) for each in catalogs)
     return Storing(
         store,
@@ -68,7 +68,7 @@ def add_draft_model(
     storing: Storing, source: ModelSource, runner: Runner, capacity: Capacity
 ) -> Storing:
     """It takes no snapshots, so one with rings could not resume from its pages."""
-    if runner.cache_bytes_per_seat:
+    if runner.cache_bytes_per_slot:
         return storing
     model = model_id(source, runner.model, layer_fingerprints(source, runner), capacity, [""])
     model = digest(model, "draft")  # it sees no embeddings, so no target may take its rows

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from outrider.checkpoint.repository import Repository
-from outrider.engine.text import Decode
+from outrider.core.text import Decode
+from outrider.loading.repository import Repository
 from outrider.sampling.grammar import Grammars, Vocabulary
 
 Message = Mapping[str, Any]

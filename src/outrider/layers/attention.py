@@ -6,14 +6,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Backend, Norm
-from outrider.backends.sparse import Part
-from outrider.backends.threads import torch_on_one_thread
-from outrider.batch import Batch, Bundle
-from outrider.cache.declarations import PagedCache
+from outrider.cache.kinds import PagedCache
+from outrider.core.batch import Batch, Intermediates
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Heads, Share, scaled
+from outrider.ops.base import Backend, Norm
+from outrider.ops.sparse import HeadPart
+from outrider.ops.threads import torch_on_one_thread
 
 
 class Attention:
@@ -74,13 +74,13 @@ class Attention:
             keys, values = accumulate(len(each.weight) for each in norms)
             columns = (slice(keys), slice(keys, values), slice(values, None))
             qkv, norms = (
-                ops.join_heads(batch, 1, *map(Part, [qkv] * 3, columns, [*norms, None])),
+                ops.join_heads(batch, 1, *map(HeadPart, [qkv] * 3, columns, [*norms, None])),
                 [],
             )
         return ops.rotate_and_store(qkv, self.rope.table, self.cache.storage, batch, *norms)
 
     def mix(
-        self, ops: Backend, queries: Tensor, residual: Tensor, batch: Batch, carried: Bundle
+        self, ops: Backend, queries: Tensor, residual: Tensor, batch: Batch, carried: Intermediates
     ) -> Tensor:
         mixed = ops.attend(queries, self.cache.storage, batch, self.scale, self.window)
         return self._share.project(ops, mixed, self.output, residual)

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from outrider.backends.quantized import Quantized
-from outrider.backends.sparse import Part, Rotation, SparseBackend
-from outrider.batch import Batch, Bundle
-from outrider.cache.declarations import PagedRows, Ring
+from outrider.cache.kinds import PagedRows, Ring
+from outrider.core.batch import Batch, Intermediates
 from outrider.layers.latent_attention import SELECTED, IndexShape
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Heads, Share, scaled
 from outrider.layers.weights import Blocks
+from outrider.ops.sparse import HeadPart, Rotation, SparseBackend
+from outrider.quant.quantized import Quantized
 
 INDEXED_RATIO = 4
 
@@ -46,7 +46,7 @@ class Compressor:
     ) -> None:
         overlap = 2 if ratio == INDEXED_RATIO else 1
         self._rope, half = rope, overlap * size
-        self._project = scope.linear(shape.width, "delicate", wkv=half, wgate=half)
+        self._project = scope.linear(shape.width, "sensitive", wkv=half, wgate=half)
         self._position_bias = scope.table("ape", ratio, half)
         self._norm = scope.norm("norm", size, shape.epsilon)
         self._states = scope.cache(Ring(2 * half, overlap * ratio, torch.float32))
@@ -74,7 +74,7 @@ class EntryIndexer:
         shape, keys = self._shape, self._compress.entries.storage
         self._compress(ops, x, batch, share)
         rotation = _on_last_dimensions(self._rope, shape.size)
-        queries = Part(ops.linear(query_source, self._queries.matrix), rotation=rotation)
+        queries = HeadPart(ops.linear(query_source, self._queries.matrix), rotation=rotation)
         weights = share.all_rows(ops, ops.linear(x, self._weights.matrix))
         return ops.select_top(
             ops.join_heads(batch, shape.heads, queries), weights, keys, shape.count, batch
@@ -137,7 +137,9 @@ class CompressedAttention:
         self._store(ops, x, batch)
         ops.keep_rows(self._window.storage, batch)
 
-    def __call__(self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Bundle) -> Tensor:
+    def __call__(
+        self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Intermediates
+    ) -> Tensor:
         shape, window, share = self._shape, self._window.storage, self._share
         self._store(ops, x, batch)
         if self._compress:
@@ -146,7 +148,7 @@ class CompressedAttention:
         source = share.all_rows(ops, source)
         if self._select:
             carried[SELECTED] = self._select(ops, x, source, batch, share)
-        queries = Part(ops.linear(source, self._queries.matrix), norm=self._head_norm.norm)
+        queries = HeadPart(ops.linear(source, self._queries.matrix), norm=self._head_norm.norm)
         mixed = ops.attend_rows(
             ops.join_heads(batch, shape.heads, self._rotated(queries)),
             batch,
@@ -160,14 +162,14 @@ class CompressedAttention:
         )
         ops.keep_rows(window, batch)
         # The values were rotated with the keys. Turning back leaves only their distances.
-        relative = ops.join_heads(batch, shape.heads, self._rotated(Part(mixed), inverse=True))
+        relative = ops.join_heads(batch, shape.heads, self._rotated(HeadPart(mixed), inverse=True))
         narrow = ops.routed_linear(relative, self._output_down.stacks[0])
         return share.project(ops, narrow, self._output, residual=None)
 
     def _store(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
         projected = self._share.all_rows(ops, ops.linear(x, self._row.matrix))
-        row = Part(projected, norm=self._row_norm.norm)
+        row = HeadPart(projected, norm=self._row_norm.norm)
         ops.store_rows(ops.join_heads(batch, 1, self._rotated(row)), self._window.storage, batch)
 
-    def _rotated(self, part: Part, inverse: bool = False) -> Part:
+    def _rotated(self, part: HeadPart, inverse: bool = False) -> HeadPart:
         return part._replace(rotation=_on_last_dimensions(self._rope, self._shape.size, inverse))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outrider.backends.sparse import Routing, SparseBackend
-from outrider.batch import Batch
+from outrider.core.batch import Batch
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Share
 from outrider.layers.weights import Experts, RMSNorm, Role, Table
+from outrider.ops.sparse import Routing, SparseBackend
 
 # The gate, up and down matrices, as checkpoints name them.
 PROJECTIONS, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")

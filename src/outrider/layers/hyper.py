@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outrider.backends.sparse import HyperMix, SparseBackend
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Linear
+from outrider.ops.sparse import HyperMix, SparseBackend
 
 
 @dataclass

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outrider.backends.base import Norm
-from outrider.backends.quantized import Quantized, dense
-from outrider.backends.sparse import Part, Rotation, SparseBackend
-from outrider.batch import Batch, Bundle
-from outrider.cache.declarations import PagedRows
+from outrider.cache.kinds import PagedRows
+from outrider.core.batch import Batch, Intermediates
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Heads, Share, scaled
 from outrider.layers.weights import Blocks
+from outrider.ops.base import Norm
+from outrider.ops.sparse import HeadPart, Rotation, SparseBackend
+from outrider.quant.quantized import Quantized, dense
 
 SELECTED = "selected entries"
 # Of the norms inside attention, whatever the config's rms_norm_eps.
@@ -64,16 +64,16 @@ class TokenIndexer:
 
     def store(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
         projected = self.share.all_rows(ops, ops.linear(x, self._key.matrix))
-        key = Part(projected, norm=self._key_norm.norm, bias=self._key_bias.values)
+        key = HeadPart(projected, norm=self._key_norm.norm, bias=self._key_bias.values)
         ops.store_rows(ops.join_heads(batch, 1, self._rotated(key)), self._keys.storage, batch)
 
     def select(self, ops: SparseBackend, inputs: Inputs, batch: Batch) -> Tensor:
-        queries = Part(ops.linear(inputs.query_source, self._queries.matrix))
+        queries = HeadPart(ops.linear(inputs.query_source, self._queries.matrix))
         rotated = ops.join_heads(batch, self._shape.heads, self._rotated(queries))
         weights = self.share.all_rows(ops, ops.linear(inputs.x, self._weights.matrix))
         return ops.select_top(rotated, weights, self._keys.storage, self._shape.count, batch)
 
-    def _rotated(self, part: Part) -> Part:
+    def _rotated(self, part: HeadPart) -> HeadPart:
         return part._replace(rotation=Rotation(self._rope.table, 0, self._interleaved))
 
 
@@ -145,8 +145,8 @@ class LatentAttention:
         x = ops.join((x, norm)) if norm else x
         row, latent = self._share.all_rows(ops, ops.linear(x, self._row.matrix)), self._shape.latent
         parts = (
-            Part(row, slice(latent), self._latent_norm.norm),
-            Part(row, slice(latent, None), rotation=self._rotation()),
+            HeadPart(row, slice(latent), self._latent_norm.norm),
+            HeadPart(row, slice(latent, None), rotation=self._rotation()),
         )
         ops.store_rows(ops.join_heads(batch, 1, *parts), self._cache.storage, batch)
         if self._indexer:
@@ -154,7 +154,7 @@ class LatentAttention:
         return x
 
     def mix(
-        self, ops: SparseBackend, x: Tensor, residual: Tensor, batch: Batch, carried: Bundle
+        self, ops: SparseBackend, x: Tensor, residual: Tensor, batch: Batch, carried: Intermediates
     ) -> Tensor:
         source = x
         if self._query_down:
@@ -177,12 +177,12 @@ class LatentAttention:
     def _absorbed_queries(self, ops: SparseBackend, source: Tensor, batch: Batch) -> Tensor:
         heads, plain, gains = self._shape.heads, self._shape.plain, self._rope.position_gains
         queries = ops.linear(source, self._queries.matrix)
-        unrotated = ops.join_heads(batch, heads, Part(queries, slice(plain)))
+        unrotated = ops.join_heads(batch, heads, HeadPart(queries, slice(plain)))
         return ops.join_heads(
             batch,
             heads,
-            Part(ops.routed_linear(unrotated, self._expansion.stacks[0]), gains=gains),
-            Part(queries, slice(plain, None), rotation=self._rotation(), gains=gains),
+            HeadPart(ops.routed_linear(unrotated, self._expansion.stacks[0]), gains=gains),
+            HeadPart(queries, slice(plain, None), rotation=self._rotation(), gains=gains),
         )
 
     def _rotation(self) -> Rotation:

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from outrider.backends.base import Backend
-from outrider.batch import Batch
+from outrider.core.batch import Batch
 from outrider.layers.scope import Scope
 from outrider.layers.share import WHOLE, Share
 from outrider.layers.weights import RMSNorm
+from outrider.ops.base import Backend
 
 
 class GatedMLP:

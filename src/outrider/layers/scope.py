@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from outrider.cache.declarations import AnyCache
+from outrider.cache.kinds import AnyCache
 from outrider.layers.share import Divisible
 from outrider.layers.weights import Linear, RMSNorm, Role, Table, Weight
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from outrider.backends.base import Matrix
 from outrider.layers.weights import Linear
+from outrider.ops.base import Matrix
 
 # Matrices are cut between groups of quantised weights, if they are wide enough for that.
 CUTS = (64, 32, 1)

@@ -15,8 +15,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from outrider.backends.base import Backend, Matrix, Norm
-from outrider.backends.quantized import (
+from outrider.loading.quantized import cut
+from outrider.loading.tensors import Shape, TensorReader
+from outrider.ops.base import Backend, Matrix, Norm
+from outrider.ops.sparse import SparseBackend, Stack
+from outrider.quant.quantized import (
     GROUP_SIZES,
     Layout,
     Quantized,
@@ -25,13 +28,10 @@ from outrider.backends.quantized import (
     concatenate_alike,
     dense,
 )
-from outrider.backends.sparse import SparseBackend, Stack
-from outrider.checkpoint.coded import cut
-from outrider.checkpoint.tensors import Shape, TensorReader
 
 # What a matrix does decides how few bits it can stand. Embeddings and output heads lose more at
 # 4 bits than any other; routers and stream mixers steer everything else, and are tiny.
-Role = Literal["projection", "expert", "delicate", "exact"]
+Role = Literal["projection", "expert", "sensitive", "exact"]
 
 
 def layout_key(name: str) -> str:
@@ -52,7 +52,7 @@ class Precision(msgspec.Struct, frozen=True):
     def bits(self, role: Role) -> int | None:
         if self.quantization is None or role == "exact":
             return None
-        return 8 if role == "delicate" else int(self.quantization.removeprefix("int"))
+        return 8 if role == "sensitive" else int(self.quantization.removeprefix("int"))
 
     def stored_layout(self, name: str) -> Layout | None:
         return self.layouts.get(layout_key(name))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from outrider.models.decoder import DecoderConfig
+from outrider.modeling.decoder import DecoderConfig
 from outrider.models.deepseek_v3 import DeepseekConfig
 from outrider.models.deepseek_v4 import DeepseekV4Config
 from outrider.models.llama import LlamaConfig, MiniMaxM2Config, Qwen3MoeConfig

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from outrider.backends.sparse import Routing
 from outrider.layers.experts import ExpertShape, MixtureOfExperts
 from outrider.layers.latent_attention import IndexShape, LatentAttention, LatentShape
 from outrider.layers.mlp import GatedMLP
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
-from outrider.models.block import BlockConfig, FeedForward
+from outrider.modeling.block import BlockConfig, FeedForward
+from outrider.ops.sparse import Routing
 from outrider.validation import Count, Positive
 
 

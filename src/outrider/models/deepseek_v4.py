@@ -4,15 +4,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from outrider.backends.sparse import Routing, SparseBackend
-from outrider.batch import Batch, Bundle
+from outrider.core.batch import Batch, Intermediates
 from outrider.layers.compressed_attention import INDEXED_RATIO, CompressedAttention, CompressedShape
 from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
 from outrider.layers.hyper import HyperConnection, HyperShape
 from outrider.layers.latent_attention import IndexShape
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
-from outrider.models.decoder import Decoder, DecoderConfig
+from outrider.modeling.decoder import Decoder, DecoderConfig
+from outrider.ops.sparse import Routing, SparseBackend
 from outrider.validation import Count, Positive
 
 # From what transformers saves to the released names
@@ -118,7 +118,9 @@ class DeepseekV4Layer:
         self._experts_norm = scope.norm("ffn_norm", width, epsilon)
         self._experts = config.experts(scope / "ffn", index)
 
-    def __call__(self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Bundle) -> Tensor:
+    def __call__(
+        self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Intermediates
+    ) -> Tensor:
         blend, mix = self._around_attention.read(ops, x)
         update = self._attention(ops, ops.join((blend, self._attention_norm.norm)), batch, carried)
         x = self._around_attention.write(ops, x, update, mix)

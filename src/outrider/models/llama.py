@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-from outrider.backends.sparse import Routing
 from outrider.layers.attention import Attention
 from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
 from outrider.layers.mlp import GatedMLP
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
-from outrider.models.block import BlockConfig, FeedForward
+from outrider.modeling.block import BlockConfig, FeedForward
+from outrider.ops.sparse import Routing
 from outrider.validation import Positive
 
 QK_NORMS: dict[str, Literal["each head", "all heads"]] = {

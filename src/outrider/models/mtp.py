@@ -2,15 +2,15 @@
 
 from torch import Tensor
 
-from outrider.backends.sparse import Part, SparseBackend
-from outrider.batch import Batch, Bundle
+from outrider.core.batch import Batch, Intermediates
 from outrider.layers.hyper import HyperConnection
 from outrider.layers.scope import Scope
-from outrider.models.block import Block
-from outrider.models.decoder import OUTPUT, Decoder, DecoderConfig
+from outrider.modeling.block import Block
+from outrider.modeling.decoder import OUTPUT, Decoder, DecoderConfig
+from outrider.modeling.draft_head import Head
 from outrider.models.deepseek_v3 import DeepseekConfig
 from outrider.models.deepseek_v4 import DeepseekV4Config, DeepseekV4Layer
-from outrider.models.head import Head
+from outrider.ops.sparse import HeadPart, SparseBackend
 
 
 def declare_mtp(config: DecoderConfig, target: Decoder) -> Head | None:
@@ -30,18 +30,18 @@ class V3Mtp(Head):
         self._target_norm = target.norm
         self._token_norm = scope.norm("enorm", width, epsilon)
         self._state_norm = scope.norm("hnorm", width, epsilon)
-        self._merge = scope.linear(2 * width, "delicate", eh_proj=width)
+        self._merge = scope.linear(2 * width, "sensitive", eh_proj=width)
         self._layer = Block(config, self.rope, scope, index)
         self._norm = scope.norm("shared_head.norm", width, epsilon)
         # Copies of the target's
         scope.spare_prefixes += [f"{scope.prefix}embed_tokens.", f"{scope.prefix}shared_head.head."]
 
-    def absorb(self, ops: SparseBackend, batch: Batch) -> Bundle:
+    def absorb(self, ops: SparseBackend, batch: Batch) -> Intermediates:
         state = ops.join((batch.received[OUTPUT], self._target_norm.norm))
         self._layer.remember(ops, self._input(ops, state, batch), batch)
         return {"state": state}
 
-    def draft(self, ops: SparseBackend, batch: Batch) -> Bundle:
+    def draft(self, ops: SparseBackend, batch: Batch) -> Intermediates:
         x = self._layer(ops, self._input(ops, batch.received["state"], batch), batch, {})
         state = ops.join((x, self._norm.norm))
         return {"logits": ops.linear(state, self.output.matrix), "state": state}
@@ -71,12 +71,12 @@ class V4Mtp(Head):
         self._norm = scope.norm("norm", width, epsilon)
         scope.spare_prefixes += ["mtp.0.emb", "mtp.0.head."]  # copies of the target's
 
-    def absorb(self, ops: SparseBackend, batch: Batch) -> Bundle:
+    def absorb(self, ops: SparseBackend, batch: Batch) -> Intermediates:
         state = batch.received[OUTPUT]
         self._layer.remember(ops, self._input(ops, state, batch), batch)
         return {"state": state}
 
-    def draft(self, ops: SparseBackend, batch: Batch) -> Bundle:
+    def draft(self, ops: SparseBackend, batch: Batch) -> Intermediates:
         state = self._layer(ops, self._input(ops, batch.received["state"], batch), batch, {})
         collapsed, _ = self._last_mix.read(ops, state)
         return {
@@ -89,7 +89,7 @@ class V4Mtp(Head):
         from_token = ops.linear(tokens, self._from_token.matrix, self._token_norm.norm)
         streams = []
         for start in range(0, self._streams * self._width, self._width):
-            stream = ops.join_heads(batch, 1, Part(state, slice(start, start + self._width)))
+            stream = ops.join_heads(batch, 1, HeadPart(state, slice(start, start + self._width)))
             streams.append(
                 ops.linear(stream, self._from_state.matrix, self._state_norm.norm, from_token)
             )

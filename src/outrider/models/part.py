@@ -1,11 +1,11 @@
 """One rank's part of a model, as declarations."""
 
+from outrider.config.options import EngineOptions
+from outrider.distributed.decode_context import shard_caches
 from outrider.distributed.group import Group
-from outrider.models.source import ModelSource
-from outrider.options import EngineOptions
-from outrider.parallel.decode_context import shard_caches
-from outrider.parallel.plan import Peers
-from outrider.parallel.tensor import TensorShare
+from outrider.distributed.parallel import Peers
+from outrider.distributed.tensor import TensorShare
+from outrider.runner.source import ModelSource
 
 
 class Part:

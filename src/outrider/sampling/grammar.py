@@ -106,7 +106,7 @@ class Matcher:
         self._consumed = 0
 
     def rewind(self, length: int) -> None:
-        """Forgets the generated tokens after the first `length`, which may have been guesses."""
+        """Forgets the generated tokens after the first `length`, which may have been drafts."""
         if length >= self._consumed:
             return
         if self._parser.rollback(self._consumed - length):
@@ -115,7 +115,7 @@ class Matcher:
             self._parser, self._consumed = self._start(), 0
 
     def allowed(self, generated: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Which tokens may follow these. Each is checked first, since it may be a guess."""
+        """Which tokens may follow these. Each is checked first, since it may be a draft."""
         parser = self._parser
         for token in generated[self._consumed :].tolist():
             if token in self._eos_ids or not parser.try_consume_tokens([token]):

@@ -3,7 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from outrider.backends.base import Backend
+from outrider.ops.base import Backend
 from outrider.outputs import Logprob, TokenLogprobs
 
 

@@ -5,16 +5,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.spans import Admission
+from outrider.core.spans import NewRequest
 
 
-def edits_logits(request: Admission) -> bool:
+def edits_logits(request: NewRequest) -> bool:
     params = request.params
     return bool(params.logit_bias or params.min_tokens or _penalizes(request))
 
 
-def edit_logits(row: Tensor, request: Admission, history: NDArray[np.int64]) -> None:
-    """`history` is every token before the one to be sampled, guesses included."""
+def edit_logits(row: Tensor, request: NewRequest, history: NDArray[np.int64]) -> None:
+    """`history` is every token before the one to be sampled, drafts included."""
     params, vocabulary = request.params, len(row)
     generated = history[request.prompt_length :]
     # A drafter's vocabulary may end before the target's, hence the bounds.
@@ -45,7 +45,7 @@ def mask_logits(row: Tensor, allowed: NDArray[np.bool_]) -> None:
         row[np.flatnonzero(~forbidden).tolist()] = 0
 
 
-def _penalizes(request: Admission) -> bool:
+def _penalizes(request: NewRequest) -> bool:
     params = request.params
     return bool(
         params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty

@@ -1,24 +1,24 @@
-"""Samples every output row of a step, and checks each span's guesses against the samples."""
+"""Samples every output row of a step, and checks each span's drafts against the samples."""
 
 from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
-from outrider.backends.base import DRAW, Backend
+from outrider.core.spans import NewRequest, Span, SpanResult
+from outrider.ops.base import DRAW, Backend
 from outrider.sampling import logprobs
 from outrider.sampling.grammar import GrammarError, Grammars, Matcher
 from outrider.sampling.keys import position_key
 from outrider.sampling.processors import edit_logits, edits_logits, mask_logits
-from outrider.spans import Admission, Span, SpanResult
 
 Draw = tuple[int, float, float, float, int]  # the fields of a DRAW
 
 
-class Seat:
+class Slot:
     """A request as the sampler knows it, with its tokens by position."""
 
-    def __init__(self, request: Admission, context: int, grammars: Grammars | None) -> None:
+    def __init__(self, request: NewRequest, context: int, grammars: Grammars | None) -> None:
         self.request = request
         self.edits_logits = edits_logits(request)
         self.history = np.empty(context, np.int64)
@@ -52,7 +52,7 @@ class Seat:
             try:
                 mask_logits(row, self.matcher.allowed(self.history[start:position]))
             except GrammarError as error:
-                # Nearly always after a forbidden guess, which the sample before it contradicts:
+                # Nearly always after a forbidden draft, which the sample before it contradicts:
                 # then the row is void, and nobody hears of this.
                 self.dead_ends[position] = str(error)
 
@@ -79,7 +79,7 @@ class Sampler:
         self._grammars = grammars
         self._ops = ops
         self._context = context
-        self._seats: dict[int, Seat] = {}
+        self._slots: dict[int, Slot] = {}
 
     def __call__(self, spans: list[Span], logits: Tensor) -> list[SpanResult]:
         return self.draw(spans, logits).results()
@@ -89,8 +89,8 @@ class Sampler:
         draws: list[Draw] = []
         raw: list[np.ndarray | None] = []
         for span in spans:
-            seat, row = self._seat_of(span), len(draws)
-            params, positions = seat.request.params, _predicted_positions(span)
+            slot, row = self._slot_of(span), len(draws)
+            params, positions = slot.request.params, _predicted_positions(span)
             wanted = params.logprobs is not None or params.prompt_logprobs is not None
             raw.append(
                 logprobs.log_softmax(self._ops, logits[row : row + len(positions)])
@@ -98,9 +98,9 @@ class Sampler:
                 else None
             )
             for position in positions:
-                if seat.reads_history:
-                    seat.edit(logits[len(draws)], position)
-                draws.append(seat.draw(position, logits.shape[1]))
+                if slot.reads_history:
+                    slot.edit(logits[len(draws)], position)
+                draws.append(slot.draw(position, logits.shape[1]))
 
         def judge(tokens: list[int]) -> list[SpanResult]:
             samples = iter(tokens)
@@ -111,26 +111,26 @@ class Sampler:
 
         return Samples(self._ops.sample_on_device(logits, np.array(draws, DRAW)), judge)
 
-    def _seat_of(self, span: Span) -> Seat:
-        if span.admission:
-            self._seats[span.seat] = Seat(span.admission, self._context, self._grammars)
-        seat = self._seats[span.seat]
-        seat.write(span)
-        return seat
+    def _slot_of(self, span: Span) -> Slot:
+        if span.new_request:
+            self._slots[span.slot] = Slot(span.new_request, self._context, self._grammars)
+        slot = self._slots[span.slot]
+        slot.write(span)
+        return slot
 
     def _result(self, span: Span, samples: list[int], raw: np.ndarray | None) -> SpanResult:
-        seat, result = self._seats[span.seat], SpanResult([])
-        params = seat.request.params
+        slot, result = self._slots[span.slot], SpanResult([])
+        params = slot.request.params
         for row, position in enumerate(_predicted_positions(span)):
-            if position < seat.request.prompt_length:
+            if position < slot.request.prompt_length:
                 assert raw is not None and params.prompt_logprobs is not None
-                given = int(seat.history[position])
+                given = int(slot.history[position])
                 result.prompt_logprobs.append(
                     logprobs.report(raw[row], given, params.prompt_logprobs)
                 )
                 continue
-            if position in seat.dead_ends:
-                result.error = seat.dead_ends[position]
+            if position in slot.dead_ends:
+                result.error = slot.dead_ends[position]
                 break
             result.tokens.append(samples[row])
             if raw is not None and params.logprobs is not None:

@@ -40,7 +40,7 @@ class Api:
         self._settings = settings
         self._model = ServedModel(engine, settings)
         self._metrics = Metrics(engine, self._model.names[0])
-        self._most_unfinished = engine.capacity.seats + settings.max_waiting_requests
+        self._most_unfinished = engine.capacity.slots + settings.max_waiting_requests
         self.steps = StepLoop(engine, self._metrics.observe)
 
     def app(self) -> FastAPI:

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from outrider.engine.request import Request
+from outrider.core.request import Request
 from outrider.outputs import CompletionOutput
 from outrider.server.errors import renaming
 from outrider.server.model import ServedModel, answer_grammar, check_grammar_size

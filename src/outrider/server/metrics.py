@@ -36,9 +36,9 @@ class Metrics(Collector):
         self._gap = histogram("inter_token_latency_seconds", "Between a completion's steps.")
         self._total = histogram("e2e_request_latency_seconds", "Arrival to last token.")
         self._queue = histogram("request_queue_time_seconds", "Arrival to admission.")
-        self._prefill = histogram("request_prefill_time_seconds", "Admission to first token.")
+        self._prefill = histogram("request_prefill_time_seconds", "NewRequest to first token.")
         self._decode = histogram("request_decode_time_seconds", "First token to last.")
-        self._inference = histogram("request_inference_time_seconds", "Admission to last token.")
+        self._inference = histogram("request_inference_time_seconds", "NewRequest to last token.")
         self._per_token = histogram("request_time_per_output_token_seconds", "Mean, when decoding.")
         self._prompt = histogram("request_prompt_tokens", "Prompt length.", TOKENS)
         self._generated = histogram("request_generation_tokens", "Completion length.", TOKENS)
@@ -66,12 +66,12 @@ class Metrics(Collector):
             self._generated.observe(request.num_generated)
 
     def collect(self) -> Iterator[Metric]:
-        stats, residency = self._scheduler.stats, self._scheduler.residency
+        stats, cache_manager = self._scheduler.stats, self._scheduler.cache_manager
         loaded = stats.store_loaded_tokens
-        cache_use = 1 - residency.pool.num_free / residency.pool.size
+        cache_use = 1 - cache_manager.pool.num_free / cache_manager.pool.size
         for name, description, level in (
-            ("num_requests_running", "Completions with a seat.", len(residency.running)),
-            ("num_requests_waiting", "Completions without one.", len(residency.waiting)),
+            ("num_requests_running", "Completions with a slot.", len(cache_manager.running)),
+            ("num_requests_waiting", "Completions without one.", len(cache_manager.waiting)),
             ("kv_cache_usage_perc", "The share of cache blocks held, up to 1.", cache_use),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", cache_use),
         ):
@@ -83,7 +83,7 @@ class Metrics(Collector):
             ("generation_tokens", "Tokens generated.", stats.generated_tokens),
             ("prefix_cache_queries", "Prompt tokens looked up.", stats.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens found cached.", stats.cached_tokens),
-            ("num_preemptions", "Times a completion lost its seat.", stats.preemptions),
+            ("num_preemptions", "Times a completion lost its slot.", stats.preemptions),
             ("spec_decode_num_drafts", "Spans that carried drafts.", stats.draft_rounds),
             ("spec_decode_num_draft_tokens", "Tokens drafted.", stats.draft_tokens),
             ("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),

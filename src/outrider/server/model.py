@@ -3,8 +3,8 @@
 import json
 import time
 
+from outrider.core.request import Request
 from outrider.engine.engine import Engine
-from outrider.engine.request import Request
 from outrider.engine.tokenizer import Tokenizer
 from outrider.sampling.grammar import to_lark
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from outrider.kv_transfer_config import Salt
+from outrider.config.kv_transfer import Salt
 from outrider.server.settings import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from outrider.validation import Count, Positive
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
-from outrider.engine.request import Request
+from outrider.core.request import Request
 from outrider.outputs import CompletionOutput
 from outrider.server.errors import ApiError
 from outrider.server.model import ServedModel

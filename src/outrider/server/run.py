@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
-from outrider.options import EngineOptions
 from outrider.server.app import Api
 from outrider.server.listening import HttpServer, take_port
 from outrider.server.settings import ServerSettings

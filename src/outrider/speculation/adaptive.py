@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Offer
 from outrider.speculation.odds import Odds
-from outrider.speculation.speculator import Guesses, Speculator
+from outrider.speculation.speculator import Drafts, Speculator
 
 # Drafting must promise this much, since the estimates that chose it were picked for looking good.
 REQUIRED_GAIN = 1.03
@@ -29,7 +29,7 @@ class Bid:
     drafter: Drafter
     offer: Offer
     rates: list[float]
-    chances: list[float]  # the tokens that each further guess is expected to add
+    chances: list[float]  # the tokens that each further draft is expected to add
     count: int = 0  # how many of them are taken
 
     @property
@@ -41,7 +41,7 @@ class Bid:
 
 
 class AdaptiveSpeculator(Speculator):
-    """Each sequence takes its guesses from whichever drafter is the better bet at that step."""
+    """Each sequence takes its drafts from whichever drafter is the better bet at that step."""
 
     def __init__(self, drafters: list[Drafter]) -> None:
         self.drafter = drafters[0]
@@ -50,25 +50,25 @@ class AdaptiveSpeculator(Speculator):
         self._first_stage_costs = CostCurve()
         self._rate = math.inf  # the tokens a second that the last real step promised
         self._probing_seconds = 0.0
-        self._rates_sent: dict[Sequence, list[float]] = {}  # of its latest guesses, in order
+        self._rates_sent: dict[Sequence, list[float]] = {}  # of its latest drafts, in order
 
     def observe(self, rows: int, seconds: float, first_stage_seconds: float) -> None:
         self._step_costs.observe(rows, seconds)
         self._first_stage_costs.observe(rows, first_stage_seconds)
         self._probing_seconds += PROBING_SHARE * seconds
 
-    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
+    def draft(self, limits: dict[Sequence, int], rows: int) -> Drafts:
         contenders = [[self._bid(d, each, n) for d in self._odds] for each, n in limits.items()]
         # One plain step, now and then, measures what drafting has to beat.
         if not self._step_costs.knows(rows):
             return {}
         bids = [max(rivals, key=lambda bid: self._worth(bid, len(limits))) for rivals in contenders]
         self._share_out(bids, rows)
-        guesses = self._place(bids)
+        drafts = self._place(bids)
         self._pass_over([rivals[0] for rivals in contenders if not rivals[0].count])
-        return guesses
+        return drafts
 
-    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
+    def draft_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Drafts:
         """Until the next result comes, this stage has nothing else to do, so its time is free.
         What it spends beyond that holds up the real step that the result may call for."""
         free_seconds = max(0.0, self._step_costs.seconds(oldest_rows) - age)
@@ -95,13 +95,13 @@ class AdaptiveSpeculator(Speculator):
         self._rates_sent.pop(sequence, None)
 
     def _rates_in_flight(self, sequence: Sequence) -> list[float]:
-        return self._rates_sent[sequence][-sequence.num_guesses :] if sequence.num_guesses else []
+        return self._rates_sent[sequence][-sequence.num_drafts :] if sequence.num_drafts else []
 
     def _bid(self, drafter: Drafter, sequence: Sequence, limit: int) -> Bid:
         odds, offer = self._odds[drafter], drafter.offer(sequence, limit)
         odds.judge(sequence)
-        if offer.free_guesses:
-            odds.note(sequence, offer.free_guesses, offer.kinds)
+        if offer.ready:
+            odds.note(sequence, offer.ready, offer.kinds)
         rates = odds.rates(sequence, offer.kinds)
         footing = math.prod(self._rates_in_flight(sequence))
         chances = list(accumulate(rates, operator.mul, initial=footing))[1:]
@@ -122,7 +122,7 @@ class AdaptiveSpeculator(Speculator):
         return best
 
     def _share_out(self, bids: list[Bid], rows: int) -> None:
-        """Adds guesses, likeliest first, and keeps the number at which the rate peaks."""
+        """Adds drafts, likeliest first, and keeps the number at which the rate peaks."""
         step_seconds = self._step_costs.seconds
         # The prompt chunks in the step make extra rows dearer, but their time is not decoding's.
         others = step_seconds(rows) - step_seconds(len(bids))
@@ -135,30 +135,30 @@ class AdaptiveSpeculator(Speculator):
         for bid, _, _ in options[:taken]:
             bid.count += 1
 
-    def _place(self, bids: list[Bid]) -> Guesses:
-        guesses: Guesses = {}
+    def _place(self, bids: list[Bid]) -> Drafts:
+        drafts: Drafts = {}
         for drafter in self._odds:
-            guesses |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
+            drafts |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
         for bid in bids:
-            sent = bid.rates[: len(guesses.get(bid.sequence, ()))]
+            sent = bid.rates[: len(drafts.get(bid.sequence, ()))]
             self._rates_sent[bid.sequence] = self._rates_in_flight(bid.sequence) + sent
-        return guesses
+        return drafts
 
-    def _order(self, drafter: Drafter, bids: list[Bid]) -> Guesses:
+    def _order(self, drafter: Drafter, bids: list[Bid]) -> Drafts:
         taken = [bid for bid in bids if bid.count]
-        guesses = drafter.propose({bid.sequence: bid.count for bid in taken})
+        drafts = drafter.propose({bid.sequence: bid.count for bid in taken})
         for bid in taken:
-            if not bid.offer.free_guesses:
-                self._odds[drafter].note(bid.sequence, guesses[bid.sequence], bid.offer.kinds)
+            if not bid.offer.ready:
+                self._odds[drafter].note(bid.sequence, drafts[bid.sequence], bid.offer.kinds)
         if taken and drafter is self.drafter:
             self._probing_seconds = 0.0
-        return guesses
+        return drafts
 
     def _pass_over(self, bids: list[Bid]) -> None:
-        """Spends saved-up time on one guess from the idle drafter. It is judged, but not sent."""
+        """Spends saved-up time on one draft from the idle drafter. It is judged, but not sent."""
         for bid in bids:
             self.drafter.pass_over(bid.sequence)
-        if untested := [bid for bid in bids if bid.chances and not bid.offer.free_guesses]:
+        if untested := [bid for bid in bids if bid.chances and not bid.offer.ready]:
             bid = min(untested, key=lambda bid: bid.offer.setup_seconds)
             if self._probing_seconds >= bid.offer.setup_seconds + self.drafter.round_seconds(1):
                 bid.count = 1
@@ -166,7 +166,7 @@ class AdaptiveSpeculator(Speculator):
 
 
 def _likeliest_first(bids: list[Bid]) -> Iterator[tuple[Bid, float, float]]:
-    """Each guess's bid, with the tokens expected and the time spent drafting up to that guess."""
+    """Each draft's bid, with the tokens expected and the time spent drafting up to that draft."""
     queue = [(chance, depth, bid) for bid in bids for depth, chance in enumerate(bid.chances)]
     queue.sort(key=lambda entry: -entry[0])
     widths: Counter[tuple[Drafter, int]] = Counter()

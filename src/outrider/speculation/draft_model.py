@@ -1,18 +1,18 @@
-"""A small model that guesses for a large one, with the large one's sampling noise."""
+"""A small model that drafts for a large one, with the large one's sampling noise."""
 
 import time
 from dataclasses import dataclass, field
 
 import torch
 
-from outrider.batch import Capacity
-from outrider.models.runner import Runner
+from outrider.core.batch import Capacity
+from outrider.core.sequence import Sequence
+from outrider.core.spans import Span
+from outrider.kv_transfer.draft_store import DraftStore
+from outrider.runner.runner import Runner
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
-from outrider.sequence import Sequence
-from outrider.spans import Span
 from outrider.speculation.costs import CostCurve
-from outrider.speculation.draft_store import DraftStore
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 FIRST, LATER = Kind("draft model, first", 0.65), Kind("draft model, later", 0.7)
@@ -33,7 +33,7 @@ class Progress:
 
 class ModelDrafter(Drafter):
     """Its cache has the target's block ids, so it needs no allocator, and shares prefixes too.
-    It falls behind while it is not asked for guesses, and catches up when it is."""
+    It falls behind while it is not asked for drafts, and catches up when it is."""
 
     def __init__(
         self,
@@ -66,17 +66,17 @@ class ModelDrafter(Drafter):
         return self._costs.seconds(sequences)
 
     def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        guesses: dict[Sequence, list[int]] = {sequence: [] for sequence in orders}
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in orders}
         unseen = {sequence: sequence.tokens[self._reconcile(sequence).end :] for sequence in orders}
         while unseen:
-            for sequence, guess in self._advance(unseen):
-                guesses[sequence].append(guess)
-                if len(guesses[sequence]) < orders[sequence]:
-                    unseen[sequence] = [guess]
+            for sequence, draft in self._advance(unseen):
+                drafts[sequence].append(draft)
+                if len(drafts[sequence]) < orders[sequence]:
+                    unseen[sequence] = [draft]
         if self._store:
             for sequence in orders:
                 self._store.save(sequence)
-        return guesses
+        return drafts
 
     def forget(self, sequence: Sequence) -> None:
         if sequence in self._progress:
@@ -107,7 +107,7 @@ class ModelDrafter(Drafter):
 
     def _head_start(self, sequence: Sequence) -> int:
         """The leading blocks that it has computed for other sequences, or can load."""
-        if self._runner.cache_bytes_per_seat:
+        if self._runner.cache_bytes_per_slot:
             return 0  # it takes no snapshots of its rings
         shared, keys = 0, sequence.block_keys[: (sequence.length - 1) // self._capacity.block_size]
         while shared < len(keys) and self._filled.get(sequence.blocks[shared]) == keys[shared]:
@@ -121,7 +121,7 @@ class ModelDrafter(Drafter):
         return loaded
 
     def _advance(self, unseen: dict[Sequence, list[int]]) -> list[tuple[Sequence, int]]:
-        """Runs one step over what fits of `unseen`; guesses for the sequences that it finishes."""
+        """Runs one step over what fits of `unseen`; drafts for the sequences that it finishes."""
         started, budget = time.perf_counter(), self._capacity.tokens
         spans: dict[Sequence, Span] = {}
         for sequence in list(unseen):
@@ -130,7 +130,7 @@ class ModelDrafter(Drafter):
             tokens = unseen.pop(sequence)
             if rest := tokens[budget:]:
                 unseen[sequence] = rest
-            spans[sequence] = self._span(sequence, tokens[:budget], wants_guess=not rest)
+            spans[sequence] = self._span(sequence, tokens[:budget], wants_draft=not rest)
             budget -= len(spans[sequence].tokens)
         step = list(spans.values())
         logits = self._runner.run(step, {})["logits"]
@@ -140,7 +140,7 @@ class ModelDrafter(Drafter):
         self._costs.observe(self._capacity.tokens - budget, time.perf_counter() - started)
         return [(each, result.tokens[0]) for each, result in zip(spans, results) if result.tokens]
 
-    def _span(self, sequence: Sequence, tokens: list[int], wants_guess: bool) -> Span:
+    def _span(self, sequence: Sequence, tokens: list[int], wants_draft: bool) -> Span:
         progress, size = self._progress[sequence], self._capacity.block_size
         start, sent = progress.end, progress.blocks_sent
         progress.tentative += tokens
@@ -149,6 +149,6 @@ class ModelDrafter(Drafter):
             self._filled.pop(block, None)
         # Ids past its vocabulary are the target's padding or extra special tokens: any id will do.
         known = [token if token < self._runner.model.vocab_size else 0 for token in tokens]
-        admission = None if sent else sequence.admission(logprobs=None, prompt_logprobs=None)
+        new_request = None if sent else sequence.new_request(logprobs=None, prompt_logprobs=None)
         blocks = sequence.blocks[sent:]
-        return Span(sequence.seat, start, known, int(wants_guess), sent, blocks, admission)
+        return Span(sequence.slot, start, known, int(wants_draft), sent, blocks, new_request)

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 
 
 class Kind(NamedTuple):
-    """Guesses of one kind are right about equally often, at first believed to be `prior`."""
+    """Drafts of one kind are right about equally often, at first believed to be `prior`."""
 
     name: Hashable
     prior: float
@@ -17,15 +17,15 @@ class Kind(NamedTuple):
 
 @dataclass(slots=True)
 class Offer:
-    """What a drafter could guess next for one sequence."""
+    """What a drafter could draft next for one sequence."""
 
-    kinds: list[Kind]  # one for each guess
-    free_guesses: list[int] = field(default_factory=list)  # those that it already knows
-    setup_seconds: float = 0.0  # to be spent before the first guess
+    kinds: list[Kind]  # one for each draft
+    ready: list[int] = field(default_factory=list)  # those that it already knows
+    setup_seconds: float = 0.0  # to be spent before the first draft
 
 
 class Drafter(ABC):
-    """Guesses continue `sequence.tokens`, which may itself end in guesses still in flight."""
+    """Drafts continue `sequence.tokens`, which may itself end in drafts still in flight."""
 
     @abstractmethod
     def offer(self, sequence: Sequence, limit: int) -> Offer:
@@ -33,15 +33,15 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """Up to as many guesses as each order says, which is no more than were offered."""
+        """Up to as many drafts as each order says, which is no more than were offered."""
 
     def round_seconds(self, sequences: int) -> float:
-        """The time it takes to guess one more token for this many sequences."""
+        """The time it takes to draft one more token for this many sequences."""
         return 0.0
 
     @abstractmethod
     def forget(self, sequence: Sequence) -> None:
-        """The sequence has lost its seat and its blocks."""
+        """The sequence has lost its slot and its blocks."""
 
     # The rest concerns only a drafter on the last stage, which works one step behind its orders.
 

@@ -1,8 +1,8 @@
-"""Guesses that the text will go on as it did when it last ended this way."""
+"""Drafts that the text will go on as it did when it last ended this way."""
 
 from collections.abc import Iterator
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 # Longer matches hold more often, up to about this length.
@@ -66,13 +66,13 @@ class NgramDrafter(Drafter):
         distance, length = self._indices[sequence].match(sequence)
         if distance == 0:
             return Offer([])
-        # A source that runs into the present goes on into the guesses: the text is repeating.
-        guesses = [sequence.tokens[step % distance - distance] for step in range(limit)]
+        # A source that runs into the present goes on into the drafts: the text is repeating.
+        drafts = [sequence.tokens[step % distance - distance] for step in range(limit)]
         kinds = [KINDS[min(length + step, LONGEST_MATCH) - 1] for step in range(limit)]
-        return Offer(kinds, guesses)
+        return Offer(kinds, drafts)
 
     def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        return {each: self.offer(each, count).free_guesses for each, count in orders.items()}
+        return {each: self.offer(each, count).ready for each, count in orders.items()}
 
     def forget(self, sequence: Sequence) -> None:
         self._indices.pop(sequence, None)

@@ -1,9 +1,9 @@
-"""How often guesses have been right lately, by kind: for each sequence, and over all of them."""
+"""How often drafts have been right lately, by kind: for each sequence, and over all of them."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 from outrider.speculation.drafter import Kind
 
 # How many outcomes are remembered. A text changes its manner faster than a workload does.
@@ -26,7 +26,7 @@ class Tally:
 
 
 class Odds:
-    """One drafter's record. Guesses are judged by the text, whether or not they were sent."""
+    """One drafter's record. Drafts are judged by the text, whether or not they were sent."""
 
     def __init__(self) -> None:
         self._overall: dict[Kind, Tally] = defaultdict(Tally)
@@ -34,23 +34,23 @@ class Odds:
         self._open: dict[Sequence, deque[tuple[int, int, Kind]]] = defaultdict(deque)
 
     def rates(self, sequence: Sequence, kinds: list[Kind]) -> list[float]:
-        """For each guess, the chance that it holds if all before it do."""
+        """For each draft, the chance that it holds if all before it do."""
         own = self._own[sequence]
         rate = {kind: own[kind].rate(self._overall[kind].rate(kind.prior)) for kind in set(kinds)}
         return [rate[kind] for kind in kinds]
 
-    def note(self, sequence: Sequence, guesses: list[int], kinds: list[Kind]) -> None:
-        """Records guesses that continue the sequence's tokens, in place of earlier ones there."""
+    def note(self, sequence: Sequence, drafts: list[int], kinds: list[Kind]) -> None:
+        """Records drafts that continue the sequence's tokens, in place of earlier ones there."""
         unjudged, start = self._open[sequence], len(sequence.tokens)
         while unjudged and unjudged[-1][0] >= start:
             unjudged.pop()
-        unjudged.extend(zip(range(start, start + len(guesses)), guesses, kinds))
+        unjudged.extend(zip(range(start, start + len(drafts)), drafts, kinds))
 
     def judge(self, sequence: Sequence) -> None:
         unjudged = self._open[sequence]
         while unjudged and unjudged[0][0] < sequence.length:
-            position, guess, kind = unjudged.popleft()
-            hit = guess == sequence.tokens[position]
+            position, draft, kind = unjudged.popleft()
+            hit = draft == sequence.tokens[position]
             self._overall[kind].add(hit, OVERALL_MEMORY)
             self._own[sequence][kind].add(hit, SEQUENCE_MEMORY)
             if not hit:

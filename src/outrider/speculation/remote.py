@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
@@ -29,7 +29,7 @@ class RemoteDrafter(Drafter):
         self._has_warned = False
 
     def offer(self, sequence: Sequence, limit: int) -> Offer:
-        if sequence.num_guesses:  # it has yet to see the hidden states of these
+        if sequence.num_drafts:  # it has yet to see the hidden states of these
             return Offer([])
         kinds = [KINDS[min(depth, len(KINDS) - 1)] for depth in range(limit)]
         return Offer(kinds, self._drafts(sequence)[:limit])

@@ -2,25 +2,25 @@
 
 from abc import ABC, abstractmethod
 
-from outrider.sequence import Sequence
+from outrider.core.sequence import Sequence
 from outrider.speculation.drafter import Drafter
 
-Guesses = dict[Sequence, list[int]]
+Drafts = dict[Sequence, list[int]]
 
 
 class Speculator(ABC):
     """All that the scheduler knows of speculation."""
 
     drafter: Drafter  # the one that the user asked for
-    yields_to_prompts = True  # its guesses take only the rows that prompt chunks leave
+    yields_to_prompts = True  # its drafts take only the rows that prompt chunks leave
 
     @abstractmethod
-    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
-        """Guesses, within each limit, to add to a step that already has `rows` rows."""
+    def draft(self, limits: dict[Sequence, int], rows: int) -> Drafts:
+        """Drafts, within each limit, to add to a step that already has `rows` rows."""
 
     @abstractmethod
-    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
-        """Guesses for a step of their own, since the sequences' last tokens are in flight already.
+    def draft_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Drafts:
+        """Drafts for a step of their own, since the sequences' last tokens are in flight already.
         The next result to come is of a step of `oldest_rows` rows that left `age` seconds ago."""
 
     def observe(self, rows: int, seconds: float, first_stage_seconds: float) -> None:
@@ -36,13 +36,13 @@ class FixedSpeculator(Speculator):
     yields_to_prompts = False
 
     def __init__(self, drafter: Drafter, ahead: Drafter | None = None) -> None:
-        """`ahead` stands in for a drafter that cannot guess beyond a step in flight."""
+        """`ahead` stands in for a drafter that cannot draft beyond a step in flight."""
         self.drafter, self._ahead = drafter, ahead or drafter
 
-    def guess(self, limits: dict[Sequence, int], rows: int) -> Guesses:
+    def draft(self, limits: dict[Sequence, int], rows: int) -> Drafts:
         return _take_all(self.drafter, limits)
 
-    def guess_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Guesses:
+    def draft_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Drafts:
         return _take_all(self._ahead, limits)
 
     def forget(self, sequence: Sequence) -> None:
@@ -50,6 +50,6 @@ class FixedSpeculator(Speculator):
             drafter.forget(sequence)
 
 
-def _take_all(drafter: Drafter, limits: dict[Sequence, int]) -> Guesses:
+def _take_all(drafter: Drafter, limits: dict[Sequence, int]) -> Drafts:
     offered = {each: len(drafter.offer(each, limit).kinds) for each, limit in limits.items()}
     return drafter.propose({each: count for each, count in offered.items() if count})

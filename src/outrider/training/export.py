@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from outrider.models.eagle3_source import FORMAT_VERSION, TAPS_KEY
+from outrider.speculation.eagle3 import AUX_LAYERS_KEY, FORMAT_VERSION
 from outrider.training.student import Student
 from outrider.training.teacher import Teacher
 
@@ -49,7 +49,7 @@ def save_head(
         "draft_vocab_size": len(ids),
         "target_hidden_size": layer["hidden_size"],
         "norm_before_residual": False,
-        TAPS_KEY: taps,
+        AUX_LAYERS_KEY: taps,
         "speculators_config": {
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from outrider.models.source import ModelSource
+from outrider.runner.source import ModelSource
 from outrider.training.corpus import Corpus, Example
 from outrider.training.recipe import Recipe, layer_config
 from outrider.training.student import Pack, Student
@@ -90,14 +90,14 @@ class Fitting:
         wanted[pack.in_response] = (
             (features[pack.in_response] @ self.teacher.head.T).float().softmax(-1)
         )
-        for guess in self.student.unroll(pack, self._recipe.steps):
-            distribution = wanted[guess.rows]
-            distance = (guess.features - features[guess.rows]).square().mean(-1).sum()
+        for draft in self.student.unroll(pack, self._recipe.steps):
+            distribution = wanted[draft.rows]
+            distance = (draft.features - features[draft.rows]).square().mean(-1).sum()
             losses.append(
-                cross_entropy(guess.logits, distribution, reduction="sum")
+                cross_entropy(draft.logits, distribution, reduction="sum")
                 + FEATURE_WEIGHT * distance / self._feature_variance
             )
-            agreements.append(guess.logits.argmax(-1) == distribution.argmax(-1))
+            agreements.append(draft.logits.argmax(-1) == distribution.argmax(-1))
         return torch.stack(losses).sum() / len(agreements[0]), float(agreements[0].float().mean())
 
     def _packs_for_regression(self) -> Iterator[Pack]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from outrider.models.source import ModelSource
+from outrider.runner.source import ModelSource
 from outrider.training.student import ROPE_THETA
 
 

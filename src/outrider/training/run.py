@@ -14,17 +14,17 @@ from random import Random
 import torch
 
 from outrider import resources
-from outrider.backends import rank_devices
-from outrider.checkpoint.repository import Repository
+from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
 from outrider.engine.startup import settle_options
-from outrider.models.eagle3_source import default_taps
-from outrider.models.runner import cache_storage
-from outrider.models.source import ModelSource, open_model
-from outrider.options import EngineOptions
+from outrider.loading.repository import Repository
+from outrider.ops import rank_devices
 from outrider.outputs import Stats
 from outrider.progress import Milestones
+from outrider.runner.runner import cache_storage
+from outrider.runner.source import ModelSource, open_model
 from outrider.sampling_params import SamplingParams
+from outrider.speculation.eagle3 import default_aux_layers
 from outrider.training.corpus import Corpus
 from outrider.training.export import save_head
 from outrider.training.fitting import Fitting
@@ -58,7 +58,7 @@ class TrainingRun:
         self._options = _sized_for_training(options, self._source)
         self._output, self._budget = output, budget
         self._prompts = prompts and self._usable(prompts)
-        self._taps = default_taps(self._source.config["num_hidden_layers"])
+        self._taps = default_aux_layers(self._source.config["num_hidden_layers"])
         run = {
             "model": Path(options.model).name,
             "config": _digest(sorted(self._source.config.items())),
@@ -170,14 +170,14 @@ class TrainingRun:
 
 
 def _sized_for_training(options: EngineOptions, source: ModelSource) -> EngineOptions:
-    """Hidden states are kept for every cache slot, so the cache is no larger than a batch needs."""
+    """Hidden states are kept for every KV slot, so the cache is no larger than a batch needs."""
     model = source.declare()
     context = options.max_model_len or min(CONTEXT, model.rope.default_context)
-    slots = options.max_num_seqs * min(context, 512) + 2 * context
+    kv_slots = options.max_num_seqs * min(context, 512) + 2 * context
     options = settle_options(source, options)
     storage, caches = cache_storage(options, torch.float16), model.caches(model.all_layers)
-    pages = slots * sum(cache.bytes_per_token(storage) for cache in caches)
-    rings = 2 * options.max_num_seqs * sum(cache.bytes_per_seat(storage) for cache in caches)
+    pages = kv_slots * sum(cache.bytes_per_token(storage) for cache in caches)
+    rings = 2 * options.max_num_seqs * sum(cache.bytes_per_slot(storage) for cache in caches)
     cache_bytes = options.kv_cache_memory_bytes or int(pages + rings)
     return options.replace(max_model_len=context, kv_cache_memory_bytes=cache_bytes)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
-from outrider.checkpoint.tensors import TensorReader
 from outrider.layers.weights import Weight
-from outrider.models.source import ModelSource
+from outrider.loading.tensors import TensorReader
+from outrider.runner.source import ModelSource
 from outrider.training.corpus import Corpus
 
 

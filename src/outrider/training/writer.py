@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from outrider.backends.pages import untouched_zeros
-from outrider.backends.threads import torch_on_one_thread
-from outrider.batch import Bundle
+from outrider.core.batch import Intermediates
+from outrider.core.request import Request
+from outrider.core.spans import Step
 from outrider.engine.engine import Engine
-from outrider.engine.request import Request
 from outrider.engine.tokenizer import Tokenizer
-from outrider.models.decoder import tap_name
+from outrider.modeling.decoder import aux_name
+from outrider.ops.pages import untouched_zeros
+from outrider.ops.threads import torch_on_one_thread
 from outrider.sampling_params import SamplingParams
-from outrider.spans import Step
 from outrider.training.corpus import Example
 
 # Many short responses teach more than a few long ones, and cost less attention.
@@ -48,7 +48,7 @@ class UserTurn:
 
 
 class Writer:
-    """Hidden states are filed by cache slot, so a prefix hit finds them too."""
+    """Hidden states are filed by KV slot, so a prefix hit finds them too."""
 
     def __init__(self, engine: Engine, first_seed: int) -> None:
         self._engine = engine
@@ -56,15 +56,15 @@ class Writer:
         self._turn = UserTurn(engine.require_tokenizer("training"))
         runner, capacity = engine.pipeline.first.runner, engine.capacity
         self._buffers = runner.batches.full
-        self._names = [tap_name(tap) for tap in engine.source.taps]
-        slots = capacity.blocks * capacity.block_size
-        shape = (slots, len(self._names), runner.model.width)
+        self._names = [aux_name(tap) for tap in engine.source.taps]
+        kv_slots = capacity.blocks * capacity.block_size
+        shape = (kv_slots, len(self._names), runner.model.width)
         self._states = untouched_zeros(*shape, dtype=torch.bfloat16)
-        engine.pipeline.first.on_taps = self._file_states
+        engine.pipeline.first.on_aux_states = self._file_states
 
     @property
     def bytes_in_progress(self) -> int:
-        rows = sum(request.length for request in self._engine.scheduler.residency.running)
+        rows = sum(request.length for request in self._engine.scheduler.cache_manager.running)
         return rows * self._states[0].nbytes
 
     def questions(self, count: int) -> list[list[int]]:
@@ -90,7 +90,7 @@ class Writer:
             elif prompt := next(prompts, None):
                 respond(prompt)
 
-        for _ in range(self._engine.capacity.seats):
+        for _ in range(self._engine.capacity.slots):
             start_one()
         while scheduler.has_requests and (keep_going() or not any(map(_teaches, responses))):
             for request in filter(lambda each: each.finish_reason, self._engine.step()):
@@ -103,7 +103,7 @@ class Writer:
                     yield self._example(request)
                     if not keep_going():
                         break
-        for request in list(scheduler.residency.running):
+        for request in list(scheduler.cache_manager.running):
             if request in responses and _teaches(request) and not request.is_prefilling:
                 yield self._example(request)
 
@@ -119,15 +119,15 @@ class Writer:
         room = self._engine.capacity.context * 3 // 4 - len(self._turn.after)
         return question.tokens[: min(question.length - ended, room)] + self._turn.after
 
-    def _file_states(self, step: Step, taps: Bundle) -> None:
+    def _file_states(self, step: Step, taps: Intermediates) -> None:
         with torch_on_one_thread():
             states = torch.stack([taps[name] for name in self._names], dim=1)
-            self._states[self._buffers.slots[: step.num_tokens].cpu()] = states.bfloat16().cpu()
+            self._states[self._buffers.kv_slots[: step.num_tokens].cpu()] = states.bfloat16().cpu()
 
     def _example(self, request: Request) -> Example:
-        """Its seat's block table stands until the next step is planned."""
+        """Its slot's block table stands until the next step is planned."""
         positions, size = torch.arange(request.length - 1), self._buffers.block_size
-        blocks = self._buffers.block_tables[request.seat].cpu()[positions // size]
+        blocks = self._buffers.block_tables[request.slot].cpu()[positions // size]
         with torch_on_one_thread():
             states = self._states[blocks * size + positions % size]
         return Example(torch.tensor(request.tokens), states, request.prompt_length)

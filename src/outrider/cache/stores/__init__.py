@@ -1,5 +1,0 @@
-"""Caches that outlive an engine. docs/kv-stores.md describes them, and their format."""
-
-from outrider.cache.stores.connector import Connector
-
-__all__ = ["Connector"]

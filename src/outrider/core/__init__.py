@@ -1,0 +1,1 @@
+"""The nouns that all parts share: request, span, step and batch."""

@@ -1,0 +1,104 @@
+"""One completion in progress, and the rules that end it."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from outrider.cache.pool import block_key
+from outrider.core.sequence import Sequence
+from outrider.core.text import Transcript
+from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
+from outrider.sampling_params import SamplingParams
+
+
+class Request(Sequence):
+    """The scheduler keeps `computed <= sent <= len(tokens)`, all counted in cache rows."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        noise_key: int,
+        eos_ids: Collection[int],
+        context: int,
+        transcript: Transcript | None = None,
+    ) -> None:
+        stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        super().__init__(prompt, params, noise_key, stop_ids)
+        self.max_length = min(context, len(prompt) + (params.max_tokens or context))
+        self.transcript = transcript
+        self.logprobs: list[TokenLogprobs] = []
+        self.prompt_logprobs: list[TokenLogprobs] = []  # from the second token on
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.num_cached_tokens: int | None = None
+        self.admitted_at: float | None = None  # the first time, on the monotonic clock
+
+        self.sent = 0  # in spans that have left
+        self.computed = 0  # from accepted tokens, in steps whose results are back
+        self.prefill_end = 0  # the length at admission
+        self.blocks_sent = 0
+        self.shared_until = 0  # how far its prompt was found in published blocks
+        self.restore: int | None = None  # the snapshot that its first span starts from
+        self.embeddings: np.ndarray | None = None  # of its prompt, if that was given so
+        self.salt = b""  # keeps its blocks apart from others with the same token ids
+        self.first_bad_block: int | None = None  # from which the store has let it down
+        self.epoch = 0  # rises whenever the spans in flight become void
+
+    @property
+    def is_prefilling(self) -> bool:
+        return self.sent < self.prefill_end
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        wanted = self.params.prompt_logprobs is not None
+        return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def extend_keys(self, keys: list[bytes], block_size: int, lookahead: int) -> list[bytes]:
+        """Adds those of the blocks that accepted tokens fill, with `lookahead` more after them."""
+        reach = block_size + lookahead
+        for start in range(len(keys) * block_size, self.length - reach + 1, block_size):
+            tokens = self.tokens[start : start + reach]
+            keys.append(block_key(keys[-1] if keys else self.salt, tokens))
+        return keys
+
+    def void_spans_in_flight(self) -> None:
+        del self.tokens[self.length :]
+        self.epoch += 1
+
+    def accept(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        """Adds one token. It is called for each of an accepted run, so none can slip past."""
+        if self.num_drafts and self.tokens[self.length] != token:
+            self.void_spans_in_flight()
+            self.sent = self.length
+        if not self.num_drafts:
+            self.tokens.append(token)
+        self.length += 1
+        if logprobs is not None:
+            self.logprobs.append(logprobs)
+        may_stop = self.num_generated > self.params.min_tokens
+        if token in self.stop_ids:
+            self.finish("stop", token if token in (self.params.stop_token_ids or ()) else None)
+        elif self.transcript and (stop := self.transcript.add(token, may_stop)):
+            self.finish("stop", stop)
+        elif self.length == self.max_length:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, stop_reason
+        if self.transcript:
+            self.transcript.close()
+
+    def output(self, index: int) -> CompletionOutput:
+        tokens = self.tokens[self.prompt_length : self.length]
+        wanted = self.params.logprobs is not None
+        total = sum(entries[token].logprob for token, entries in zip(tokens, self.logprobs))
+        return CompletionOutput(
+            index=index,
+            text=self.transcript.text if self.transcript else "",
+            token_ids=tokens,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+            logprobs=self.logprobs if wanted else None,
+            cumulative_logprob=total if wanted else None,
+        )

@@ -1,0 +1,139 @@
+"""What the scheduler asks of the stages, and what the last one answers."""
+
+import msgspec
+
+from outrider.outputs import TokenLogprobs
+from outrider.sampling_params import SamplingParams
+
+# A row of logits is as wide as the vocabulary, so a step scores only this many prompt tokens.
+MAX_SCORED_ROWS = 128
+# In a step that is prepared early, this stands for what the step before it samples.
+PENDING = -1
+
+
+class NewRequest(msgspec.Struct):
+    """All that the sampler needs of a request. It comes with the first span in a slot."""
+
+    params: SamplingParams
+    noise_key: int
+    tokens: list[int]
+    prompt_length: int
+    stop_ids: list[int]
+
+
+# Whose caches a piece is of
+TARGET, HEAD = 0, 1
+
+
+class Run(msgspec.Struct, array_like=True, frozen=True):
+    """The blocks of a prompt, from `first` up to `stop`, that a store keeps together."""
+
+    first: int
+    stop: int
+    key: bytes  # of the last
+
+
+class Pages(msgspec.Struct, array_like=True, tag=0):
+    """Some or all of a run, and the cache blocks that it is in."""
+
+    model: int
+    run: Run
+    first_block: int
+    blocks: list[int]
+    keys: list[bytes] = []  # of each block, for a save
+
+
+class Rings(msgspec.Struct, array_like=True, tag=1):
+    """A slot's rings as they are after `stop` blocks."""
+
+    model: int
+    stop: int
+    key: bytes  # of the last of those
+    slot: int
+
+    @property
+    def first_block(self) -> int:
+        return self.stop - 1
+
+
+Piece = Pages | Rings
+
+
+class Transfer(msgspec.Struct, array_like=True):
+    """What each layer takes from a store before it runs a span, and gives to it after."""
+
+    loads: list[Piece]
+    saves: list[Piece]
+    waits: bool = False  # the prompt's first token is to mean that its saves have arrived
+    first_bad: int | None = None  # the first block that some stage could not load
+
+    def fail(self, block: int) -> None:
+        self.first_bad = block if self.first_bad is None else min(self.first_bad, block)
+
+
+class Span(msgspec.Struct, array_like=True):
+    """Run `tokens` from position `start`: a prompt chunk, a decode step or a verification.
+
+    Stages file what they know of a request under its slot, by position. A span overwrites
+    whatever a wrong draft, or the slot's last holder, left there.
+    """
+
+    slot: int
+    start: int
+    tokens: list[int]
+    num_outputs: int  # how many of the last rows need logits
+    first_new_block: int  # only the block table's growth travels
+    new_blocks: list[int]
+    new_request: NewRequest | None = None
+    drafts_wanted: int = 0  # for a drafter on the last stage to make, after the last sample
+    restore: int | None = None  # a snapshot to fill the slot's rings from, before the span
+    snapshot: int | None = None  # where to copy them after it
+    embeddings: bytearray | None = None  # float32 rows that stand in for the leading tokens
+    transfer: Transfer | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def may_wait(self) -> bool:
+        """For the store, so that its step's time says little of what computing costs."""
+        return bool(self.transfer and (self.transfer.loads or self.flushes))
+
+    @property
+    def flushes(self) -> bool:
+        return bool(self.transfer and self.transfer.waits and self.num_outputs)
+
+
+class SpanResult(msgspec.Struct, array_like=True):
+    """The samples after each output row, up to the first that contradicts the span's drafts."""
+
+    tokens: list[int]
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []
+    error: str | None = None  # why the request's grammar has no way on after `tokens`
+    drafts: list[int] = []
+    first_bad: int | None = None  # as its transfer came to say; the rest is then void
+
+
+class Step(msgspec.Struct, array_like=True):
+    """One with no spans has each stage wait for its saves to reach the store."""
+
+    number: int
+    spans: list[Span]
+    busy_seconds: list[float] = []  # each stage adds its own
+    ahead: bool = False  # it holds only drafts, and may be dropped once they are known to be wrong
+    voids: list[int] = []  # earlier such steps that are now known to be
+    store_errors: list[str] = []  # each stage adds its own
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+
+class StepResult(msgspec.Struct, array_like=True):
+    number: int
+    spans: list[SpanResult]
+    busy_seconds: list[float]
+    draft_rounds: list[tuple[int, float]] = []  # their requests, and their share of the busy time
+    store_errors: list[str] = []

@@ -1,0 +1,201 @@
+"""Who holds a slot and cache blocks, and who waits for them."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from outrider.cache.pool import BlockPool
+from outrider.cache.snapshots import SnapshotPool
+from outrider.core.batch import Capacity
+from outrider.core.request import Request
+from outrider.kv_transfer.scheduler import Transfers
+from outrider.outputs import Stats
+
+# Besides its last block boundary, a prompt can be resumed from every multiple of about this.
+SNAPSHOT_INTERVAL = 2048
+
+
+class CacheManager:
+    """First come, first served: the newest resident is the one to lose its place."""
+
+    def __init__(
+        self,
+        capacity: Capacity,
+        share_prefixes: bool,
+        lookahead: int,
+        stats: Stats,
+        on_leave: Callable[[Request], None],
+        transfers: Transfers | None = None,
+    ) -> None:
+        self.pool = BlockPool(capacity.blocks)
+        self.running: dict[Request, None] = {}  # oldest first
+        self.waiting: deque[Request] = deque()
+        self._block_size = capacity.block_size
+        self._share_prefixes = share_prefixes
+        self._lookahead = lookahead
+        self._free_slots = list(reversed(range(capacity.slots)))
+        self._stats = stats
+        places = range(capacity.slots, capacity.slots + capacity.snapshots)
+        self.snapshots = SnapshotPool(places) if places else None
+        self._on_leave = on_leave
+        self._transfers = transfers
+        self._takes_snapshots = bool(places or (transfers and transfers.saves_rings))
+
+    def admit_next(self) -> Request | None:
+        """Slots the first waiting request if there are blocks for all its tokens."""
+        if not (self.waiting and self._free_slots):
+            return None
+        request = self.waiting[0]
+        if self._transfers and not self._transfers.has_looked_up(self.waiting):
+            return None
+        needed = self._blocks_for(request.length)
+        # Only running requests' blocks can be shared for free, which settles most refusals fast.
+        if needed > self.pool.num_free + max(map(_num_blocks, self.running), default=0):
+            return None
+        if (hits := self._find_prefix(request)) is None:
+            return None
+        start, is_local = self._resume_point(request, len(hits))
+        del hits[start:]
+        if needed - len(hits) + self.pool.count_unheld(hits) > self.pool.num_free:
+            return None
+        self.pool.hold(hits)
+        if self.snapshots and hits and is_local:
+            request.restore = self.snapshots.pin(request.block_keys[len(hits) - 1])
+        request.blocks = hits + [self.pool.allocate() for _ in range(needed - len(hits))]
+        request.slot = self._free_slots.pop()
+        request.computed, request.sent = len(hits) * self._block_size, start * self._block_size
+        if self._transfers:
+            self._transfers.admit(request, loads=not is_local)
+        request.prefill_end, request.blocks_sent = request.length, 0
+        if request.admitted_at is None:
+            request.admitted_at = time.monotonic()
+            self._stats.prompt_tokens += request.prompt_length
+        if is_local:  # a hit in the store counts once it has come
+            self.count_hit(request, request.computed)
+        self.running[self.waiting.popleft()] = None
+        return request
+
+    def count_hit(self, request: Request, tokens: int) -> None:
+        """Not what it finds of its own after a preemption."""
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = tokens
+            self._stats.cached_tokens += tokens
+
+    def reserve(self, request: Request, rows: int) -> int:
+        """Takes free blocks for up to `rows` rows. Returns how many of them there is room for."""
+        while len(request.blocks) < self._blocks_for(rows) and self.pool.num_free:
+            request.blocks.append(self.pool.allocate())
+        return min(rows, len(request.blocks) * self._block_size)
+
+    def make_room(self, request: Request, rows: int) -> None:
+        """Preempts for the sake of `rows` rows; in the end, the request itself."""
+        while request in self.running and self.reserve(request, rows) < rows:
+            self.restart(next(reversed(self.running)))
+            self._stats.preemptions += 1
+
+    def restart(self, request: Request) -> None:
+        """It gives up its place, and is the next to get one."""
+        self.remove(request)
+        self.waiting.appendleft(request)
+
+    def fall_back(self, request: Request, first_bad_block: int) -> None:
+        """After a failed load. It keeps what came before, and asks the store for no more."""
+        request.first_bad_block = first_bad_block
+        self.advance(request, max(request.computed, first_bad_block * self._block_size))
+        self.restart(request)
+
+    def next_pause(self, request: Request) -> int:
+        """Where its next prompt chunk has to end at the latest. By the time a position is known
+        to be accepted the rings have moved on, so a chunk stops where a snapshot is due."""
+        return self._next_snapshot(request, request.sent + 1) or request.prefill_end
+
+    def snapshot_moves(self, request: Request, end: int) -> tuple[int | None, int | None]:
+        """The snapshot that a span now leaving restores, and the one that it takes."""
+        restore, take = request.restore, None
+        # Others may restore a snapshot at once, so none is taken of what a load may have spoilt.
+        is_sound = not (self._transfers and self._transfers.is_loading(request))
+        if self.snapshots and is_sound and self.snapshot_is_due(request, end):
+            take = self.snapshots.claim(request.block_keys[end // self._block_size - 1])
+        self._unpin(request)
+        return restore, take
+
+    def snapshot_is_due(self, request: Request, end: int) -> bool:
+        return end == self._next_snapshot(request, end)
+
+    def _next_snapshot(self, request: Request, start: int) -> int | None:
+        size = self._block_size
+        last = (request.prefill_end - 1) // size * size
+        if not self._takes_snapshots or start > last:
+            return None
+        interval = self._blocks_for(SNAPSHOT_INTERVAL) * size
+        # Where it parts from an earlier prompt, later ones are likely to as well.
+        shared = request.shared_until if start <= request.shared_until else last
+        return min(start + -start % interval, shared, last)
+
+    def _unpin(self, request: Request) -> None:
+        if self.snapshots and request.restore is not None:
+            self.snapshots.unpin(request.restore)
+        request.restore = None
+
+    def advance(self, request: Request, computed: int) -> None:
+        """Publishes the blocks that are now full of accepted tokens' rows."""
+        full = range(request.computed // self._block_size, computed // self._block_size)
+        request.computed = computed
+        if full and self._share_prefixes:
+            self._extend_keys(request)
+            for index in full:
+                self.pool.publish(request.blocks[index], request.block_keys[index])
+
+    def remove(self, request: Request) -> None:
+        """Steps pass each stage in order, so those in flight cannot harm the blocks' next user."""
+        if self._transfers:
+            self._transfers.forget(request)
+        if request not in self.running:
+            self.waiting.remove(request)
+            return
+        self._on_leave(request)
+        self._unpin(request)
+        del self.running[request]
+        request.void_spans_in_flight()
+        self.pool.release(request.blocks)
+        self._free_slots.append(request.slot)
+        request.blocks = []
+
+    def _find_prefix(self, request: Request) -> list[int] | None:
+        """Published blocks to start from, or None if more of them are about to be."""
+        if not self._share_prefixes:
+            return []
+        self._extend_keys(request)
+        if request.needs_prompt_scores:
+            return []
+        keys = request.block_keys[: (request.length - 1) // self._block_size]  # one token must run
+        hits = self.pool.find(keys)
+        index = len(hits)
+        if index < len(keys) and any(
+            other.computed < (index + 1) * self._block_size
+            and other.block_keys[index : index + 1] == [keys[index]]
+            for other in self.running
+        ):
+            return None
+        return hits
+
+    def _resume_point(self, request: Request, hits: int) -> tuple[int, bool]:
+        """How many blocks it need not compute, and whether that takes nothing from the store."""
+        shared, local, stored = hits, hits, 0
+        while self.snapshots and local and request.block_keys[local - 1] not in self.snapshots:
+            local -= 1
+        if self._transfers:
+            pages, stored = self._transfers.reach(request)
+            shared = max(shared, pages)
+        request.shared_until = shared * self._block_size
+        return max(local, stored), local >= stored
+
+    def _extend_keys(self, request: Request) -> None:
+        request.extend_keys(request.block_keys, self._block_size, self._lookahead)
+
+    def _blocks_for(self, rows: int) -> int:
+        return -(-rows // self._block_size)
+
+
+def _num_blocks(request: Request) -> int:
+    return len(request.blocks)

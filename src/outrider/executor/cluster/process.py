@@ -1,0 +1,112 @@
+"""The parent's handle on a rank's process."""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+
+import psutil
+from msgspec.msgpack import decode
+
+from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
+from outrider.executor.messages import Alive, Connected, Failed, RankSpec, Report, Start, encode
+
+# Imports and page faults on a slow disk can keep the heartbeat's thread waiting for the GIL.
+MISSED_WHILE_LOADING = 60
+
+
+def launch(connection: Connection) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "outrider.executor.child", str(connection.fileno())],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        stdin=subprocess.DEVNULL,
+        pass_fds=[connection.fileno()],
+        process_group=0,  # Ctrl-C is for the parent to act on
+    )
+
+
+class RankProcess:
+    """Its last report is always `Failed`, unless it is closed first."""
+
+    def __init__(self, spec: RankSpec, report: Callable[[Report], None]) -> None:
+        self.is_alive = True
+        self._spec, self._report = spec, report
+        self._connection, theirs = Pipe()
+        with theirs:
+            try:
+                self._process = launch(theirs)
+            except OSError as error:
+                raise OSError(f"{spec} got no process: {error}") from error
+        self._orders: queue.SimpleQueue[RankSpec | Start | None] = queue.SimpleQueue()
+        self._orders.put(spec)
+        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._tell, self._watch)]
+        for thread in self._threads:
+            thread.start()
+
+    def start(self, order: Start) -> None:
+        self._orders.put(order)
+
+    def close(self) -> None:
+        self.is_alive = False
+        self._process.kill()  # it holds nothing that outlives a request
+        self._orders.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._connection.close()
+
+    def _tell(self) -> None:
+        """On a thread of its own, since a frozen process would hold up whoever writes to it."""
+        with contextlib.suppress(OSError):  # it has died, and the watcher will say how
+            while order := self._orders.get():
+                self._connection.send_bytes(encode(order))
+
+    def _watch(self) -> None:
+        failure, patience = None, MISSED_WHILE_LOADING
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if self._is_silent(patience):
+                    failure = Failed("it has stopped responding")
+                    self._process.kill()
+                    break
+                match decode(self._connection.recv_bytes(), type=Report):
+                    case Alive():
+                        pass
+                    case Failed() as last_words:
+                        failure = last_words
+                    case report:
+                        patience = MISSED_HEARTBEATS if isinstance(report, Connected) else patience
+                        self._report(report)
+        explained = self._explain(self._process.wait(), failure)
+        if self.is_alive:
+            self.is_alive = False
+            self._report(explained)
+
+    def _is_silent(self, heartbeats: int) -> bool:
+        """Counts waits and not seconds, so that time spent suspended is not held against it."""
+        times_stopped = 0
+        for _ in range(heartbeats):
+            if self._connection.poll(HEARTBEAT_SECONDS):
+                return False
+            times_stopped += self._is_stopped()  # which no slow disk excuses
+            if times_stopped == MISSED_HEARTBEATS:
+                break
+        return True
+
+    def _is_stopped(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+    def _explain(self, status: int, failure: Failed | None) -> Failed:
+        if failure:
+            return Failed(f"{self._spec} failed: {failure.reason}", failure.bad_input)
+        if status < 0:
+            names = {each.value: each.name for each in signal.Signals}
+            return Failed(f"{self._spec} was killed by {names.get(-status, f'signal {-status}')}")
+        return Failed(f"{self._spec} exited with status {status}")

@@ -1,0 +1,132 @@
+"""config.json and generation_config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from outrider.loading.repository import Repository
+from outrider.sampling_params import SamplingParams
+from outrider.validation import parse
+
+
+def read_config(
+    repository: Repository, overrides: dict[str, Any], model_types: Mapping[str, str]
+) -> dict[str, Any]:
+    """`model_types` gives the model type of each architecture that can run."""
+    stored = repository.read_json("config.json")
+    if stored is None:
+        raise ValueError(f"{repository.name} has no config.json")
+    if stored.get("model_type") == "kimi_k25":  # only its text model runs
+        outer = {"quantization_config": stored.get("quantization_config")}
+        stored = {"architectures": ["DeepseekV3ForCausalLM"]} | outer | stored["text_config"]
+    if not stored.get("quantization_config"):
+        stored = stored | _older_quantization_config(repository)
+    return complete_config(stored, overrides, _model_type(stored | overrides, model_types))
+
+
+def _older_quantization_config(repository: Repository) -> dict[str, Any]:
+    """AutoGPTQ and AutoAWQ once wrote it to files of their own."""
+    if gptq := repository.read_json("quantize_config.json"):
+        return {"quantization_config": {"quant_method": "gptq"} | gptq}
+    if awq := repository.read_json("quant_config.json"):
+        sizes = {"bits": awq.get("w_bit", 4), "group_size": awq.get("q_group_size", 128)}
+        return {"quantization_config": {"quant_method": "awq"} | sizes | awq}
+    return {}
+
+
+def complete_config(
+    stored: dict[str, Any], overrides: dict[str, Any], model_type: str
+) -> dict[str, Any]:
+    """The config in today's spelling, with its family's defaults filled in."""
+    from transformers import AutoConfig  # takes a second, and stage processes never need it
+
+    config = {
+        k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
+    }
+    scheme = {"quantization_config": config.pop("quantization_config", None)}
+    if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
+        config["compress_ratios"] = [ratio if ratio > 1 else 0 for ratio in ratios]
+    try:
+        rope = _rope_settings(stored)
+        if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
+            rope = {
+                key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
+            }
+        config["rope_parameters"] = rope | _rope_settings(overrides) or None
+        return AutoConfig.for_model(model_type, **config).to_dict() | scheme
+    except Exception as error:  # its checks raise half a dozen types
+        raise ValueError(f"config.json: {error}") from error
+
+
+def _model_type(config: dict[str, Any], model_types: Mapping[str, str]) -> str:
+    architectures = config.get("architectures") or []
+    for architecture in architectures:
+        if architecture in model_types:
+            return model_types[architecture]
+    if not architectures and config.get("model_type") in model_types.values():
+        return config["model_type"]
+    raise ValueError(
+        f"unsupported architecture {', '.join(architectures) or '(unnamed)'} with model_type "
+        f"{config.get('model_type')!r}; these are supported: {', '.join(model_types)}"
+    )
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Merges every spelling. transformers would drop the new one on meeting the old."""
+    if "compress" in (config.get("rope_parameters") or {}):  # DeepSeek-V4's two sets
+        return config["rope_parameters"]
+    loose = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    settings = {key: config[key] for key in loose if config.get(key) is not None}
+    if scaling := config.get("llama_4_scaling"):
+        settings["llama_4_scaling_beta"] = scaling["beta"]
+        settings["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+    for section in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+        settings |= section
+        if "type" in settings:
+            settings["rope_type"] = section.get("rope_type", settings.pop("type"))
+    return settings
+
+
+class GenerationConfig(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids = self.eos_token_id
+        return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def sampling_params(self) -> SamplingParams:
+        values = {
+            "temperature": 0.0 if self.do_sample is False else self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k,
+            "min_p": self.min_p,
+            "repetition_penalty": self.repetition_penalty,
+            "max_tokens": self.max_new_tokens,
+        }
+        given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        if self.do_sample is False:  # the filters are idle then, and often nonsense
+            given = {k: v for k, v in given.items() if k not in ("top_p", "top_k", "min_p")}
+        try:
+            return SamplingParams(**given)
+        except ValueError as error:
+            raise ValueError(f"generation_config.json: {error}") from None
+
+
+def read_generation_config(repository: Repository, overrides: dict[str, Any]) -> GenerationConfig:
+    """The model's sampling defaults. An end-of-sequence id counts in whichever file it stands."""
+    name = "generation_config.json"
+    generation = parse(repository.read_json(name) or {}, GenerationConfig, name)
+    stored = repository.read_json("config.json") or {}
+    config = (stored.get("text_config") or {}) | stored | overrides
+    in_config = parse({"eos_token_id": config.get("eos_token_id")}, GenerationConfig, "config.json")
+    generation.eos_token_id = sorted(generation.eos_ids | in_config.eos_ids)
+    return generation

@@ -1,0 +1,63 @@
+"""Reads a GGUF tensor as other checkpoints arrange it."""
+
+import torch
+from torch import Tensor
+
+from outrider.loading.gguf.blocks import block_size, is_block_type, nearest_layout, unpack
+from outrider.loading.index import Shape, StoredTensor
+from outrider.loading.quantized import Load, cut
+from outrider.quant.quantized import Layout, Quantized, dense
+
+
+class GgufTensor:
+    """Blocks are loaded as rows of bytes."""
+
+    def __init__(self, stored: StoredTensor) -> None:
+        self._stored, self._dtype = stored, str(stored.dtype)
+        self.layout = nearest_layout(self._dtype) if is_block_type(stored.dtype) else None
+
+    def read(self, load: Load, *ranges: range) -> Tensor | Quantized:
+        data = load(self._stored)
+        if self.layout is None:
+            return self._rows(cut(data, range(len(data)), *ranges[1:]), ranges[0])
+        if len(ranges) == 1:
+            return self._rows(dense(unpack(data, self._dtype))[0], ranges[0])
+        (rows, columns), (weights, size) = ranges, block_size(self._dtype)
+        first, stop = columns.start // weights, -(-columns.stop // weights)
+        found = unpack(self._rows(data[:, first * size : stop * size], rows), self._dtype)
+        within = range(columns.start - first * weights, columns.stop - first * weights)
+        if isinstance(found, Quantized):
+            return found.columns(within)
+        return found[:, within.start : within.stop]
+
+    def _rows(self, data: Tensor, rows: range) -> Tensor:
+        if not (heads := self._stored.paired_heads):
+            return cut(data, rows)
+        # Llama's RoPE pairs a head's two halves. GGUF puts the two of each pair side by side.
+        places = torch.arange(len(data)).view(heads, -1, 2).mT.flatten()
+        return data.index_select(0, cut(places, rows))
+
+
+class SplitExpansion:
+    """A latent's expansion. GGUF keeps each head's key part, transposed, apart from its values."""
+
+    layout: Layout | None = None
+
+    def __init__(self, keys: StoredTensor, values: StoredTensor, shape: Shape) -> None:
+        self._keys, self._values = keys, values
+        ranks_fit = len(keys.shape) == len(values.shape) == 3
+        if not (
+            ranks_fit
+            and keys.shape[:2] == values.shape[::2]
+            and (keys.shape[0] * (keys.shape[2] + values.shape[1]), keys.shape[1]) == shape
+        ):
+            raise ValueError(f"{keys.key} and {values.key} do not make a matrix of {list(shape)}")
+
+    def read(self, load: Load, *ranges: range) -> Tensor:
+        keys, values = (self._floats(load, each) for each in (self._keys, self._values))
+        return cut(torch.cat([keys.mT, values], dim=1).flatten(0, 1), *ranges)
+
+    @staticmethod
+    def _floats(load: Load, stored: StoredTensor) -> Tensor:
+        data, dtype = load(stored), str(stored.dtype)
+        return (dense(unpack(data, dtype)) if is_block_type(dtype) else data).view(stored.shape)

@@ -1,0 +1,143 @@
+"""The tokenizer that a GGUF file describes. It gives the ids that llama.cpp gives."""
+
+from itertools import chain, repeat
+from typing import Any
+
+import msgspec
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from outrider.loading.gguf.splitting import SPLITTINGS
+from outrider.validation import parse
+
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5  # types of token
+SPACE = "▁"  # as SentencePiece writes it
+TEMPLATE_KEY = "tokenizer.chat_template"
+# A file names one end-of-sequence token, where its model's generation config named several.
+ENDS_OF_TEXT = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("[EOS]", "[EOT]"),
+)
+NEXT_SPEAKERS = ("<|user|>", "<|observation|>")  # with which GLM ends its turn
+
+
+class Vocabulary(msgspec.Struct):
+    """The keys under tokenizer.ggml."""
+
+    model: str = "none"
+    pre: str = "default"
+    tokens: list[str] = []
+    token_type: list[int] = []
+    scores: list[float] = []
+    merges: list[str] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+
+    def __post_init__(self) -> None:
+        """The converters of many fine-tunes give the end of a turn the type of plain text."""
+        kinds = zip(self.tokens, chain(self.token_type, repeat(NORMAL)))
+        self.token_type = [CONTROL if token in ENDS_OF_TEXT else kind for token, kind in kinds]
+
+    @property
+    def end_ids(self) -> list[int]:
+        named = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
+        ends = (*ENDS_OF_TEXT, *NEXT_SPEAKERS)
+        spelled = {index for index in self._of_type(CONTROL) if self.tokens[index] in ends}
+        given = (index for index in named | spelled if index is not None)
+        return sorted(index for index in given if self.text(index) or not self.tokens)
+
+    def text(self, index: int | None) -> str | None:
+        return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
+
+    def tokenizer(self) -> Tokenizer:
+        ids = {token: index for index, token in enumerate(self.tokens)}
+        if self.model == "gpt2":
+            tokenizer, adds_bos = self._byte_level(ids)
+        elif self.model == "llama":
+            tokenizer, adds_bos = self._sentencepiece(ids), True
+        else:
+            raise ValueError(f"its kind, {self.model!r}, is not supported; set tokenizer")
+        for kinds, special in (((UNKNOWN, CONTROL, UNUSED), True), ((USER_DEFINED,), False)):
+            texts = filter(None, (self.tokens[index] for index in self._of_type(*kinds)))
+            tokenizer.add_tokens([AddedToken(t, normalized=False, special=special) for t in texts])
+        adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
+        tokenizer.post_processor = self._framing(adds_bos)
+        return tokenizer
+
+    def _of_type(self, *kinds: int) -> list[int]:
+        return [i for i, kind in enumerate(self.token_type) if kind in kinds]
+
+    def _byte_level(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
+        if (splitting := SPLITTINGS.get(self.pre)) is None:
+            raise ValueError(f"its pre-tokenizer {self.pre!r} is not supported; set tokenizer")
+        merges = [(left, right) for left, _, right in (m.partition(" ") for m in self.merges)]
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer, splitting.adds_bos
+
+    def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
+        """It joins whichever two neighbours make the best-scoring token, and so lists no merges."""
+        ranked = self._of_type(NORMAL)
+        ranked.sort(key=lambda index: -self.scores[index] if self.scores else 0)
+        merges = [
+            (token[:cut], token[cut:])
+            for token in map(self.tokens.__getitem__, ranked)
+            for cut in range(1, len(token))
+            if token[:cut] in ids and token[cut:] in ids
+        ]
+        unknown = self.text(self.unknown_token_id or 0)
+        tokenizer = Tokenizer(
+            models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        )
+        lead = int(self.add_space_prefix)
+        tokenizer.normalizer = normalizers.Sequence(
+            [*[normalizers.Prepend(SPACE)] * lead, normalizers.Replace(" ", SPACE)]
+        )
+        steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * lead])
+        return tokenizer
+
+    def _framing(self, adds_bos: bool) -> Any:
+        wanted = {
+            "bos": self.bos_token_id if adds_bos else None,
+            "eos": self.eos_token_id if self.add_eos_token else None,
+        }
+        marks = {
+            name: {"id": name, "ids": [index], "tokens": [text]}
+            for name, index in wanted.items()
+            if (text := self.text(index))
+        }
+        pieces = [piece for piece in ("bos", "$A", "eos") if piece == "$A" or piece in marks]
+        return processors.TemplateProcessing(pieces, special_tokens=list(marks.values()))
+
+
+def read_vocabulary(metadata: dict[str, Any], source: str) -> Vocabulary:
+    prefix = "tokenizer.ggml."
+    keys = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+    if keys.get("model") == "llama":  # SentencePiece's own defaults
+        keys = {"bos_token_id": 1, "eos_token_id": 2} | keys
+    return parse(keys, Vocabulary, source)
+
+
+def chat_template(metadata: dict[str, Any]) -> str | dict[str, str] | None:
+    """By name, if there are several."""
+    prefix, default = f"{TEMPLATE_KEY}.", metadata.get(TEMPLATE_KEY)
+    named = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
+    return {"default": default} | named if default and named else default

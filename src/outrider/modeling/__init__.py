@@ -1,0 +1,1 @@
+"""What a family is made from, above the level of a layer."""

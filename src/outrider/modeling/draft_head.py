@@ -1,0 +1,37 @@
+"""What EAGLE-3 and MTP have in common: a layer that drafts from its target's hidden states.
+
+Row i pairs a state for position i with token i + 1, and predicts token i + 2. For accepted tokens
+the state comes from the target; further along a chain it is the head's own last output.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from outrider.core.batch import Batch, Intermediates
+from outrider.layers.rope import Rope
+from outrider.layers.scope import Scope
+from outrider.layers.weights import Linear, Weight
+
+
+class Head(ABC):
+    scope: Scope  # its own weights and caches
+    rope: Rope
+    input_widths: dict[str, int]  # what the target lends it, and its "state"
+    embedding: Linear  # these two may be the target's
+    output: Linear
+    logit_scale = 1.0
+
+    @property
+    def weights_read(self) -> list[Weight]:
+        """What one draft streams from memory."""
+        own = [each for each in self.scope.weights if each not in (self.embedding, self.output)]
+        return [*own, self.output]
+
+    @abstractmethod
+    def absorb(self, ops: Any, batch: Batch) -> Intermediates:
+        """Writes the cache rows for what the target lent, and returns their "state". It computes
+        no more than that takes, so that an idle head costs next to nothing."""
+
+    @abstractmethod
+    def draft(self, ops: Any, batch: Batch) -> Intermediates:
+        """From a "state" and a token, the "logits" and the next "state"."""

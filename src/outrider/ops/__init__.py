@@ -1,0 +1,97 @@
+"""The ops that models are written against, and their implementations."""
+
+import importlib
+import importlib.util
+from collections import Counter
+
+import torch
+
+from outrider.config.options import EngineOptions
+from outrider.ops.base import Backend
+
+# The kinds of device that each backend runs on. "cuda" on a CPU is Triton's interpreter.
+RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
+
+
+def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
+    """The torch device of each rank of these stages, all of which run on this machine.
+
+    Ranks that name no index take their kind's cards in turn; "cuda:2" means 2, 3 and so on.
+    """
+    names, ranks = options.device, options.ranks_per_stage
+    turns: Counter[str] = Counter()
+    devices = []
+    for stage in stages:
+        name = names if isinstance(names, str) else names[stage]
+        kind, _, index = (_best_kind(options.backend) if name == "auto" else name).partition(":")
+        if kind not in RUNS_ON.get(options.backend, (kind,)):
+            raise ValueError(
+                f"backend {options.backend!r} cannot run on device {kind!r}; use backend 'auto'"
+            )
+        if _backend_for(options.backend, kind) == "cuda":
+            _require("triton", "backend 'cuda'", "pip install 'outrider[cuda]'")
+        if kind == "cpu":
+            devices.append([kind] * ranks)
+            continue
+        count = _count_cards(kind)
+        last = int(index) + ranks - 1 if index else 0
+        if last >= count:
+            missing = f"{kind}:{last}" if index else kind
+            raise ValueError(
+                f"device: there is no {missing!r}, as PyTorch sees {count} {kind} devices; "
+                "name one that it sees, or 'cpu'"
+            )
+        if ranks > count:
+            raise ValueError(
+                f"a stage of {ranks} ranks needs as many {kind} devices, but PyTorch sees {count}; "
+                "lower the tensor and context sizes, or use device 'cpu'"
+            )
+        first = int(index or turns[kind])
+        devices.append([f"{kind}:{(first + rank) % count}" for rank in range(ranks)])
+        turns[kind] += ranks
+    return devices
+
+
+def create_backend(name: str, device: str, threads: int) -> Backend:
+    kind = device.partition(":")[0]
+    if kind == "npu":
+        _count_cards(kind)  # a stage's own process has yet to load the plugin
+        torch.get_device_module(kind).set_device(device)
+    match _backend_for(name, kind):
+        case "cpu":
+            from outrider.ops.cpu.sparse import SparseCpuBackend
+
+            return SparseCpuBackend(threads)
+        case "cuda":
+            from outrider.ops.cuda.sparse import SparseCudaBackend
+
+            return SparseCudaBackend(torch.device(device))
+        case _:
+            from outrider.ops.reference.sparse import SparseReferenceBackend
+
+            return SparseReferenceBackend(torch.device(device), threads)
+
+
+def _best_kind(backend: str) -> str:
+    """Never the interpreter, which is far too slow to get by accident."""
+    if backend == "cuda" or (backend != "cpu" and torch.cuda.is_available()):
+        return "cuda"
+    return "cpu"
+
+
+def _backend_for(name: str, kind: str) -> str:
+    if name != "auto":
+        return name
+    return "reference" if kind == "npu" else kind
+
+
+def _count_cards(kind: str) -> int:
+    if kind == "npu":
+        _require("torch_npu", "device 'npu'", "install the build that matches PyTorch and CANN")
+        importlib.import_module("torch_npu")  # teaches PyTorch the device
+    return torch.get_device_module(kind).device_count()
+
+
+def _require(package: str, needed_by: str, mend: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise ValueError(f"{needed_by} needs {package}: {mend}, or use device 'cpu'")

@@ -1,0 +1,119 @@
+"""A forward pass as one CUDA graph for each padded size."""
+
+import functools
+import gc
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from outrider.core.batch import Batch, Intermediates
+from outrider.ops.base import Forward
+from outrider.ops.cuda.padding import Size, ladder, pad
+
+Replay = Callable[[], None]
+
+
+class Graphs:
+    """Steps that are too long for the ladder run op by op.
+
+    Results are copied out of the graphs, so these keep no memory between replays and can all share
+    one pool. With no GPU there is nothing to record, and a replay runs the padded step afresh.
+    """
+
+    def __init__(self, forward: Forward, full: Batch, recorder: "Recorder | None") -> None:
+        self._forward = forward
+        self._full = full
+        sizes = ladder(Size.of(full))
+        top = sizes[-1]
+        pad(full, Size(0, 0, 0), top)  # so the passes below write to no cache
+        # One token and no outputs: what comes back with a row has a row for each token.
+        probe = forward(full.cut(1, 1, 0))
+        self._per_token = {name for name, rows in probe.items() if len(rows)}
+        self._results = {
+            name: rows.new_empty(self._rows(name, top), rows.shape[1])
+            for name, rows in probe.items()
+        }
+        self._replays: dict[Size, Replay] = {}
+        if recorder:
+            gc.collect()  # freeing a closed engine's graph in mid-capture would break the capture
+        for size in reversed(sizes):  # the smaller ones fit in the memory that the largest took
+            step = functools.partial(_run_into, self._results, forward, full.cut(*size))
+            self._replays[size] = recorder.record(step) if recorder else step
+        self._sizes = sizes
+
+    def __call__(self, batch: Batch) -> Intermediates:
+        real = Size.of(batch)
+        padded = next((size for size in self._sizes if size.holds(real)), None)
+        if padded is None:
+            return self._forward(batch)
+        pad(self._full, real, padded)
+        self._replays[padded]()
+        return {name: rows[: self._rows(name, real)] for name, rows in self._results.items()}
+
+    def _rows(self, name: str, size: Size) -> int:
+        return size.tokens if name in self._per_token else size.outputs
+
+
+class Recorder:
+    """Records all of one backend's graphs, which never run at the same time.
+
+    A host op ends one graph, and the next begins after it. Most passes are one graph.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool dies with its last graph
+        self._segments: list[Replay] = []
+        self.is_capturing = False
+
+    def record(self, step: Replay) -> Replay:
+        device = self._stream.device
+        segments = self._segments = []
+        torch.cuda.synchronize(device)
+        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+            step()  # compiles kernels and sets up cuBLAS, which a capture cannot
+            self._begin()
+            try:
+                step()
+            finally:
+                self._end()
+        torch.cuda.synchronize(device)
+        return functools.partial(_run_all, segments)
+
+    def pause_for(self, op: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
+        self._end()
+        self._segments.append(functools.partial(op, *map(_borrow, tensors)))
+        self._begin()
+
+    def _begin(self) -> None:
+        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+        self.is_capturing = True
+
+    def _end(self) -> None:
+        self.is_capturing = False
+        with warnings.catch_warnings():  # a pass may begin with a host op
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graphs[-1].capture_end()
+        self._segments.append(self._graphs[-1].replay)
+
+
+def _borrow(x: Tensor) -> Tensor:
+    """The same memory, which later ops may have once the model's code has dropped `x`. Owning it
+    would pin a buffer for every host op on every rung of the ladder."""
+    owned = x.untyped_storage()
+    memory = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), x.device, len(owned))
+    return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
+
+
+def _run_all(segments: list[Replay]) -> None:
+    for segment in segments:
+        segment()
+
+
+def _run_into(results: Intermediates, forward: Forward, batch: Batch) -> None:
+    for name, rows in forward(batch).items():
+        results[name][: len(rows)].copy_(rows)

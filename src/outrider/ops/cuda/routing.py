@@ -1,0 +1,113 @@
+"""Choosing experts. One program takes one token, with its scores as [group, member]."""
+
+# ruff: noqa: ANN001, ANN202
+# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.core.batch import Batch
+from outrider.ops.cuda.launch import launch
+from outrider.ops.sparse import Routing
+
+
+def route(
+    logits: Tensor, routing: Routing, batch: Batch, bias: Tensor | None, table: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Padding chooses expert -1, so that no weights are read for it."""
+    tokens, experts = logits.shape
+    choices, weights = (logits.new_empty(tokens, routing.chosen, dtype=torch.float32) for _ in "cw")
+    launch(
+        _route,
+        (tokens,),
+        *(
+            logits,
+            bias,
+            table,
+            batch.tokens,
+            batch.kv_slots,
+            choices,
+            weights,
+            float(routing.scale),
+        ),
+        SCORING=routing.scoring,
+        NORMALIZE=routing.normalize,
+        CHOSEN=routing.chosen,
+        GROUPS=routing.groups,
+        MEMBERS=experts // routing.groups,
+        GROUPS_KEPT=routing.groups_kept,
+        RANKED_BY=routing.ranked_by,
+        num_warps=1,  # so that no reduction goes through shared memory
+    )
+    return choices, weights
+
+
+@triton.jit
+def _route(
+    logits, bias, table, token_ids, kv_slots, choices, weights, scale,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, CHOSEN: tl.constexpr,
+    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, GROUPS_KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
+):  # fmt: skip
+    token, places = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOSEN))
+    picks, shares = tl.full(places.shape, -1, tl.int32), tl.zeros(places.shape, tl.float32)
+    if tl.load(kv_slots + token) >= 0:
+        EXPERTS: tl.constexpr = GROUPS * MEMBERS
+        groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
+        members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
+        real = (groups < GROUPS) & (members < MEMBERS)
+        experts = tl.where(real, groups * MEMBERS + members, EXPERTS)
+        scores = _score(tl.load(logits + token * EXPERTS + experts, real, float("-inf")), SCORING)
+        merits = tl.where(real, scores, float("-inf"))
+        if bias is not None:
+            merits += tl.load(bias + experts, real, 0.0)
+        if GROUPS > 1:
+            kept = _rank_groups(merits, groups, members, RANKED_BY) < GROUPS_KEPT
+            merits = tl.where(kept, merits, float("-inf"))
+        free = real
+        for place in range(CHOSEN):
+            if table is None:
+                best = free & (merits == tl.max(merits))
+                pick = tl.min(tl.where(best, experts, EXPERTS - 1))
+                free &= experts != pick
+                merits = tl.where(free, merits, float("-inf"))
+            else:
+                pick = tl.load(table + tl.load(token_ids + token) * CHOSEN + place).to(tl.int32)
+            share = tl.sum(tl.where(experts == pick, scores, 0.0))
+            picks = tl.where(places == place, pick, picks)
+            shares = tl.where(places == place, share, shares)
+        if NORMALIZE:
+            shares /= tl.sum(shares, axis=0) + 1e-20
+    tl.store(choices + token * CHOSEN + places, picks, places < CHOSEN)
+    tl.store(weights + token * CHOSEN + places, shares * scale, places < CHOSEN)
+
+
+@triton.jit
+def _score(logits, SCORING: tl.constexpr):
+    if SCORING == "softmax":
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        # log(1 + small), corrected for what the sum rounded away.
+        small = tl.exp(-tl.abs(logits))
+        rounded = (1 + small) - 1
+        log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
+
+
+@triton.jit
+def _rank_groups(merits, groups, members, RANKED_BY: tl.constexpr):
+    """For each group, how many beat it. Ties go to the lower one."""
+    totals = tl.zeros(groups.shape, tl.float32)
+    for _ in range(RANKED_BY):
+        best = tl.max(merits, axis=1, keep_dims=True)
+        leader = tl.min(tl.where(merits == best, members, members.shape[1]), 1, keep_dims=True)
+        merits = tl.where(members == leader, float("-inf"), merits)
+        totals += best
+    rivals = tl.trans(totals)
+    beats = (rivals > totals) | ((rivals == totals) & (tl.trans(groups) < groups))
+    return tl.sum(beats.to(tl.int32), axis=1, keep_dims=True)

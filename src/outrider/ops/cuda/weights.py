@@ -1,0 +1,190 @@
+"""Weights as the kernels read them.
+
+A matrix is row-major, [outputs, inputs]. A gated one alternates gate and up rows, so that a tile
+of the product holds both factors of its SwiGLU. 4-bit codes go two to a byte, low nibble first,
+and all wider ones take a byte.
+"""
+
+# ruff: noqa: ANN001, ANN201, ANN202
+# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from outrider.ops.cuda.launch import launch
+from outrider.quant.quantized import Quantized
+
+
+@dataclass(frozen=True)
+class Matrix:
+    values: Tensor  # floats, or uint8 codes
+    scales: Tensor | None
+    bias: Tensor | None
+    gated: bool
+    inputs: int
+    bits: int = 0  # of a code
+    group_size: int = 0
+    floating: bool = False
+    offsets: Tensor | None = None
+    order: Tensor | None = None  # the input that each column multiplies
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        """What both sides of a product with this matrix are rounded to."""
+        return torch.bfloat16 if self.bits else self.values.dtype
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The first arguments of `load_tile`."""
+        return self.values, self.scales, self.offsets
+
+    @property
+    def layout(self) -> dict[str, int]:
+        """The constants of `load_tile`."""
+        sizes = {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
+        return sizes | {"FLOATING": self.floating}
+
+
+class Stack(NamedTuple):
+    """Matrices end to end. So are their orders of inputs, if they have any."""
+
+    joined: Matrix
+    size: int
+    outputs: int
+
+
+def pack(
+    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, device: torch.device
+) -> Matrix:
+    def arrange(rows: Tensor) -> Tensor:
+        rows = rows.to(device, copy=True, memory_format=torch.contiguous_format)
+        return torch.stack(rows.chunk(2), dim=1).flatten(0, 1) if gated else rows
+
+    bias = None if bias is None else arrange(bias)
+    if isinstance(weight, Tensor):
+        return Matrix(arrange(weight), None, bias, gated, weight.shape[1])
+    if weight.bits != 4:
+        weight = weight.in_layout(weight.layout._replace(bits=8))
+    codes = weight.codes
+    if weight.bits == 4:
+        codes = codes[:, 0::2] | codes[:, 1::2] << 4
+    layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
+    offsets = None if weight.offsets is None else arrange(weight.offsets)
+    order = None if weight.order is None else weight.order.to(device, copy=True)
+    return Matrix(arrange(codes), arrange(weight.scales), bias, gated, *layout, offsets, order)
+
+
+def stack(members: list[Matrix]) -> Stack:
+    """The members become views of the stack, so that holding on to them costs nothing."""
+    first = members[0]
+    if any(each.layout != first.layout for each in members):
+        raise ValueError(
+            "backend 'cuda' needs all experts of a layer in one format; use device 'cpu'"
+        )
+
+    def join(field: str, neutral: Callable[[], Tensor] | None = None) -> Any:
+        parts = [getattr(each, field) for each in members]
+        if all(part is None for part in parts):
+            return None
+        parts = [neutral() if part is None and neutral else part for part in parts]
+        joined = torch.cat(parts)
+        for part, view in zip(parts, joined.chunk(len(parts))):
+            part.data = view
+        return joined
+
+    values, scales = join("values"), join("scales")
+    offsets = join("offsets", lambda: torch.zeros_like(scales[: len(first.values)]))
+    order = join("order", lambda: torch.arange(first.inputs, device=values.device).int())
+    joined = replace(first, values=values, scales=scales, offsets=offsets, order=order)
+    return Stack(joined, len(members), len(first.values))
+
+
+def dequantize(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
+    """Some rows of a quantised matrix, or all of them, with their columns as stored."""
+    rows = len(matrix.values if indices is None else indices)
+    out = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)
+    tile_rows, tile_columns = 16, 256
+    launch(
+        _dequantize,
+        (triton.cdiv(rows, tile_rows), triton.cdiv(matrix.inputs, tile_columns)),
+        *(*matrix.tensors, indices, out, rows),
+        **matrix.layout,
+        ROWS=tile_rows,
+        COLUMNS=tile_columns,
+    )
+    return out
+
+
+@triton.jit
+def load_tile(
+    values, scales, offsets, rows, start,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The weights of `rows` from column `start` on, with zeros past the end of a row."""
+    if BITS == 0:
+        tile = _load_columns(values, rows, start, INPUTS, COLUMNS)
+    else:
+        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        PER_BYTE: tl.constexpr = 8 // BITS
+        ROW_BYTES: tl.constexpr = GROUPS * GROUP // PER_BYTE
+        codes = _load_columns(values, rows, start // PER_BYTE, ROW_BYTES, COLUMNS // PER_BYTE)
+        codes = codes.to(tl.int32)
+        if BITS == 4:
+            codes = tl.interleave(codes & 15, codes >> 4)
+        levels = _minifloats(codes, BITS) if FLOATING else _integers(codes, BITS)
+        steps = _load_columns(scales, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
+        grouped = tl.reshape(levels, (rows.shape[0], COLUMNS // GROUP, GROUP))
+        grouped *= steps.to(tl.float32)[:, :, None]
+        if offsets is not None:
+            shifts = _load_columns(offsets, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
+            grouped += shifts.to(tl.float32)[:, :, None]
+        tile = tl.reshape(grouped, (rows.shape[0], COLUMNS))
+    return tile
+
+
+@triton.jit
+def _integers(codes, BITS: tl.constexpr):
+    # As the mantissa of 2^23, a code is a float already; converting is several times slower.
+    return (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 2 ** (BITS - 1))
+
+
+@triton.jit
+def _minifloats(codes, BITS: tl.constexpr):
+    """E4M3 or E2M1, neither of which Ampere has. With its fields moved to where float16 has them,
+    a code is the right number, subnormals included, but for the difference in exponent bias."""
+    SIGN: tl.constexpr = 2 ** (BITS - 1)
+    MANTISSA_BITS: tl.constexpr = 3 if BITS == 8 else 1
+    BIAS: tl.constexpr = 7 if BITS == 8 else 1
+    half = (codes & SIGN) << (16 - BITS) | (codes & (SIGN - 1)) << (10 - MANTISSA_BITS)
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 2 ** (15 - BIAS)
+
+
+@triton.jit
+def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    columns = tl.multiple_of(start, COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    addresses = matrix + rows.to(tl.int64)[:, None] * WIDTH + columns
+    return tl.load(addresses) if WIDTH % COLUMNS == 0 else tl.load(addresses, columns < WIDTH, 0.0)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _dequantize(
+    values, scales, offsets, indices, out, num_rows,
+    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    start = tl.program_id(1) * COLUMNS
+    taken = tl.minimum(rows, num_rows - 1)
+    if indices is not None:
+        taken = tl.load(indices + taken)
+    tile = load_tile(values, scales, offsets, taken, start, INPUTS, BITS, GROUP, FLOATING, COLUMNS)
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    inside = (rows[:, None] < num_rows) & (columns < INPUTS)
+    tl.store(out + rows[:, None] * INPUTS + columns, tile, inside)

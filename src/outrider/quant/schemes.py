@@ -1,0 +1,239 @@
+"""`quantization_config`: how a checkpoint's weights were quantised, and whether they can run."""
+
+import functools
+import re
+from typing import Any
+
+import msgspec
+
+from outrider.quant.quantized import Layout
+from outrider.validation import Positive, parse
+
+SOURCE = "config.json: quantization_config"
+WHOLE_ROW = 1 << 30  # the group size of a scale that serves every input
+FP4 = Layout(4, 32, floating=True)
+COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+
+_compiled = functools.cache(re.compile)  # a scheme may have more rules than `re` remembers
+
+
+class Rule(msgspec.Struct):
+    modules: str  # a regular expression for the start of their names
+    layout: Layout | None  # None leaves them as floats
+    rows: int = 1  # that share a scale
+    lists_groups: bool = False  # each input's group has to be stored
+
+
+class Scheme(msgspec.Struct):
+    """The tensors' own shapes have the last word. This is what they cannot tell."""
+
+    method: str | None = None
+    rules: list[Rule] = []  # the first that matches counts
+    zero_shift: int = 0  # GPTQ's first format stores each zero point less one
+    reordered: bool = False  # a group's inputs are not adjacent
+    shifted_by_word: tuple[int, ...] = ()  # bits at which `zero_shift` was taken off whole words
+
+    def rule(self, name: str) -> Rule | None:
+        module = name.removesuffix(".weight")
+        return next((rule for rule in self.rules if _compiled(rule.modules).match(module)), None)
+
+    def planned_layout(self, name: str) -> Layout | None:
+        rule = self.rule(name)
+        return rule.layout.runnable() if rule and rule.layout else None
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme:
+    settings = config.get("quantization_config")
+    if not settings:
+        return Scheme()
+    method = parse(settings, _Method, SOURCE).quant_method
+    match method:
+        case "fp8":
+            return parse(settings, _Fp8, SOURCE).scheme(config.get("expert_dtype") == "fp4")
+        case "awq":
+            return parse(settings, _Awq, SOURCE).scheme()
+        case "gptq":
+            return parse(settings, _Gptq, SOURCE).scheme()
+        case "compressed-tensors":
+            return parse(settings, _Compressed, SOURCE).scheme()
+    raise _unsupported(f"the method {method!r}", "awq, gptq, compressed-tensors or fp8")
+
+
+def _unsupported(what: str, supported: str) -> ValueError:
+    return ValueError(
+        f"{SOURCE}: {what} is not supported; give weights with {supported}, a GGUF file, "
+        "or 16-bit weights"
+    )
+
+
+def _group(size: int | None) -> int:
+    return size if size and size > 0 else WHOLE_ROW
+
+
+def _left_alone(parts_of_names: list[str] | None) -> list[Rule]:
+    names = "|".join(map(re.escape, parts_of_names or ()))
+    return [Rule(rf"(.*\.)?({names})(\.|$)", None)] if names else []
+
+
+class _Method(msgspec.Struct):
+    quant_method: str | None = None
+
+
+class _Fp8(msgspec.Struct):
+    weight_block_size: tuple[Positive, Positive] | None = None
+    modules_to_not_convert: list[str] | None = None
+
+    def scheme(self, has_fp4_experts: bool) -> Scheme:
+        rows, columns = self.weight_block_size or (128, 128)
+        rules = _left_alone(self.modules_to_not_convert)
+        rules += [Rule(r".*\.experts\.", FP4)] * has_fp4_experts
+        return Scheme("fp8", [*rules, Rule("", Layout(8, columns, floating=True), rows)])
+
+
+class _Awq(msgspec.Struct):
+    bits: int = 4
+    group_size: int = 128
+    version: str | None = None
+    format: str | None = None  # transformers' name for the version
+    modules_to_not_convert: list[str] | None = None
+
+    def scheme(self) -> Scheme:
+        if (version := self.version or self.format or "gemm").lower() != "gemm":
+            raise _unsupported(f"AWQ's version {version!r}", "its version 'gemm'")
+        if self.bits != 4:
+            raise _unsupported(f"AWQ with {self.bits} bits", "4 bits")
+        layout = Layout(4, _group(self.group_size), has_offsets=True)
+        return Scheme("awq", [*_left_alone(self.modules_to_not_convert), Rule("", layout)])
+
+
+class _Override(msgspec.Struct):
+    bits: int | None = None
+    group_size: int | None = None
+    sym: bool | None = None
+    desc_act: bool | None = None
+
+
+class _Meta(msgspec.Struct):
+    quantizer: list[str] | str | None = None  # each is `name:version`
+
+    def gptqmodel_version(self) -> str | None:
+        named = [self.quantizer] if isinstance(self.quantizer, str) else self.quantizer or []
+        versions = dict(each.lower().partition(":")[::2] for each in named)
+        return versions.get("gptqmodel")
+
+
+class _Gptq(msgspec.Struct):
+    bits: int = 4
+    group_size: int = 128
+    sym: bool = True
+    desc_act: bool = False
+    checkpoint_format: str | None = None
+    format: str | None = None
+    is_marlin_format: bool = False
+    rotation: str | None = None
+    # By a pattern of module names, after "+:" or nothing. After "-:", those are left as floats.
+    dynamic: dict[str, _Override | bool | None] | None = None
+    meta: _Meta | None = None
+
+    def scheme(self) -> Scheme:
+        stored = "marlin" if self.is_marlin_format else self.checkpoint_format or self.format
+        if stored not in (None, "gptq", "gptq_v2"):
+            raise _unsupported(f"GPTQ's format {stored!r}", "its formats 'gptq' or 'gptq_v2'")
+        if self.rotation:
+            raise _unsupported(f"the rotation {self.rotation!r}", "no rotation")
+        rules = []
+        for key, given in [*(self.dynamic or {}).items(), ("", None)]:
+            override = given if isinstance(given, _Override) else _Override()
+            layout = None if key.startswith("-:") else self._layout(override)
+            modules = _pattern(["re:" + re.sub("^[+-]:", "", key)])
+            act_order = self.desc_act if override.desc_act is None else override.desc_act
+            rules.append(Rule(modules, layout, lists_groups=act_order))
+        reordered = any(rule.lists_groups for rule in rules)
+        if stored == "gptq_v2":
+            return Scheme("gptq", rules, reordered=reordered)
+        asymmetric = {rule.layout.bits for rule in rules if rule.layout and rule.layout.has_offsets}
+        return Scheme("gptq", rules, 1, reordered, self._shifted_by_word(asymmetric))
+
+    def _layout(self, override: _Override) -> Layout:
+        if (bits := override.bits or self.bits) not in (2, 3, 4, 8):
+            raise _unsupported(f"GPTQ with {bits} bits", "2, 3, 4 or 8 bits")
+        symmetric = self.sym if override.sym is None else override.sym
+        return Layout(bits, _group(override.group_size or self.group_size), not symmetric)
+
+    def _shifted_by_word(self, asymmetric_bits: set[int]) -> tuple[int, ...]:
+        """GPTQModel's way with zero points has changed twice, and only its version tells."""
+        version = self.meta.gptqmodel_version() if self.meta else None
+        if version is None:
+            return ()
+        parts = re.match(r"(\d+)\.(\d+)\.(\d+)(.*dev)?", version)
+        # A development version comes before its release.
+        release = (*map(int, parts.groups()[:3]), -bool(parts[4])) if parts else ()
+        is_old, is_new = () < release <= (6, 0, 3, 0), release >= (7, 0, 0, 0)
+        mend = "the format 'gptq_v2', symmetric groups"
+        if 3 in asymmetric_bits and not (is_old or is_new):
+            raise _unsupported(f"asymmetric 3-bit GPTQ from GPTQModel {version!r}", mend)
+        # Earlier ones may shift every module's words as if they had the model's bits.
+        if asymmetric_bits - {self.bits} and release < (7, 7, 0, 0):
+            raise _unsupported(f"asymmetric GPTQ of mixed bits from GPTQModel {version!r}", mend)
+        return (2, 3, 4, 8) if is_old else (2, 4, 8)
+
+
+class _Weights(msgspec.Struct):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: bool = True
+    group_size: int | None = None
+    block_structure: tuple[Positive, Positive] | None = None
+    actorder: str | bool | None = None
+
+
+class _Group(msgspec.Struct):
+    targets: list[str] = []
+    weights: _Weights | None = None
+    format: str | None = None
+
+
+class _Compressed(msgspec.Struct):
+    format: str | None = None
+    config_groups: dict[str, _Group] = {}
+    ignore: list[str] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+    def scheme(self) -> Scheme:
+        if self.transform_config:
+            raise _unsupported("a transform_config (rotated weights)", "no transforms")
+        if (sparse := (self.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise _unsupported(f"the sparse format {sparse!r}", "dense storage")
+        rules, reordered = [Rule(_pattern(self.ignore or []), None)], False
+        # A group that names modules goes before one for every Linear.
+        for group in sorted(self.config_groups.values(), key=lambda each: "Linear" in each.targets):
+            if weights := group.weights:
+                _check(weights, group.format or self.format)
+                rows, columns = weights.block_structure or (1, _group(weights.group_size))
+                layout = Layout(
+                    weights.num_bits, columns, not weights.symmetric, weights.type == "float"
+                )
+                rules.append(Rule(_pattern(group.targets), layout, rows))
+                reordered |= weights.actorder in (True, "group", "dynamic")
+        return Scheme("compressed-tensors", rules, reordered=reordered)
+
+
+def _check(weights: _Weights, stored: str | None) -> None:
+    if stored not in (None, "dense", "mixed-precision", *COMPRESSED_FORMATS):
+        raise _unsupported(f"the format {stored!r}", f"one of {', '.join(COMPRESSED_FORMATS)}")
+    is_integer = weights.type == "int" and 1 <= weights.num_bits <= 8
+    if not (is_integer or (weights.type, weights.num_bits) == ("float", 8)):
+        raise _unsupported(f"{weights.num_bits}-bit {weights.type}", "up to 8-bit int, or FP8")
+
+
+def _pattern(targets: list[str]) -> str:
+    """compressed-tensors names modules exactly, by a regular expression, or by their class."""
+    if "Linear" in targets:
+        return ""
+    targets = [r"re:.*\.embed_tokens$" if t == "Embedding" else t for t in targets]
+    patterns = [t[3:] if t.startswith("re:") else f"{re.escape(t)}$" for t in targets]
+    try:
+        return re.compile("|".join(patterns) if patterns else "(?!)").pattern
+    except re.error as error:
+        raise ValueError(f"{SOURCE}: a pattern of module names is not valid: {error}") from None

@@ -1,0 +1,110 @@
+"""The EAGLE-3 head: a decoder layer that drafts from three of its target's hidden states."""
+
+from itertools import zip_longest
+from typing import Any
+
+import msgspec
+from torch import Tensor
+
+from outrider.core.batch import Batch, Intermediates
+from outrider.layers.scope import Scope
+from outrider.layers.weights import RMSNorm
+from outrider.modeling.block import Block, BlockConfig
+from outrider.modeling.decoder import Decoder, aux_name
+from outrider.modeling.draft_head import Head
+from outrider.models import family_config
+from outrider.ops.base import Backend
+
+
+class Eagle3Config(msgspec.Struct, kw_only=True):
+    """Every published layout, as eagle3_source.py reads it."""
+
+    layer: dict[str, Any]
+    taps: list[int]
+    target_width: int
+    draft_vocab_size: int
+    has_fc: bool = True  # without it, the state is the target's final, normed, hidden state
+    has_embedding: bool = False  # without these two, it uses the target's
+    has_head: bool = True
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+    logit_scale: float = 1.0
+
+
+class Eagle3Head(Head):
+    def __init__(self, config: Eagle3Config, target: Decoder) -> None:
+        layer = family_config(config.layer)
+        assert isinstance(layer, BlockConfig)
+        width, epsilon, tapped = layer.hidden_size, layer.rms_norm_eps, config.target_width
+        self.config, self.rope, self._target = config, layer.rope(), target
+        self.input_widths = {aux_name(tap): tapped for tap in config.taps} | {"state": width}
+
+        self.logit_scale = config.logit_scale
+        self.scope = scope = Scope("")
+        taps = range(len(config.taps))
+        self._tap_norms = [
+            scope.norm(f"fc_norm.{index}", tapped, epsilon) for index in taps if config.fc_norm
+        ]
+        joined = tapped * len(taps)
+        self._fc_norm = scope.norm("input_norm", joined, epsilon) if config.norm_before_fc else None
+        self._fc = scope.linear(joined, fc=width) if config.has_fc else None
+
+        first = scope / "layers.0"
+        self._token_norm = first.norm("input_layernorm", width, epsilon)
+        self._state_norm = first.norm("hidden_norm", width, epsilon)
+        self._attention = layer.attention(first, self.rope, 0, inputs=2 * width)
+        self._mlp_norm = first.norm("post_attention_layernorm", width, epsilon)
+        self._mlp = layer.feed_forward(first, 0)
+        self._later_layers = [
+            Block(layer, self.rope, scope / f"layers.{index}", index)
+            for index in range(1, layer.num_hidden_layers)
+        ]
+        self._norm = scope.norm("norm", width, epsilon)
+
+        if config.has_embedding:
+            self.embedding = scope.linear(width, "sensitive", embed_tokens=layer.vocab_size)
+        else:
+            self.embedding = target.lend(target.embedding)
+        if config.has_head:
+            self.output = scope.linear(width, "sensitive", lm_head=config.draft_vocab_size)
+        else:
+            self.output = target.lend(target.head)
+
+    def absorb(self, ops: Backend, batch: Batch) -> Intermediates:
+        state = self._fuse(ops, [batch.received[aux_name(tap)] for tap in self.config.taps])
+        queries = self._store(ops, state, batch)
+        if self._later_layers:
+            self._finish(ops, state, queries, batch)
+        return {"state": state}
+
+    def draft(self, ops: Backend, batch: Batch) -> Intermediates:
+        state = batch.received["state"]
+        x = self._finish(ops, state, self._store(ops, state, batch), batch)
+        logits = ops.linear(x, self.output.matrix, self._norm.norm)
+        return {"logits": logits, "state": _normed(ops, x, self._norm, self.config.norm_output)}
+
+    def _fuse(self, ops: Backend, taps: list[Tensor]) -> Tensor:
+        if self._fc is None:
+            return ops.join((taps[0], self._target.norm.norm))
+        joined = ops.join(*zip_longest(taps, [each.norm for each in self._tap_norms]))
+        return ops.linear(joined, self._fc.matrix, self._fc_norm.norm if self._fc_norm else None)
+
+    def _store(self, ops: Backend, state: Tensor, batch: Batch) -> Tensor:
+        tokens = ops.embed(batch.tokens, self.embedding.matrix)
+        both = ops.join((tokens, self._token_norm.norm), (state, self._state_norm.norm))
+        return self._attention.store(ops, both, None, batch)
+
+    def _finish(self, ops: Backend, state: Tensor, queries: Tensor, batch: Batch) -> Tensor:
+        residual = _normed(ops, state, self._state_norm, self.config.norm_before_residual)
+        x = self._mlp(
+            ops, self._attention.mix(ops, queries, residual, batch, {}), self._mlp_norm, batch
+        )
+        for layer in self._later_layers:
+            x = layer(ops, x, batch, {})
+        return x
+
+
+def _normed(ops: Backend, x: Tensor, norm: RMSNorm, wanted: bool) -> Tensor:
+    return ops.join((x, norm.norm)) if wanted else x

@@ -1,0 +1,29 @@
+"""Each test runs in Triton's interpreter, and again on a GPU if there is one."""
+
+import pytest
+import torch
+
+from outrider.ops import create_backend
+
+
+@pytest.fixture(params=["cpu", "cuda:0"], ids=["interpreter", "gpu"])
+def device(request):
+    pytest.importorskip("triton")
+    if request.param != "cpu" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def ops(device):
+    return create_backend("cuda", device, 1)
+
+
+@pytest.fixture
+def reference():
+    return create_backend("reference", "cpu", torch.get_num_threads())

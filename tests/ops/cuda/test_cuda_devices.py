@@ -1,0 +1,71 @@
+"""Which device each stage gets, on machines that the tests make up."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from outrider.config.options import EngineOptions
+from outrider.ops import rank_devices
+
+
+@pytest.fixture
+def place(monkeypatch):
+    def place(gpus=0, packages=("triton",), stages=None, **keywords):
+        with monkeypatch.context() as machine:
+            machine.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+            machine.setattr(torch.cuda, "device_count", lambda: gpus)
+            machine.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
+            options = EngineOptions(model="any", **keywords)
+            devices = rank_devices(options, stages or range(options.num_stages))
+            return [" ".join(ranks) for ranks in devices]
+
+    return place
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["cpu"]),
+        ({"gpus": 1}, ["cuda:0"]),
+        ({"gpus": 1, "backend": "cpu"}, ["cpu"]),
+        ({"gpus": 2, "pipeline_parallel_size": 3}, ["cuda:0", "cuda:1", "cuda:0"]),
+        ({"gpus": 2, "device": "cuda, cpu,cuda"}, ["cuda:0", "cpu", "cuda:1"]),
+        ({"gpus": 2, "device": ["cuda:1", "cpu"]}, ["cuda:1", "cpu"]),
+        ({"backend": "cuda", "device": "cpu"}, ["cpu"]),
+        ({"tensor_parallel_size": 2}, ["cpu cpu"]),
+        (
+            {"gpus": 4, "pipeline_parallel_size": 2, "tensor_parallel_size": 2},
+            ["cuda:0 cuda:1", "cuda:2 cuda:3"],
+        ),
+        ({"gpus": 4, "device": "cuda:1", "tensor_parallel_size": 2}, ["cuda:1 cuda:2"]),
+        ({"gpus": 2, "device": "cuda:7,cuda,cpu", "stages": range(1, 3)}, ["cuda:0", "cpu"]),
+    ],
+)
+def test_placement(place, options, expected):
+    assert place(**options) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"device": "gpu"}, "device: expected one of"),
+        ({"device": []}, "device: expected one of"),
+        ({"device": "cpu,cpu", "pipeline_parallel_size": 3}, "device has 2 entries"),
+        ({"device": "cuda"}, "sees 0 cuda devices"),
+        ({"backend": "cuda"}, "sees 0 cuda devices"),
+        ({"gpus": 1, "device": "cuda:1"}, "no 'cuda:1'"),
+        ({"gpus": 2, "device": "cuda:1", "tensor_parallel_size": 2}, "no 'cuda:2'"),
+        ({"gpus": 1, "device": "cuda", "backend": "cpu"}, "cannot run on device 'cuda'"),
+        ({"gpus": 1, "packages": ()}, r"pip install 'outrider\[cuda\]'"),
+        ({"device": "npu"}, "needs torch_npu"),
+    ],
+)
+def test_refusal(place, options, message):
+    with pytest.raises(ValueError, match=message):
+        place(**options)
+
+
+def test_the_ranks_of_a_stage_cannot_share_a_card(place):
+    with pytest.raises(ValueError, match="2 ranks needs as many cuda devices, but PyTorch sees 1"):
+        place(gpus=1, device="cuda", tensor_parallel_size=2)

@@ -1,0 +1,180 @@
+"""Each native op against its definition, on every instruction set that this processor has."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from outrider.core.batch import BatchBuilder, Capacity
+from outrider.core.spans import Span
+from outrider.ops.base import DRAW, Norm
+from outrider.ops.cpu import _native
+from outrider.ops.cpu.backend import CpuBackend
+from outrider.ops.reference.backend import ReferenceBackend
+from outrider.quant.quantized import INTEGER_LAYOUTS, Quantized, concatenate
+
+CPU = torch.device("cpu")
+reference = ReferenceBackend(CPU, torch.get_num_threads())
+
+
+@pytest.fixture(params=_native.instruction_sets())
+def native(request, monkeypatch):
+    monkeypatch.setenv("OUTRIDER_INSTRUCTION_SET", request.param)
+    torch.manual_seed(0)
+    return CpuBackend(threads=3)
+
+
+def random_codes(outputs, inputs, bits, group, *extras):
+    groups = -(-inputs // group)
+    codes = torch.randint(2**bits, (outputs, groups * group), dtype=torch.uint8)
+    weight = Quantized(codes, (torch.randn(outputs, groups) / 2**bits).half(), bits, inputs)
+    if "offsets" in extras:
+        weight = replace(weight, offsets=(torch.randn(outputs, groups) / 4).half())
+    return replace(weight, floating="fp4" in extras)
+
+
+def exactly_quantizable(rows, inputs):
+    """Whole numbers with a 127 in every group, which int8 activations hold without error."""
+    x = torch.randint(-60, 61, (rows, inputs)).float()
+    x[:, ::16], x[:, 1::16] = 127, 0
+    return x
+
+
+QUANTIZED = [
+    *INTEGER_LAYOUTS,
+    (4, 32, "offsets"),
+    (5, 32, "offsets"),
+    (8, 64, "offsets"),
+    (4, 32, "fp4"),
+]
+
+
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(
+    "stored", [torch.float32, torch.bfloat16, torch.float16, *QUANTIZED], ids=str
+)
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (70, 97), (128, 256)])
+def test_linear(native, outputs, inputs, stored, gated):
+    if isinstance(stored, tuple):
+        weight = random_codes(outputs, inputs, *stored)
+    else:
+        weight = torch.randn(outputs, inputs).to(stored)
+    x, bias = exactly_quantizable(101, inputs) / 512, torch.randn(outputs)
+    residual = torch.randn(101, outputs // (1 + gated))
+    packed = native.pack(weight, bias, gated)
+    expected = reference.linear(x, reference.pack(weight, bias, gated), residual=residual)
+    together = native.linear(x, packed, residual=residual)
+    assert_close(together, expected, rtol=1e-5, atol=2e-5)
+    for rows in range(1, 10):
+        assert torch.equal(
+            native.linear(x[-rows:], packed, residual=residual[-rows:]), together[-rows:]
+        )
+    tokens = torch.arange(outputs, dtype=torch.int32)
+    assert torch.equal(
+        native.embed(tokens, native.pack(weight)), reference.embed(tokens, reference.pack(weight))
+    )
+
+
+def test_reordered_inputs(native):
+    order = torch.randperm(96, dtype=torch.int32)
+    weight = replace(random_codes(40, 96, 4, 64, "offsets"), order=order)
+    x = (exactly_quantizable(7, 96) / 512)[:, order.argsort()].contiguous()
+    assert_close(native.linear(x, native.pack(weight)), x @ weight.dequantize().T)
+    tokens = torch.arange(40, dtype=torch.int32)
+    assert torch.equal(native.embed(tokens, native.pack(weight)), weight.dequantize())
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_rows_in_several_formats(native, rows):
+    parts = [random_codes(40, 96, 4, 32, "offsets"), random_codes(7, 96, 6, 16), torch.randn(9, 96)]
+    x, bias, residual = exactly_quantizable(rows, 96) / 512, torch.randn(56), torch.randn(rows, 56)
+    actual = native.linear(x, native.pack_parts(parts, bias), residual=residual)
+    assert_close(actual, x @ concatenate(parts).T + bias + residual)
+    assert torch.equal(concatenate(parts[:2]).dequantize(), concatenate(parts)[:47])
+
+
+@pytest.mark.parametrize(("bits", "group"), INTEGER_LAYOUTS)
+def test_extreme_values_do_not_saturate(native, bits, group):
+    codes = torch.tensor([[0], [2**bits - 1]], dtype=torch.uint8).repeat(1, 128)
+    weight = Quantized(codes, torch.ones(2, 128 // group).half(), bits, 128)
+    x = torch.tensor([[1.0, 1.0], [-1.0, -1.0], [1.0, 0.0], [3.0, 1.0], [0.0, 0.0]]).repeat(1, 64)
+    # A pair's two codes are each off by at most a half, in 127.
+    assert_close(
+        native.linear(x, native.pack(weight)), x @ weight.dequantize().T, rtol=1 / 126, atol=0
+    )
+
+
+def test_norms(native):
+    x, y, norm = torch.randn(5, 37) * 30, torch.randn(5, 16), Norm(torch.randn(37), 1e-5)
+    assert_close(native.join((x, norm), (y, None)), reference.join((x, norm), (y, None)))
+    weight = torch.randn(9, 37)
+    assert_close(
+        native.linear(x, native.pack(weight), norm),
+        reference.linear(x, reference.pack(weight), norm),
+    )
+
+
+@pytest.mark.parametrize(("bits", "relative_error"), [(8, 0.006), (5, 0.042), (4, 0.083)])
+def test_quantize(native, bits, relative_error):
+    """On Gaussian weights, 4 bits with no search for the scale would give 0.086."""
+    weight = torch.randn(300, 200).bfloat16()
+    weight[0] = 0
+    ours, defined = native.quantize(weight, bits), reference.quantize(weight, bits)
+    assert (ours.codes != defined.codes).float().mean() < 1e-3  # near-ties in the scale search
+    assert (ours.dequantize() - weight).norm() < relative_error * weight.float().norm()
+    assert not ours.dequantize()[0].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size", "window"),
+    [(4, 4, 64, 16, None), (7, 1, 22, 32, None), (6, 2, 32, 3, 140), (2, 1, 16, 16, 1)],
+)
+def test_attention(native, dtype, heads, kv_heads, size, block_size, window):
+    blocks = torch.randperm(900 // block_size).tolist()
+    first, second = blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
+    steps = [
+        [Span(1, 0, [0] * 290, 0, 0, first), Span(0, 0, [0] * 5, 0, 0, second)],
+        [Span(1, 290, [0], 0, 0, [])],
+        [Span(0, 3, [0] * 130, 0, 0, []), Span(1, 291, [0] * 4, 0, 0, [])],
+    ]
+    builder = BatchBuilder(Capacity(300, 2, 2, len(blocks), block_size, 460), {}, CPU)
+    caches = {ops: ops.allocate_cache(900, kv_heads, size, dtype) for ops in (native, reference)}
+    # Quarter turns, so that both backends round the very same keys into the cache.
+    angles = torch.randint(4, (460, size // 2 - 1)) * torch.pi / 2
+    rotations = torch.cat([angles.cos(), angles.sin()], dim=1).round()
+    query_norm = Norm(torch.randn(size), 1e-6)
+    for spans in steps:
+        batch = builder.build(spans, {})
+        qkv = torch.randn(len(batch.tokens), (heads + 2 * kv_heads) * size)
+        ours, defined = (
+            ops.attend(
+                ops.rotate_and_store(qkv, rotations, cache, batch, query_norm),
+                cache,
+                batch,
+                0.2,
+                window,
+            )
+            for ops, cache in caches.items()
+        )
+        assert_close(ours, defined)
+
+
+def test_sampling_picks_the_tokens_that_its_definition_does(native):
+    random = np.random.default_rng(0)
+    logits = torch.randn(400, 1003) * 3
+    logits[::7] = logits[::7].round()  # ties
+    logits[::5, 100:900] = -torch.inf
+    choices = ([0, 1e-20, 0.3, 1, 5], [1, 1, 0.95, 0.5, 1e-6], [0, 0, 0.1, 1], [0, 0, 1, 40, 1003])
+    draws = np.array(
+        [(random.integers(2**64, dtype="u8"), *map(random.choice, choices)) for _ in logits], DRAW
+    )
+    assert native.sample(logits, draws) == reference.sample(logits, draws)
+    assert_close(native.log_sum_exp(logits), reference.log_sum_exp(logits))
+
+
+def test_a_buffer_of_the_wrong_shape_is_refused(native):
+    with pytest.raises(ValueError, match="wrong shape"):
+        native.linear(torch.zeros(1, 31), native.pack(torch.zeros(4, 32)))
