@@ -12,8 +12,9 @@ from triton.testing import do_bench
 
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
+from outrider.ops.cuda.backend import CudaOps
 from outrider.ops.cuda.graphs import Recorder
-from outrider.ops.cuda.sparse import SparseCudaBackend
+from outrider.ops.types import SWIGLU, Softmax
 from outrider.quant.quantized import Quantized
 
 CONTEXT, BLOCK, CHUNK = 32_768, 128, 512
@@ -29,9 +30,11 @@ def random_minifloats(outputs: int, inputs: int, bits: int) -> Quantized:
     return Quantized(codes, scales, bits, inputs, floating=True)
 
 
-def products(ops: SparseCudaBackend) -> Iterator[Case]:
+def products(ops: CudaOps) -> Iterator[Case]:
     matrix = ops.pack(random_minifloats(8 * WIDTH, WIDTH, 8))
-    members = [ops.pack(random_minifloats(2 * INNER, WIDTH, 4), gated=True) for _ in range(EXPERTS)]
+    members = [
+        ops.pack(random_minifloats(2 * INNER, WIDTH, 4), activation=SWIGLU) for _ in range(EXPERTS)
+    ]
     stack, expert_bytes = ops.stack(members), members[0].values.nbytes
     for tokens in (1, CHUNK):
         x = torch.randn(tokens, WIDTH)
@@ -41,34 +44,41 @@ def products(ops: SparseCudaBackend) -> Iterator[Case]:
         yield f"FP4 experts, {tokens}", work, len(choices.unique()) * expert_bytes
 
 
-def attention(ops: SparseCudaBackend) -> Iterator[Case]:
+def attention(ops: CudaOps) -> Iterator[Case]:
     blocks = CONTEXT // BLOCK
     with torch.device("cpu"):  # where it stages a step
         batches = BatchBuilder(Capacity(CHUNK, 1, 1, blocks, BLOCK, CONTEXT), {}, ops.device)
-    latents = ops.allocate_rows(CONTEXT, torch.bfloat16, 576, 1, 0, 0)
-    keys = ops.allocate_rows(CONTEXT // 4, torch.bfloat16, 128, 4, 0, 0)
-    entries = ops.allocate_rows(CONTEXT // 4, torch.bfloat16, 512, 4, 0, 0)
-    window = ops.allocate_rows(128 + CHUNK, torch.bfloat16, 512, 1, 128, 128)
+    latents = ops.allocate_rows(CONTEXT, 576, torch.bfloat16)
+    keys = ops.allocate_rows(CONTEXT // 4, 128, torch.bfloat16, ratio=4)
+    entries = ops.allocate_rows(CONTEXT // 4, 512, torch.bfloat16, ratio=4)
+    window = ops.allocate_rows(128 + CHUNK, 512, torch.bfloat16, ring=128, fresh=128)
     for cache in (latents, keys, entries, window):
         cache.data.normal_()
     for tokens in (1, CHUNK):
         batch = batches.build([Span(0, CONTEXT - tokens, [0] * tokens, 1, 0, [*range(blocks)])], {})
         queries = torch.randn(tokens, 128 * 576)
-        work = partial(ops.attend_rows, queries, batch, 0.04, 512, entries=latents)
+        work = partial(ops.attend_rows, queries, batch, Softmax(0.04), 512, entries=latents)
         yield f"V3 attention, {tokens}", work, latents.data.nbytes
 
         inputs = torch.randn(tokens, 64 * 128), torch.randn(tokens, 64)
         select = partial(ops.select_top, *inputs, keys, 512, batch)
         yield f"V4 indexer, {tokens}", select, keys.data.nbytes
 
-        sources = {"recent": window, "window": 128, "entries": entries, "selected": select()}
-        work = partial(ops.attend_rows, torch.randn(tokens, 64 * 512), batch, 0.04, 512, **sources)
+        sources = {"recent": window, "entries": entries, "selected": select()}
+        work = partial(
+            ops.attend_rows,
+            torch.randn(tokens, 64 * 512),
+            batch,
+            Softmax(0.04, 128),
+            512,
+            **sources,
+        )
         rows = len(sources["selected"].unique()) + 127 + tokens
         yield f"V4 attention, {tokens}", work, rows * entries.data[0].nbytes
 
 
 def main() -> None:
-    ops = SparseCudaBackend(torch.device("cuda:0"))
+    ops = CudaOps(torch.device("cuda:0"))
     recorder = Recorder(ops.device)
     print(f"\nKernel and tokens, at a context of {CONTEXT:,}")
     with ops.device:

@@ -5,13 +5,12 @@
 #include <variant>
 
 #include "ops.h"
-#include "sparse_ops.h"
 #include "team.h"
 
 namespace outrider {
 
-using Op = std::variant<Embed, TakeRows, Place, Linear, RotateAndStore, Attend, Sample, LogSumExp,
-                        Quantize, Stream, PlaceHeads, Route, RoutedLinear, Combine, StoreRows,
+using Op = std::variant<Embed, TakeRows, Place, Elementwise, Linear, RotateAndStore, Attend, Sample,
+                        LogSumExp, Quantize, Stream, Route, RoutedLinear, Combine, StoreRows,
                         KeepRows, Compress, SelectTop, AttendRows, HyperGates, HyperMerge>;
 
 // Runs one op on a whole team: every worker calls it, and it returns after a barrier.

@@ -4,11 +4,12 @@
 // on nothing but that output's own inputs. Rows, tiles and threads only decide who does it.
 #include "dispatch.h"
 #include "kernels/attention.h"
+#include "kernels/elementwise.h"
 #include "kernels/experts.h"
+#include "kernels/heads.h"
 #include "kernels/hyper.h"
 #include "kernels/linear.h"
 #include "kernels/quantize.h"
-#include "kernels/rope.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 #include "kernels/sparse_attention.h"

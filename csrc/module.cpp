@@ -1,100 +1,70 @@
-// The Python module, and bindings for the ops of ops.h.
+// The Python module, with the classes that describe weights and caches to the kernels.
 #include "module.h"
-
-#include "matrix_module.h"
 
 namespace outrider {
 namespace {
 
-void make_cache(Cache* self, Array<uint8_t, 3> tiles, Format format, int head_size) {
-  const Cache cache{tiles.data(), format, int(tiles.shape(1)), head_size};
+bool has_kernel(Format format, int group) {
+  if (format == Format::int6) return group == 16;
+  if (group == 16) return format == Format::int8;
+  if (group == 64) return format == Format::int8 || format == Format::int4;
+  return group == 32 || (group == 128 && format == Format::fp8);
+}
+
+void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outputs, int inputs,
+                 int group, Function function, bool gated, float limit, std::optional<Vector> bias,
+                 bool has_offsets, std::optional<Ints> order, const Matrix* below) {
+  require(has_kernel(format, group), "no kernel has this group size");
+  require(!has_offsets || (format >= Format::int8 && format <= Format::int4),
+          "only integers have offsets");
+  require(!below || (below->inputs == inputs && !gated && !below->activation.gated),
+          "the matrices do not stack");
+  if (order) {
+    const auto is_input = [&](int32_t i) { return 0 <= i && i < inputs; };
+    require(int(order->size()) == inputs &&
+                std::all_of(order->data(), order->data() + inputs, is_input),
+            "the order does not match the inputs");
+  }
+  Matrix matrix{blocks.data(), format, outputs, inputs, group, {function, gated, limit}};
+  matrix.bias = data_or_null(bias, 2 * matrix.panels() * kTile);
+  matrix.has_offsets = has_offsets, matrix.order = data_or_null(order), matrix.below = below;
+  const size_t scale_bytes = format == Format::fp8 ? 4 : bits(format) <= 8 ? 2 : 0;
+  require(int(blocks.shape(0)) == 2 * matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
+              blocks.shape(2) ==
+                  kTile * (group * bits(format) / 8 + scale_bytes) + matrix.offset_bytes(),
+          "the blocks do not match the matrix");
+  new (self) Matrix(matrix);
+}
+
+void make_kv_storage(KVStorage* self, Array<uint8_t, 3> tiles, Format format, int head_size) {
+  const KVStorage cache{tiles.data(), format, int(tiles.shape(1)), head_size};
   require((bits(format) >= 16 || format == Format::int8) && tiles.shape(2) == cache.tile_bytes(),
           "the tiles do not match the cache");
-  new (self) Cache(cache);
+  new (self) KVStorage(cache);
 }
 
-int query_heads(const Rows& queries, const Cache& cache) {
-  require(queries.shape(1) % (cache.heads * cache.head_size) == 0,
-          "the query heads do not divide among the key heads");
-  return queries.shape(1) / cache.head_size;
+void make_stack(Stack* self, std::vector<Matrix> matrices) {
+  const auto shape = [](const Matrix& m) {
+    return std::tie(m.format, m.outputs, m.inputs, m.group, m.activation);
+  };
+  require(!matrices.empty(), "a stack needs a matrix");
+  for (const Matrix& each : matrices) {
+    require(shape(each) == shape(matrices[0]),
+            "a layer's experts differ in shape, format or activation");
+    require(!each.below, "a stack cannot hold a matrix whose rows are in several formats");
+  }
+  new (self) Stack{std::move(matrices)};
 }
 
-void embed(Program& program, Ints rows, Ints tokens, const Matrix& table, Rows out) {
-  require_shape(out, tokens.size(), table.inputs);
-  program.ops.emplace_back(Embed{rows.data(), tokens.data(), table, out.data()});
-}
-
-void take_rows(Program& program, Ints rows, Ints indices, Rows x, Rows out) {
-  require_shape(out, indices.size(), x.shape(1));
-  program.ops.emplace_back(
-      TakeRows{rows.data(), indices.data(), x.data(), int(x.shape(1)), out.data()});
-}
-
-void place(Program& program, Ints rows, Rows x, OptionalNorm norm, size_t column, Rows out) {
-  require(x.shape(0) == out.shape(0) && column + x.shape(1) <= out.shape(1),
-          "the part does not fit");
-  program.ops.emplace_back(Place{rows.data(), x.data(), int(x.shape(1)), to_norm(norm, x.shape(1)),
-                                 out.data() + column, int(out.shape(1))});
-}
-
-void linear(Program& program, Ints rows, Rows x, OptionalNorm norm, const Matrix& weight,
-            std::optional<Array<float, 1>> bias, std::optional<Rows> residual, Rows out) {
-  require_shape(x, out.shape(0), weight.inputs);
-  require_shape(out, x.shape(0), weight.all_outputs());
-  if (bias) require(int(bias->size()) == weight.all_lanes(), "the bias is not padded");
-  if (residual) require_shape(*residual, x.shape(0), weight.all_outputs());
-  program.ops.emplace_back(Linear{rows.data(), x.data(), to_norm(norm, weight.inputs), weight,
-                                  bias ? bias->data() : nullptr,
-                                  residual ? residual->data() : nullptr, out.data()});
-}
-
-void rotate_and_store(Program& program, Ints rows, Rows qkv, OptionalNorm query_norm,
-                      OptionalNorm key_norm, Rows rotations, Ints positions, Ints slots,
-                      const Cache& cache, ShardFields shard, Rows out) {
-  const int size = cache.head_size, rotary_size = rotations.shape(1);
-  require_shape(qkv, out.shape(0), out.shape(1) + 2 * cache.heads * size);
-  require(rotary_size <= size, "the rotations are wider than a head");
-  program.ops.emplace_back(RotateAndStore{rows.data(), qkv.data(), query_heads(out, cache),
-                                          to_norm(query_norm, size), to_norm(key_norm, size),
-                                          rotations.data(), rotary_size, positions.data(),
-                                          slots.data(), cache, out.data(), to_shard(shard)});
-}
-
-void attend(Program& program, Ints spans, Rows queries, const Cache& cache, Ints span_starts,
-            Ints seats, Ints positions, Array<int32_t, 2> block_tables, int block_size,
-            double scale, std::optional<int> window, ShardFields shard, Rows out,
-            std::optional<Rows> log_mass) {
-  require_shape(out, queries.shape(0), queries.shape(1));
-  program.ops.emplace_back(
-      Attend{spans.data(), queries.data(), query_heads(queries, cache), cache, span_starts.data(),
-             seats.data(), positions.data(), block_tables.data(), int(block_tables.shape(1)),
-             block_size, float(scale), window.value_or(INT32_MAX), out.data(), to_shard(shard),
-             data_or_null(log_mass, out.size() / cache.head_size)});
-}
-
-void sample(Program& program, Rows logits, Array<uint8_t, 1> draws, Ints out) {
-  require(draws.size() == logits.shape(0) * sizeof(Draw) && out.size() == logits.shape(0),
-          "each row needs one draw and one token");
-  program.ops.emplace_back(Sample{int(logits.shape(0)), int(logits.shape(1)), logits.data(),
-                                  reinterpret_cast<const Draw*>(draws.data()), out.data()});
-}
-
-void log_sum_exp(Program& program, Rows x, Array<float, 1> out) {
-  require(out.size() == x.shape(0), "each row needs one result");
-  program.ops.emplace_back(LogSumExp{int(x.shape(0)), int(x.shape(1)), x.data(), out.data()});
-}
-
-void quantize(Program& program, Rows weights, Format format, int group, Array<uint8_t, 2> codes,
-              Rows scales) {
-  require(group > 0 && group % kTile == 0, "groups must be whole tiles");
-  require_shape(weights, scales.shape(0), scales.shape(1) * group);
-  require(codes.size() == weights.size(), "each weight needs one code");
-  program.ops.emplace_back(Quantize{int(weights.shape(0)), int(weights.shape(1)), group, format,
-                                    weights.data(), codes.data(), scales.data()});
-}
-
-void stream(Program& program, Array<uint8_t, 1> data) {
-  program.ops.emplace_back(Stream{data.data(), data.size()});
+void make_row_storage(RowStorage* self, Array<uint8_t, 2> rows, Format format, int width, int ratio,
+                      int ring, int fresh, std::optional<Array<uint8_t, 2>> scales,
+                      ShardFields shard) {
+  require(rows.shape(1) == round_up(width, kTile) * bits(format) / 8 &&
+              scales.has_value() == (format == Format::int8),
+          "the rows do not match the cache");
+  void* scale_bytes = data_or_null(scales, rows.shape(0) * ceil_div(width, kScaleGroup) * 2);
+  new (self)
+      RowStorage{rows.data(), format, width, ratio, ring, fresh, scale_bytes, to_shard(shard)};
 }
 
 class Executor {
@@ -120,26 +90,50 @@ NB_MODULE(_native, m) {
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);
 
-  bind_matrix(m);
-  nb::class_<Cache>(m, "Cache")
-      .def("__init__", make_cache, exact("tiles"), "format"_a, "head_size"_a,
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("bfloat16", Format::bfloat16)
+      .value("float16", Format::float16)
+      .value("int8", Format::int8)
+      .value("int6", Format::int6)
+      .value("int5", Format::int5)
+      .value("int4", Format::int4)
+      .value("fp8", Format::fp8)
+      .value("fp4", Format::fp4)
+      .value("mxfp4", Format::mxfp4);
+  nb::enum_<Function>(m, "Function")
+      .value("identity", Function::identity)
+      .value("silu", Function::silu)
+      .value("gelu", Function::gelu)
+      .value("gelu_tanh", Function::gelu_tanh)
+      .value("relu2", Function::relu2)
+      .value("sigmoid", Function::sigmoid)
+      .value("tanh", Function::tanh);
+  nb::enum_<Scoring>(m, "Scoring")
+      .value("softmax", Scoring::softmax)
+      .value("sigmoid", Scoring::sigmoid)
+      .value("sqrtsoftplus", Scoring::sqrtsoftplus);
+
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__", make_matrix, exact("blocks"), "format"_a, "outputs"_a, "inputs"_a, "group"_a,
+           "function"_a, "gated"_a, "limit"_a, exact("bias").none(), "has_offsets"_a,
+           exact("order").none(), "below"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 10>(),
+           nb::keep_alive<1, 12>(), nb::keep_alive<1, 13>())
+      .def_prop_ro("outputs", &Matrix::all_outputs)
+      .def_ro("inputs", &Matrix::inputs);
+  nb::class_<Stack>(m, "Stack").def("__init__", make_stack, nb::keep_alive<1, 2>());
+  nb::class_<RowStorage>(m, "RowStorage")
+      .def("__init__", make_row_storage, exact("rows"), "format"_a, "width"_a, "ratio"_a, "ring"_a,
+           "fresh"_a, exact("scales").none(), "shard"_a, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 8>());
+  nb::class_<KVStorage>(m, "KVStorage")
+      .def("__init__", make_kv_storage, exact("tiles"), "format"_a, "head_size"_a,
            nb::keep_alive<1, 2>())
-      .def_ro("heads", &Cache::heads)
-      .def_ro("head_size", &Cache::head_size);
+      .def_ro("heads", &KVStorage::heads)
+      .def_ro("head_size", &KVStorage::head_size);
 
   nb::class_<Program> program(m, "Program");
-  program.def(nb::init<>());
-  def_op(program, "embed", embed);
-  def_op(program, "take_rows", take_rows);
-  def_op(program, "place", place);
-  def_op(program, "linear", linear);
-  def_op(program, "rotate_and_store", rotate_and_store);
-  def_op(program, "attend", attend);
-  def_op(program, "sample", sample);
-  def_op(program, "log_sum_exp", log_sum_exp);
-  def_op(program, "quantize", quantize);
-  def_op(program, "stream", stream);
-  bind_sparse_ops(m, program);
+  bind_ops(program.def(nb::init<>()));
 
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a)

@@ -1,4 +1,4 @@
-// What the bindings share. They check buffers at the door, and turn them into ops.
+// What the bindings share. They check each buffer's type and shape, so the kernels need not.
 //
 // A program keeps addresses, not references. Its caller keeps the buffers alive, and the row
 // counts and indices in them within bounds.
@@ -25,21 +25,11 @@ template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Ints = Array<int32_t, 1>;
 using Rows = Array<float, 2>;
-using OptionalNorm = std::optional<std::pair<Array<float, 1>, double>>;
+using Vector = Array<float, 1>;
 using ShardFields = std::tuple<int, int, int>;
 
 inline void require(bool condition, const char* otherwise) {
   if (!condition) throw std::invalid_argument(otherwise);
-}
-
-inline void require_shape(const Rows& array, size_t rows, size_t width) {
-  require(array.shape(0) == rows && array.shape(1) == width, "a buffer has the wrong shape");
-}
-
-inline Norm to_norm(const OptionalNorm& norm, size_t width) {
-  if (!norm) return {nullptr, 0};
-  require(norm->first.size() == width, "a norm has the wrong width");
-  return {norm->first.data(), float(norm->second)};
 }
 
 inline Shard to_shard(const ShardFields& fields) {
@@ -49,10 +39,19 @@ inline Shard to_shard(const ShardFields& fields) {
 }
 
 template <class Buffer>
-auto* data_or_null(const std::optional<Buffer>& buffer, size_t size) {
-  require(!buffer || buffer->size() == size, "a buffer has the wrong size");
+auto* data_or_null(const std::optional<Buffer>& buffer) {
   return buffer ? buffer->data() : nullptr;
 }
+
+template <class Buffer>
+auto* data_or_null(const std::optional<Buffer>& buffer, size_t size) {
+  require(!buffer || buffer->size() == size, "a buffer has the wrong size");
+  return data_or_null(buffer);
+}
+
+struct Stack {
+  std::vector<Matrix> matrices;
+};
 
 struct Program {
   std::vector<Op> ops;
@@ -61,13 +60,6 @@ struct Program {
 // Without this, nanobind would hand an op a temporary copy of a buffer of the wrong type.
 inline auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
-// Makes `function` a method of Program, with every argument exact.
-template <class... Arguments>
-void def_op(nb::class_<Program>& program, const char* name,
-            void (*function)(Program&, Arguments...)) {
-  program.def(name, function, ((void)sizeof(Arguments), nb::arg().noconvert().none())...);
-}
-
-void bind_sparse_ops(nb::module_& m, nb::class_<Program>& program);
+void bind_ops(nb::class_<Program>& program);
 
 }  // namespace outrider

@@ -1,7 +1,8 @@
-// The ops, as plain descriptions of work. ops/base.py says what each one computes.
+// The ops, as plain descriptions of work. ops/interface.py says what each one computes.
 //
 // Whatever changes from step to step, row counts included, is read through a pointer when the op
-// runs. A list of ops can therefore be recorded once and replayed for any batch.
+// runs. A list of ops can therefore be recorded once and replayed for any batch. Indices
+// that one op gives another are floats, like every other activation.
 #pragma once
 
 #include <algorithm>
@@ -25,16 +26,17 @@ struct Shard {
   int rank = 0, size = 1, run = 1;
 
   bool holds(int index) const { return size == 1 || index / run % size == rank; }
+  // How many of the rows before `index` it holds, which is also where it keeps that row.
   int before(int index) const {
     if (size == 1) return index;
     return index / (run * size) * run + std::clamp(index % (run * size) - rank * run, 0, run);
   }
 };
 
-// Keys and values as [tile of 16 slots][head][key or value][16 * padded head size]. Keys are
-// transposed, [dimension][slot], so that scoring runs its lanes along positions. In int8, each
-// head's tile ends in one more cache line: its bfloat16 scales, as [key or value][slot].
-struct Cache {
+// Keys and values as [tile of 16 KV slots][head][key or value][16 * padded head size]. Keys are
+// transposed, [dimension][KV slot], so that scoring runs its lanes along positions. In int8, each
+// head's tile ends in one more cache line: its bfloat16 scales, as [key or value][KV slot].
+struct KVStorage {
   void* tiles;
   Format format;
   int heads, head_size;
@@ -43,6 +45,43 @@ struct Cache {
   size_t tile_bytes() const {
     return 2 * kTile * (padded_head_size() * bits(format) / 8 + (format == Format::int8 ? 2 : 0));
   }
+};
+
+constexpr int kScaleGroup = 64;  // columns of an int8 row that share a scale
+
+// Rows of `width` elements, padded to whole tiles. A paged cache has one row for each `ratio`
+// tokens. A ring has `ring` rows for each slot, and from `fresh` on one for each token of a step.
+struct RowStorage {
+  void* rows;
+  Format format;
+  int width, ratio, ring, fresh;
+  void* scales = nullptr;  // of int8 rows: bfloat16, [row][group]
+  Shard shard = {};
+
+  int groups() const { return ceil_div(width, kScaleGroup); }
+};
+
+// Where a step's tokens are.
+struct Layout {
+  const int32_t *rows, *spans;
+  const int32_t* span_starts;  // first row of each span, and the end of the last
+  const int32_t* slots;        // each span's row of `block_tables`
+  const int32_t *positions, *block_tables;
+  int table_width, block_size;
+};
+
+// Turns `size` dimensions from `offset` on. Absent when `table` is null.
+struct Rotation {
+  const float* table;  // [position][cosines, sines]
+  int size, offset;
+  bool interleaved, inverse;
+};
+
+struct Softmax {
+  float scale;
+  int window;                    // positions that a query sees, itself included
+  const float* sinks = nullptr;  // optional: a logit for each query head
+  float soft_cap = 0;            // 0 for none
 };
 
 struct Embed {
@@ -60,14 +99,32 @@ struct TakeRows {
   float* out;
 };
 
-// One part of a `join`.
+// One part of a `join_heads`, or with one head, of a `join`. `x` and `out` point into the first
+// head.
 struct Place {
+  const int32_t *rows, *positions;  // only a rotation and gains need positions
+  int heads, width;
+  const float* x;
+  int x_stride;
+  Norm norm;
+  const float* bias;  // optional; it makes the norm a LayerNorm
+  Rotation rotation;
+  const float* gains;  // optional; by position
+  float* out;
+  int out_stride;
+};
+
+// out = outer * function(inner * x) * factors + addend
+struct Elementwise {
   const int32_t* rows;
   const float* x;
   int width;
-  Norm norm;
+  Function function;
+  float inner, outer;
+  const float* factors;  // optional
+  bool one_factor_per_row;
+  const float* addend;  // optional
   float* out;
-  int out_width;
 };
 
 struct Linear {
@@ -75,7 +132,7 @@ struct Linear {
   const float* x;
   Norm norm;
   Matrix weight;
-  const float* bias;      // optional; padded like the outputs
+  float scale;
   const float* residual;  // optional
   float* out;
 };
@@ -85,33 +142,119 @@ struct RotateAndStore {
   const float* qkv;
   int query_heads;
   Norm query_norm, key_norm;
-  const float* rotations;  // [position][cosines, sines]
-  int rotary_size;
-  const int32_t* positions;
-  const int32_t* slots;
-  Cache cache;
+  Rotation rotation;
+  const int32_t *positions, *kv_slots;
+  KVStorage cache;
   float* queries;
   Shard shard = {};
 };
 
 struct Attend {
-  const int32_t* spans;
+  Layout layout;
   const float* queries;
   int query_heads;
-  Cache cache;
-  const int32_t* span_starts;  // first row of each span, and the end of the last
-  const int32_t* seats;        // each span's row of `block_tables`
-  const int32_t* positions;
-  const int32_t* block_tables;
-  int table_width, block_size;
-  float scale;
-  int window;  // positions that a query sees, itself included
+  KVStorage cache;
+  Softmax softmax;
   float* out;
   Shard shard = {};
-  float* log_mass = nullptr;  // optional
+  float* log_sum_exp = nullptr;  // optional
 };
 
-// One row of ops/base.py's DRAW.
+enum class Scoring { softmax, sigmoid, sqrtsoftplus };
+
+struct Route {
+  const int32_t *rows, *tokens;
+  const float* logits;
+  int experts, chosen;
+  Scoring scoring;
+  int groups, groups_kept, ranked_by;
+  bool normalize;
+  float scale;
+  const float *bias, *table;  // both optional
+  float *choices, *weights;
+};
+
+struct RoutedLinear {
+  const int32_t* rows;
+  const float* x;
+  bool shared_input;  // or one for each choice
+  const std::vector<Matrix>* stack;
+  const float* choices;  // optional
+  int chosen;
+  float* out;
+};
+
+struct Combine {
+  const int32_t* rows;
+  const float* x;
+  int parts, width;
+  const float *weights, *residual;  // both optional
+  float* out;
+};
+
+struct StoreRows {
+  Layout layout;
+  const float* x;
+  RowStorage cache;
+};
+
+struct KeepRows {
+  Layout layout;
+  RowStorage cache;
+};
+
+struct Compress {
+  Layout layout;
+  RowStorage states;
+  const float* position_bias;
+  Norm norm;
+  Rotation rotation;
+  RowStorage entries;
+};
+
+struct SelectTop {
+  Layout layout;
+  const float *queries, *weights;
+  int heads;
+  RowStorage keys;
+  int count;
+  float* out;
+};
+
+struct AttendRows {
+  Layout layout;
+  const float* queries;
+  int heads, width, value_width;
+  Softmax softmax;    // its window is that of `recent`
+  RowStorage recent;  // absent, like `entries`, when its rows are null
+  RowStorage entries;
+  const float* selected;  // optional
+  int selected_count;
+  float* out;
+  float* log_sum_exp = nullptr;  // optional
+};
+
+struct HyperMix {
+  const float *mix, *base, *scale;
+  int width, streams;
+  float epsilon;
+};
+
+struct HyperGates {
+  const int32_t* rows;
+  HyperMix mix;
+  float* out;
+};
+
+struct HyperMerge {
+  const int32_t* rows;
+  HyperMix mix;
+  int iterations, width;
+  const float *streams, *update;
+  float* out;
+};
+
+// One row of ops/types.py's DRAW.
 struct Draw {
   uint64_t key;
   float temperature, top_p, min_p;

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "cache.h"
+#include "elementwise.h"
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -32,6 +33,7 @@ struct alignas(kCacheLine) Partial {
   }
 
   void merge(Partial& next, int width) {
+    if (!(next.mass > 0)) return;
     const float new_peak = std::max(peak, next.peak);
     const Floats ours = exp(peak - new_peak), theirs = exp(next.peak - new_peak);
     for (int i = 0; i < width; i += kTile) {
@@ -61,7 +63,7 @@ class Attention {
         size_(op.cache.head_size),
         width_(op.cache.padded_head_size()),
         group_(op.query_heads / op.cache.heads),
-        block_size_(op.block_size / op.shard.size),
+        block_size_(op.layout.block_size / op.shard.size),
         partial_bytes_(Partial::bytes(width_)) {
     const size_t band_bytes = kQueryBand * partial_bytes_;
     const size_t floats = kQueryBand * (width_ + kSegment) + kPanels * kTile * width_;
@@ -100,12 +102,13 @@ class Attention {
   };
 
   std::vector<Band> list_bands() const {
+    const Layout& layout = op_.layout;
     std::vector<Band> bands;
-    for (int span = 0; span < *op_.spans; ++span) {
-      const int32_t* blocks = op_.block_tables + size_t(op_.seats[span]) * op_.table_width;
-      const int last = op_.span_starts[span + 1] * group_;
+    for (int span = 0; span < *layout.spans; ++span) {
+      const int32_t* blocks = layout.block_tables + size_t(layout.slots[span]) * layout.table_width;
+      const int last = layout.span_starts[span + 1] * group_;
       for (int head = 0; head < op_.cache.heads; ++head) {
-        for (int query = op_.span_starts[span] * group_; query < last; query += kQueryBand) {
+        for (int query = layout.span_starts[span] * group_; query < last; query += kQueryBand) {
           const int count = std::min(kQueryBand, last - query);
           bands.push_back({blocks, head, query, count, begin(query), end(query + count - 1)});
         }
@@ -114,9 +117,11 @@ class Attention {
     return bands;
   }
 
-  int length(int query) const { return op_.positions[query / group_] + 1; }
+  int length(int query) const { return op_.layout.positions[query / group_] + 1; }
   int end(int query) const { return op_.shard.before(length(query)); }
-  int begin(int query) const { return op_.shard.before(std::max(0, length(query) - op_.window)); }
+  int begin(int query) const {
+    return op_.shard.before(std::max(0, length(query) - op_.softmax.window));
+  }
 
   size_t offset(const Band& band, int index) const {
     const size_t query = band.first_query + index;
@@ -125,10 +130,11 @@ class Attention {
 
   void attend(const Band& band) {
     load_queries(band);
-    for (int index = 0; index < band.queries; ++index) totals_[index].clear(width_);
+    for (int index = 0; index < band.queries; ++index) start(band, index, totals_[index]);
     for (int segment = 0; segment < band.segments(); ++segment) {
       attend_segment(band, segment, latest_);
-      for (int index = 0; index < band.queries; ++index) merge(totals_[index], latest_[index]);
+      for (int index = 0; index < band.queries; ++index)
+        totals_[index].merge(latest_[index], width_);
     }
     for (int index = 0; index < band.queries; ++index) write(band, index, totals_[index]);
   }
@@ -151,29 +157,32 @@ class Attention {
     worker_.split(bands.size() * tallest, [&](int item) {
       const int which = item / tallest, index = item % tallest;
       if (index >= bands[which].queries) return;
-      totals_[0].clear(width_);
+      start(bands[which], index, totals_[0]);
       for (int segment = 0; segment < bands[which].segments(); ++segment) {
-        merge(totals_[0], partials(which * most_segments + segment)[index]);
+        totals_[0].merge(partials(which * most_segments + segment)[index], width_);
       }
       write(bands[which], index, totals_[0]);
     });
   }
 
-  void merge(Partial& total, Partial& next) const {
-    if (next.mass > 0) total.merge(next, width_);
+  // A sink is a logit with no value, so it is what a query's total starts from.
+  void start(const Band& band, int index, Partial& total) const {
+    total.clear(width_);
+    if (op_.softmax.sinks == nullptr) return;
+    total.peak = op_.softmax.sinks[offset(band, index) / size_ % op_.query_heads], total.mass = 1;
   }
 
   void load_queries(const Band& band) {
     for (int index = 0; index < band.queries; ++index) {
       const float* query = op_.queries + offset(band, index);
-      for (int i = 0; i < size_; ++i) queries_[index * width_ + i] = query[i] * op_.scale;
+      for (int i = 0; i < size_; ++i) queries_[index * width_ + i] = query[i] * op_.softmax.scale;
     }
   }
 
   void write(const Band& band, int index, Partial& total) const {
     float* out = op_.out + offset(band, index);
-    if (op_.log_mass != nullptr) {
-      op_.log_mass[offset(band, index) / size_] = total.peak + std::log(total.mass);
+    if (op_.log_sum_exp != nullptr) {
+      op_.log_sum_exp[offset(band, index) / size_] = total.peak + std::log(total.mass);
       if (total.mass == 0) return void(std::fill_n(out, size_, 0.0f));
     }
     for (int i = 0; i < size_; i += kTile)
@@ -191,15 +200,16 @@ class Attention {
     });
     for (int index = 0; index < band.queries; ++index) {
       const int query = band.first_query + index;
+      float* scores = scores_ + index * kSegment + from - origin;
+      if (op_.softmax.soft_cap > 0) cap(scores, to - from, op_.softmax.soft_cap);
       partials[index].clear(width_);
-      soften(scores_ + index * kSegment + from - origin, to - from, begin(query) - from,
-             end(query) - from, partials[index]);
+      soften(scores, to - from, begin(query) - from, end(query) - from, partials[index]);
     }
     for (int position = from; position < to; position += kTile) {
       const int later = position + kSegment < band.end ? position + kSegment : position;
-      const Element* upcoming = cache_.key(slot(band, later), band.head);
+      const Element* upcoming = cache_.key(kv_slot(band, later), band.head);
       if constexpr (kScaled<Element>) {
-        __builtin_prefetch(cache_.scale(slot(band, later), band.head, kKeys));
+        __builtin_prefetch(cache_.scale(kv_slot(band, later), band.head, kKeys));
       }
       apply_scales(band, position, kValues, scores_ + position - origin);
       weigh(band.queries, scores_ + position - origin, values(band, position),
@@ -212,7 +222,7 @@ class Attention {
     const Element *panels[Panels], *upcoming[Panels];
     for (int panel = 0; panel < Panels; ++panel) {
       panels[panel] = keys(band, position + panel * kTile, gathered_ + panel * kTile * width_);
-      upcoming[panel] = cache_.value(slot(band, position + panel * kTile), band.head);
+      upcoming[panel] = cache_.value(kv_slot(band, position + panel * kTile), band.head);
     }
     for_row_tiles<kFloatRows>(band.queries, [&]<int Rows>(int index) {
       Floats dots[Panels][Rows] = {};
@@ -233,6 +243,10 @@ class Attention {
         store(row, load(row) * factors);
       }
     }
+  }
+
+  __attribute__((noinline)) static void cap(float* scores, int count, float cap) {
+    for (int i = 0; i < count; i += kTile) store(scores + i, tanh(load(scores + i) / cap) * cap);
   }
 
   // Turns `count` scores into unnormalised weights, of which only [from, to) are not zero.
@@ -273,36 +287,47 @@ class Attention {
     });
   }
 
-  int slot(const Band& band, int position) const {
+  int kv_slot(const Band& band, int position) const {
     return band.blocks[position / block_size_] * block_size_ + position % block_size_;
   }
 
-  // The 16 keys from `position` on. Blocks that are not whole tiles scatter them, and need a copy.
+  // Blocks that are not whole tiles scatter a tile's positions, which then need copying together.
+  // Those that the band cannot see are skipped, as their blocks may have been freed.
+  template <class Body>
+  void for_each_lane(const Band& band, int position, Body&& body) const {
+    const int end = std::min(kTile, band.end - position);
+    for (int lane = std::max(0, band.begin - position); lane < end; ++lane) {
+      body(lane, kv_slot(band, position + lane));
+    }
+  }
+
   const Element* keys(const Band& band, int position, Element* gathered) {
-    if (block_size_ % kTile == 0) return cache_.key(slot(band, position), band.head);
-    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
-      const Element* key = cache_.key(slot(band, position + lane), band.head);
+    if (block_size_ % kTile == 0) return cache_.key(kv_slot(band, position), band.head);
+    for_each_lane(band, position, [&](int lane, int source) {
+      const Element* key = cache_.key(source, band.head);
       Element* copy = gathered + lane;  // locals, which the stores cannot alias
       for (int i = 0, size = size_; i < size; ++i) copy[i * kTile] = key[i * kTile];
-    }
+    });
     return gathered;
   }
 
   const Element* values(const Band& band, int position) {
-    if (block_size_ % kTile == 0) return cache_.value(slot(band, position), band.head);
-    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
-      const Element* value = cache_.value(slot(band, position + lane), band.head);
-      std::copy_n(value, width_, gathered_ + lane * width_);
-    }
+    if (block_size_ % kTile == 0) return cache_.value(kv_slot(band, position), band.head);
+    // Skipped lanes weigh nothing, but zero times a leftover NaN would not be zero.
+    if (position < band.begin) std::fill_n(gathered_, kTile * width_, Element{});
+    for_each_lane(band, position, [&](int lane, int source) {
+      std::copy_n(cache_.value(source, band.head), width_, gathered_ + lane * width_);
+    });
     return gathered_;
   }
 
   Floats scales(const Band& band, int position, Half half) const {
-    if (block_size_ % kTile == 0) return load(cache_.scale(slot(band, position), band.head, half));
+    if (block_size_ % kTile == 0)
+      return load(cache_.scale(kv_slot(band, position), band.head, half));
     BFloat16 lanes[kTile] = {};
-    for (int lane = 0; lane < std::min(kTile, band.end - position); ++lane) {
-      lanes[lane] = *cache_.scale(slot(band, position + lane), band.head, half);
-    }
+    for_each_lane(band, position, [&](int lane, int source) {
+      lanes[lane] = *cache_.scale(source, band.head, half);
+    });
     return load(lanes);
   }
 

@@ -37,28 +37,28 @@ enum Half { kKeys, kValues };
 template <class Element>
 class CacheView {
  public:
-  explicit CacheView(const Cache& cache)
+  explicit CacheView(const KVStorage& cache)
       : tiles_(static_cast<Element*>(cache.tiles)),
         heads_(cache.heads),
         size_(cache.head_size),
         width_(cache.padded_head_size()),
         tile_size_(cache.tile_bytes() / sizeof(Element)) {}
 
-  // A slot's key has its dimensions 16 elements apart.
-  Element* key(int slot, int head) const { return tile(slot, head) + slot % kTile; }
-  Element* value(int slot, int head) const {
-    return tile(slot, head) + (kTile + slot % kTile) * width_;
+  // A key has its dimensions 16 elements apart.
+  Element* key(int kv_slot, int head) const { return tile(kv_slot, head) + kv_slot % kTile; }
+  Element* value(int kv_slot, int head) const {
+    return tile(kv_slot, head) + (kTile + kv_slot % kTile) * width_;
   }
-  BFloat16* scale(int slot, int head, Half half) const {
-    auto* scales = reinterpret_cast<BFloat16*>(tile(slot, head) + 2 * kTile * width_);
-    return scales + half * kTile + slot % kTile;
+  BFloat16* scale(int kv_slot, int head, Half half) const {
+    auto* scales = reinterpret_cast<BFloat16*>(tile(kv_slot, head) + 2 * kTile * width_);
+    return scales + half * kTile + kv_slot % kTile;
   }
 
-  void write(int slot, int head, const float* new_key, const float* new_value) const {
-    Element *stored_key = key(slot, head), *stored_value = value(slot, head);
+  void write(int kv_slot, int head, const float* new_key, const float* new_value) const {
+    Element *stored_key = key(kv_slot, head), *stored_value = value(kv_slot, head);
     if constexpr (kScaled<Element>) {
-      *scale(slot, head, kKeys) = round_to_int8(new_key, size_, stored_key, kTile);
-      *scale(slot, head, kValues) = round_to_int8(new_value, size_, stored_value, 1);
+      *scale(kv_slot, head, kKeys) = round_to_int8(new_key, size_, stored_key, kTile);
+      *scale(kv_slot, head, kValues) = round_to_int8(new_value, size_, stored_value, 1);
     } else {
       const int size = size_;
       for (int i = 0; i < size; ++i) stored_key[i * kTile] = Element(new_key[i]);
@@ -67,8 +67,8 @@ class CacheView {
   }
 
  private:
-  Element* tile(int slot, int head) const {
-    return tiles_ + (size_t(slot / kTile) * heads_ + head) * tile_size_;
+  Element* tile(int kv_slot, int head) const {
+    return tiles_ + (size_t(kv_slot / kTile) * heads_ + head) * tile_size_;
   }
 
   Element* tiles_;

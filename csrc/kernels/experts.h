@@ -1,10 +1,9 @@
-// Mixtures of experts: choosing them, multiplying by them, and adding up what they say.
+// Mixtures of experts: choosing them, multiplying by them, and adding up their outputs.
 #pragma once
 
 #include <numeric>
 #include <utility>
 
-#include "../sparse_ops.h"
 #include "linear.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -17,8 +16,6 @@ inline void rank(const float* scores, int size, int count, int* order) {
                     [&](int a, int b) { return key(a) > key(b) || (key(a) == key(b) && a < b); });
 }
 
-inline float sigmoid(float x) { return 1 / (1 + first(exp(Floats(-x)))); }
-
 inline void score_experts(const Route& op, const float* logits, float* scores) {
   if (op.scoring == Scoring::softmax) {
     const float peak = *std::max_element(logits, logits + op.experts);
@@ -30,7 +27,7 @@ inline void score_experts(const Route& op, const float* logits, float* scores) {
   for (int i = 0; i < op.experts; ++i) {
     const double x = logits[i];
     scores[i] = op.scoring == Scoring::sigmoid
-                    ? sigmoid(logits[i])
+                    ? first(sigmoid(logits[i]))
                     : std::sqrt(std::max(x, 0.0) + std::log1p(std::exp(-std::fabs(x))));
   }
 }
@@ -63,16 +60,16 @@ inline void execute(const Route& op, Worker& worker) {
       rank(biased, op.experts, op.chosen, order);
     }
     float mass = 1e-20f;
-    for (int slot = 0; slot < op.chosen; ++slot) mass += scores[order[slot]];
-    for (int slot = 0; slot < op.chosen; ++slot) {
-      op.choices[row * op.chosen + slot] = order[slot];
-      op.weights[row * op.chosen + slot] =
-          scores[order[slot]] / (op.normalize ? mass : 1) * op.scale;
+    for (int choice = 0; choice < op.chosen; ++choice) mass += scores[order[choice]];
+    for (int choice = 0; choice < op.chosen; ++choice) {
+      op.choices[row * op.chosen + choice] = order[choice];
+      op.weights[row * op.chosen + choice] =
+          scores[order[choice]] / (op.normalize ? mass : 1) * op.scale;
     }
   });
 }
 
-// Sorts (row, slot) pairs by matrix, so that each matrix in use is read once for all its rows.
+// Sorts (row, choice) pairs by matrix, so that each matrix in use is read once for all its rows.
 template <class Format>
 class RoutedProduct {
   using Input = typename Format::Input;
@@ -84,9 +81,9 @@ class RoutedProduct {
 
  public:
   explicit RoutedProduct(const RoutedLinear& op) : op_(op), shape_(op.stack->front()) {
-    const int count = *op.rows * op.slots;
+    const int count = *op.rows * op.chosen;
     const auto matrix_of = [&](int pair) {
-      return op.choices ? int(op.choices[pair]) : pair % op.slots;
+      return op.choices ? int(op.choices[pair]) : pair % op.chosen;
     };
     std::vector<int> places(op.stack->size());
     for (int pair = 0; pair < count; ++pair) ++places[matrix_of(pair)];
@@ -108,7 +105,7 @@ class RoutedProduct {
     worker.split(bands_.size(), [&](int index) {
       const Band& band = bands_[index];
       for (int row = 0; row < band.height; ++row) {
-        const size_t source = pairs_[band.first + row] / (op_.shared_input ? op_.slots : 1);
+        const size_t source = pairs_[band.first + row] / (op_.shared_input ? op_.chosen : 1);
         prepare_row<Format>(op_.x + source * shape_.inputs, {}, *band.matrix, scratch,
                             inputs + band.first * groups + row, band.height);
       }
@@ -119,11 +116,8 @@ class RoutedProduct {
       Totals totals;
       multiply_band<Format>(*band.matrix, panel, inputs + band.first * groups, band.height, totals);
       for (int row = 0; row < band.height; ++row) {
-        const RowOutput out{op_.out + size_t(pairs_[band.first + row]) * shape_.outputs, nullptr};
-        Floats low = totals[0][row], high = totals[1][row];
-        if (op_.limit < kInfinity)
-          low = min(low, op_.limit), high = min(max(high, -op_.limit), op_.limit);
-        out.write_panels(shape_, panel, low, high);
+        float* out = op_.out + size_t(pairs_[band.first + row]) * shape_.outputs;
+        finish_row(*band.matrix, panel, totals, row, 1, nullptr, out);
       }
     });
   }
@@ -144,8 +138,8 @@ inline void execute(const Combine& op, Worker& worker) {
     for (int i = 0; i < op.width; i += kTile) {
       const int left = op.width - i;
       Floats total = op.residual ? load(op.residual + row * op.width + i, left) : Floats(0);
-      for (size_t pair = row * op.slots; pair < (row + 1) * op.slots; ++pair) {
-        const float weight = op.weights ? op.weights[pair] : 1.0f / op.slots;
+      for (size_t pair = row * op.parts; pair < (row + 1) * op.parts; ++pair) {
+        const float weight = op.weights ? op.weights[pair] : 1.0f / op.parts;
         total = fma(load(op.x + pair * op.width + i, left), weight, total);
       }
       store(op.out + row * op.width + i, total, left);

@@ -1,7 +1,7 @@
 // Hyper-connections: a residual of several streams, mixed anew around every block.
 #pragma once
 
-#include "experts.h"
+#include "elementwise.h"
 
 namespace outrider::OUTRIDER_ISA {
 
@@ -14,7 +14,8 @@ inline float mix_logit(const HyperMix& mix, size_t row, int part, int index) {
 inline void execute(const HyperGates& op, Worker& worker) {
   worker.split(*op.rows, [&](size_t row) {
     for (int i = 0; i < op.mix.streams; ++i) {
-      op.out[row * op.mix.streams + i] = sigmoid(mix_logit(op.mix, row, 0, i)) + op.mix.epsilon;
+      op.out[row * op.mix.streams + i] =
+          first(sigmoid(mix_logit(op.mix, row, 0, i))) + op.mix.epsilon;
     }
   });
 }
@@ -48,7 +49,7 @@ inline void execute(const HyperMerge& op, Worker& worker) {
   worker.split(*op.rows, [&](size_t row) {
     stream_mixture(op, row, matrix);
     for (int to = 0; to < n; ++to) {
-      const float gate = 2 * sigmoid(mix_logit(op.mix, row, 1, to));
+      const float gate = 2 * first(sigmoid(mix_logit(op.mix, row, 1, to)));
       for (int i = 0; i < op.width; i += kTile) {
         const int left = op.width - i;
         Floats total = load(op.update + row * op.width + i, left) * gate;

@@ -8,6 +8,7 @@
 // about a fifth faster than one.
 #pragma once
 
+#include "elementwise.h"
 #include "formats.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -76,22 +77,25 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
   }
 }
 
-struct RowOutput {
-  float* out;
-  const float* residual;  // optional
-
-  void write_panels(const Matrix& matrix, int panel, Floats low, Floats high) const {
-    if (matrix.gated) return write(matrix, panel, low / (exp(0 - low) + 1) * high);
-    write(matrix, panel, low);
-    write(matrix, matrix.panels() + panel, high);
+// Writes residual + scale * activation(totals + bias) for one row of a panel from each half. It is
+// not inlined, so that it is compiled once and not for every format.
+__attribute__((flatten, noinline)) inline void finish_row(const Matrix& matrix, int panel,
+                                                          const Totals& totals, int row,
+                                                          float scale, const float* residual,
+                                                          float* out) {
+  const auto [function, gated, limit] = matrix.activation;
+  const int columns[] = {panel * kTile, (matrix.panels() + panel) * kTile};
+  const auto biased = [&](int half) {
+    return matrix.bias ? totals[half][row] + load(matrix.bias + columns[half]) : totals[half][row];
+  };
+  for (int half = 0; half < (gated ? 1 : 2); ++half) {
+    const int column = columns[half], available = matrix.outputs - column;
+    Floats y = activate(function, min(limit, biased(half)));
+    if (gated) y = y * min(limit, max(-limit, biased(1)));
+    y = y * scale;
+    store(out + column, residual ? y + load(residual + column, available) : y, available);
   }
-
-  void write(const Matrix& matrix, int panel, Floats values) const {
-    const int column = panel * kTile, available = matrix.outputs - column;
-    if (residual != nullptr) values = values + load(residual + column, available);
-    store(out + column, values, available);
-  }
-};
+}
 
 template <class Format>
 class MatrixProduct {
@@ -133,14 +137,9 @@ class MatrixProduct {
     Totals totals;
     multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals);
     for (int row = 0; row < height; ++row) {
-      Floats low = totals[0][row], high = totals[1][row];
-      if (op_.bias != nullptr) {
-        low = low + load(op_.bias + panel * kTile);
-        high = high + load(op_.bias + (matrix.panels() + panel) * kTile);
-      }
       const size_t at = (first_row + row) * out_width_;
-      const RowOutput out{op_.out + at, op_.residual ? op_.residual + at : nullptr};
-      out.write_panels(matrix, panel, low, high);
+      const float* residual = op_.residual ? op_.residual + at : nullptr;
+      finish_row(matrix, panel, totals, row, op_.scale, residual, op_.out + at);
     }
   }
 
@@ -157,7 +156,6 @@ inline void execute(const Linear& op, Worker& worker) {
     if (part.weight.below == nullptr) return;
     part.out += part.weight.outputs;
     if (part.residual != nullptr) part.residual += part.weight.outputs;
-    if (part.bias != nullptr) part.bias += 2 * part.weight.panels() * kTile;
   }
 }
 

@@ -1,4 +1,4 @@
-// Quantises weights at load, as ops/reference/quantize.py defines it.
+// Quantises weights at load, as quant/quantize.py defines it.
 #pragma once
 
 #include "tiles.h"

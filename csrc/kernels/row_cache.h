@@ -1,7 +1,6 @@
 // Caches of rows that all heads share, paged or in rings, and the ops that write them.
 #pragma once
 
-#include "cache.h"
 #include "heads.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -16,43 +15,44 @@ class Token {
 
   int position() const { return layout_.positions[row_]; }
   int rows_after() const { return layout_.span_starts[span_ + 1] - row_ - 1; }
-  int visible(const RowCache& paged) const { return (position() + 1) / paged.ratio; }
+  int visible(const RowStorage& paged) const { return (position() + 1) / paged.ratio; }
 
   // Row `index` of the request: a position in a ring, an entry in a paged cache. A span reads its
-  // own ring rows from the fresh area, as it may be longer than the ring. A shard must hold it.
-  size_t find(const RowCache& cache, int index) const {
+  // own ring rows from the fresh area, as it may be longer than the ring. If the cache is a shard,
+  // the row must be one that it holds.
+  size_t find(const RowStorage& cache, int index) const {
     if (cache.ring) {
       const int row = row_ - (position() - index);
       return row >= layout_.span_starts[span_] ? cache.fresh + row : in_ring(cache, index);
     }
     const int completed_by = (index + 1) * cache.ratio - 1, size = layout_.block_size;
-    const int block = layout_.block_tables[seat() * layout_.table_width + completed_by / size];
+    const int block = layout_.block_tables[slot() * layout_.table_width + completed_by / size];
     const int within = completed_by % size / cache.ratio;
     return cache.shard.before(block * ceil_div(size, cache.ratio) + within);
   }
 
-  size_t in_ring(const RowCache& cache, int at) const {
-    return seat() * cache.ring + at % cache.ring;
+  size_t in_ring(const RowStorage& cache, int at) const {
+    return slot() * cache.ring + at % cache.ring;
   }
 
  private:
-  size_t seat() const { return layout_.seats[span_]; }
+  size_t slot() const { return layout_.slots[span_]; }
 
   const Layout& layout_;
   int row_, span_;
 };
 
 template <class Element>
-Element* row_at(const RowCache& cache, size_t row) {
+Element* row_at(const RowStorage& cache, size_t row) {
   return static_cast<Element*>(cache.rows) + row * round_up(cache.width, kTile);
 }
 
-inline BFloat16* scales_at(const RowCache& cache, size_t row) {
+inline BFloat16* scales_at(const RowStorage& cache, size_t row) {
   return static_cast<BFloat16*>(cache.scales) + row * cache.groups();
 }
 
-// Writes whole tiles.
-inline void read_row(const RowCache& cache, size_t row, float* out) {
+// `out` needs room for the width rounded up to whole tiles.
+inline void read_row(const RowStorage& cache, size_t row, float* out) {
   with_cache_element(cache.format, [&]<class Element>() {
     const Element* stored = row_at<Element>(cache, row);
     if constexpr (kScaled<Element>) {
@@ -70,7 +70,7 @@ inline void read_row(const RowCache& cache, size_t row, float* out) {
   });
 }
 
-inline void write_row(const RowCache& cache, size_t row, const float* x) {
+inline void write_row(const RowStorage& cache, size_t row, const float* x) {
   with_cache_element(cache.format, [&]<class Element>() {
     Element* stored = row_at<Element>(cache, row);
     if constexpr (kScaled<Element>) {
@@ -142,7 +142,7 @@ inline void execute(const Compress& op, Worker& worker) {
     pool(op, token, pooled);
     float* entry = pooled + width;
     normalize(pooled, width, op.norm, entry, width);
-    apply(op.rotation, token.position() + 1 - ratio, entry);
+    rotate(op.rotation, token.position() + 1 - ratio, entry);
     write_row(op.entries, token.find(op.entries, index), entry);
   });
 }

@@ -31,13 +31,7 @@ inline void execute(const TakeRows& op, Worker& worker) {
   });
 }
 
-inline void execute(const Place& op, Worker& worker) {
-  worker.split(*op.rows, [&](size_t row) {
-    normalize(op.x + row * op.width, op.width, op.norm, op.out + row * op.out_width, op.width);
-  });
-}
-
-// In the matrix kernel's pattern: two streams for each thread.
+// Reads as the matrix kernel does, with two streams for each thread.
 inline void execute(const Stream& op, Worker& worker) {
   constexpr size_t kPiece = 1 << 17;
   const size_t pieces = op.bytes / kPiece / 2;

@@ -1,7 +1,7 @@
 // The indexer, and attention over rows that all heads share.
 //
 // Lanes run along heads and each cache row is broadcast, so the rows may be scattered anywhere at
-// no cost. Every token works through its own list of rows alone, which keeps its bits its own.
+// no cost. Each token works through its own list of rows, so other tokens cannot change its bits.
 #pragma once
 
 #include <utility>
@@ -127,14 +127,14 @@ class RowAttention {
   void attend(size_t row, int first_head) {
     const int heads = std::min(kTile, op_.heads - first_head);
     const size_t first = row * op_.heads + first_head;
-    transpose_heads(op_.queries + first * op_.width, heads, op_.width, op_.scale, queries_);
+    transpose_heads(op_.queries + first * op_.width, heads, op_.width, op_.softmax.scale, queries_);
     std::fill_n(sums_, kTile * op_.value_width, 0.0f);
     // A sink is a logit with no value.
-    peak_ = op_.sinks ? load(op_.sinks + first_head, heads) : Floats(-kInfinity);
-    mass_ = op_.sinks ? 1 : 0;
+    peak_ = op_.softmax.sinks ? load(op_.softmax.sinks + first_head, heads) : Floats(-kInfinity);
+    mass_ = op_.softmax.sinks ? 1 : 0;
     add_rows(Token(op_.layout, row),
              op_.selected ? op_.selected + row * op_.selected_count : nullptr);
-    if (op_.log_mass != nullptr) write_log_mass(op_.log_mass + first, heads);
+    if (op_.log_sum_exp != nullptr) write_log_sum_exp(op_.log_sum_exp + first, heads);
     const Floats mass = max(1, mass_);  // the peak alone weighs 1, but a shard may have no rows
     for (int i = 0; i < op_.value_width; ++i)
       store(sums_ + i * kTile, load(sums_ + i * kTile) / mass);
@@ -145,7 +145,7 @@ class RowAttention {
   }
 
  private:
-  void write_log_mass(float* out, int heads) const {
+  void write_log_sum_exp(float* out, int heads) const {
     float peaks[kTile], masses[kTile];
     store(peaks, peak_), store(masses, mass_);
     for (int head = 0; head < heads; ++head) out[head] = peaks[head] + std::log(masses[head]);
@@ -153,14 +153,14 @@ class RowAttention {
 
   void add_rows(const Token& token, const float* selected) {
     int waiting = 0;
-    const auto add = [&](const RowCache& cache, int index) {
+    const auto add = [&](const RowStorage& cache, int index) {
       if (!cache.shard.holds(index)) return;
       read_row(cache, token.find(cache, index), rows_ + waiting * stride_);
       if (++waiting == kRowsAtOnce) absorb(std::exchange(waiting, 0));
     };
     if (op_.recent.rows != nullptr) {
       const int end = token.position() + 1;
-      for (int at = std::max(0, end - op_.window); at < end; ++at) add(op_.recent, at);
+      for (int at = std::max(0, end - op_.softmax.window); at < end; ++at) add(op_.recent, at);
     }
     if (selected != nullptr) {
       for (int i = 0; i < op_.selected_count && selected[i] >= 0; ++i)

@@ -2,8 +2,6 @@
 // their sums run in the same order on every instruction set.
 #pragma once
 
-#include <limits>
-
 #include "../ops.h"
 #include OUTRIDER_ISA_HEADER
 
@@ -13,7 +11,6 @@
 namespace outrider::OUTRIDER_ISA {
 
 constexpr int kParts = kTile / kLanes;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 template <class T>
 OUTRIDER_INLINE T read(const void* p) {
@@ -63,10 +60,10 @@ OUTRIDER_INLINE Floats abs(Floats a) {
   return map([](Vector x) { return Vector(IntVector(x) & 0x7fffffff); }, a);
 }
 
-// `value` in the lanes where a >= b, and zero in the others.
-OUTRIDER_INLINE Floats where_at_least(Floats a, Floats b, Floats value) {
-  return map([](Vector x, Vector y, Vector v) { return Vector((x >= y) & IntVector(v)); }, a, b,
-             value);
+// `value` in the lanes where a >= b, and `otherwise` in the others.
+OUTRIDER_INLINE Floats where_at_least(Floats a, Floats b, Floats value, Floats otherwise = 0) {
+  return map([](Vector x, Vector y, Vector v, Vector w) { return x >= y ? v : w; }, a, b, value,
+             otherwise);
 }
 
 // Floats this large have no fraction, so adding it rounds and leaves the integer in the low bits.
@@ -147,6 +144,12 @@ OUTRIDER_INLINE float largest(Floats x) {
 
 OUTRIDER_INLINE float first(Floats x) { return x.parts[0][0]; }
 
+// The coefficients go from the highest power down.
+template <class... Floating>
+OUTRIDER_INLINE Floats polynomial(Floats x, Floats total, Floating... coefficients) {
+  return ((total = fma(total, x, coefficients)), ...);
+}
+
 // e^x = 2^n * e^r with |r| <= ln(2) / 2, where the Taylor series to r^7 is good to 1e-8. Exactly
 // 1 at 0, and exactly 0 below -87, short of where floats turn subnormal.
 OUTRIDER_INLINE Floats exp(Floats x) {
@@ -154,11 +157,8 @@ OUTRIDER_INLINE Floats exp(Floats x) {
   const Floats bounded = min(max(x, -87.0f), 87.0f);
   const Floats shifted = fma(bounded, kLog2E, kRounder), n = shifted - kRounder;
   const Floats r = fma(n, -kLn2Low, fma(n, -kLn2High, bounded));
-  Floats series = 1.0f / 5040;
-  OUTRIDER_UNROLL
-  for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fma(series, r, term);
-  }
+  const Floats series =
+      polynomial(r, 1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
   const auto scale = [](Vector y, Vector by) {
     return Vector(IntVector(y) + (IntVector(by) << 23));
   };

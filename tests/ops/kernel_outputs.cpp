@@ -98,11 +98,11 @@ int main(int argc, char** argv) {
   }
 
   for (const Format format : kCacheFormats) {
-    const int32_t rows = 150, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
+    const int32_t rows = 150, spans = 1, slot = 0, starts[] = {0, rows}, table[] = {0};
     std::vector<int32_t> positions(rows);
     std::iota(positions.begin(), positions.end(), 0);
     std::vector<float> tiles(160 * 2 * 32), queries(rows * 3 * 24), out(queries.size());
-    const Cache cache{tiles.data(), format, 1, 24};
+    const KVStorage cache{tiles.data(), format, 1, 24};
     const auto qkv = floats(rows * 5 * 24), rotations = floats(rows * 24), weight = floats(24);
     run(RotateAndStore{&rows,
                        qkv.data(),
@@ -115,30 +115,30 @@ int main(int argc, char** argv) {
                        positions.data(),
                        cache,
                        queries.data()});
-    run(Attend{&spans, queries.data(), 3, cache, starts, &seat, positions.data(), table, 1, 160,
+    run(Attend{&spans, queries.data(), 3, cache, starts, &slot, positions.data(), table, 1, 160,
                0.5f, 140, out.data()});
     emit(out);
     for (const int32_t last : {1, 2, 3, 5, 7}) {  // decoding, and checking drafts
       const int32_t ends[] = {0, last};
       out.resize(last * 3 * 24);
-      run(Attend{&spans, queries.data(), 3, cache, ends, &seat, &positions[rows - last], table, 1,
+      run(Attend{&spans, queries.data(), 3, cache, ends, &slot, &positions[rows - last], table, 1,
                  160, 0.5f, 160, out.data()});
       emit(out);
     }
   }
 
   for (const Format format : kCacheFormats) {
-    const int32_t rows = 40, spans = 1, seat = 0, starts[] = {0, rows}, table[] = {0};
+    const int32_t rows = 40, spans = 1, slot = 0, starts[] = {0, rows}, table[] = {0};
     const int width = 72;  // in int8, a whole group and a part of one
     std::vector<int32_t> positions(rows);
     std::iota(positions.begin(), positions.end(), 0);
-    const Layout layout{&rows, &spans, starts, &seat, positions.data(), table, 1, 160};
+    const Layout layout{&rows, &spans, starts, &slot, positions.data(), table, 1, 160};
     std::vector<float> pooled((8 + rows) * 4 * width), ring((24 + rows) * 80), pages(40 * 80),
         selected(rows * 5), out(rows * 18 * width);
     std::vector<uint16_t> ring_scales((24 + rows) * 2), page_scales(40 * 2);
-    const RowCache states{pooled.data(), Format::float32, 4 * width, 1, 8, 8};
-    const RowCache recent{ring.data(), format, width, 1, 24, 24, ring_scales.data()};
-    const RowCache entries{pages.data(), format, width, 4, 0, 0, page_scales.data()};
+    const RowStorage states{pooled.data(), Format::float32, 4 * width, 1, 8, 8};
+    const RowStorage recent{ring.data(), format, width, 1, 24, 24, ring_scales.data()};
+    const RowStorage entries{pages.data(), format, width, 4, 0, 0, page_scales.data()};
     const auto x = floats(out.size());
     run(StoreRows{layout, x.data(), states});
     run(StoreRows{layout, x.data(), recent});

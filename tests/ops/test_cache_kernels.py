@@ -9,6 +9,7 @@ from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
 from outrider.ops import create_backend
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import Softmax
 
 KV_SLOTS, CONTEXT = 960, 480
 BACKENDS = [
@@ -47,10 +48,13 @@ def uneven(rows, width):
 
 
 def merged(partials):
-    mixed, log_mass = (torch.stack(each) for each in zip(*partials))
-    by_head = mixed.unflatten(2, (log_mass.shape[2], -1))
-    assert not by_head[log_mass == -torch.inf].any()
-    return (by_head * log_mass.softmax(0)[..., None]).sum(0).flatten(1)
+    if len(partials) == 1:
+        assert partials[0].log_sum_exp is None
+        return partials[0].values
+    mixed, log_sum_exp = (torch.stack(each) for each in zip(*partials))
+    by_head = mixed.unflatten(2, (log_sum_exp.shape[2], -1))
+    assert not by_head[log_sum_exp == -torch.inf].any()
+    return (by_head * log_sum_exp.softmax(0)[..., None]).sum(0).flatten(1)
 
 
 def shards(size, run):
@@ -71,19 +75,21 @@ def shards(size, run):
 )
 def test_keys_and_values(ops, dtype, heads, kv_heads, size, block_size, window, split):
     oracle, still = BACKENDS[1], torch.tensor([[1.0, 0.0]]).repeat(CONTEXT, 1)
-    whole = oracle.allocate_cache(KV_SLOTS, kv_heads, size, torch.float32)
+    whole = oracle.allocate_kv(KV_SLOTS, kv_heads, size, torch.float32)
     caches = {
-        each: ops.allocate_cache(KV_SLOTS // len(split), kv_heads, size, dtype) for each in split
+        each: ops.allocate_kv(KV_SLOTS // len(split), kv_heads, size, dtype) for each in split
     }
     for batch in batches(block_size):
         qkv = uneven(len(batch.tokens), (heads + 2 * kv_heads) * size)
         partials = []
         for shard, cache in caches.items():
             queries = ops.rotate_and_store(qkv, still, cache, batch, shard=shard)
-            partials.append(ops.attend_shard(queries, cache, batch, 0.2, window, shard))
+            partials.append(ops.attend(queries, cache, batch, Softmax(0.2, window), shard))
         kept = on_int8_grid(qkv, size) if dtype == torch.int8 else qkv
         oracle.rotate_and_store(kept, still, whole, batch)
-        assert_close(merged(partials), oracle.attend(queries, whole, batch, 0.2, window))
+        assert_close(
+            merged(partials), oracle.attend(queries, whole, batch, Softmax(0.2, window)).values
+        )
 
 
 @each_backend
@@ -94,10 +100,8 @@ def test_keys_and_values(ops, dtype, heads, kv_heads, size, block_size, window, 
 )
 def test_rows(ops, dtype, width, block_size, selects, split):
     oracle, heads = BACKENDS[1], 3
-    whole = oracle.allocate_rows(KV_SLOTS, torch.float32, width, 1, 0, 0)
-    caches = [
-        ops.allocate_rows(KV_SLOTS // len(split), dtype, width, 1, 0, 0, each) for each in split
-    ]
+    whole = oracle.allocate_rows(KV_SLOTS, width, torch.float32)
+    caches = [ops.allocate_rows(KV_SLOTS // len(split), width, dtype, shard=each) for each in split]
     for batch in batches(block_size):
         x, queries = uneven(len(batch.tokens), width), torch.randn(len(batch.tokens), heads * width)
         oracle.store_rows(on_int8_grid(x, 64) if dtype == torch.int8 else x, whole, batch)
@@ -106,7 +110,10 @@ def test_rows(ops, dtype, width, block_size, selects, split):
         partials = []
         for cache in caches:
             ops.store_rows(x, cache, batch)
-            seen = (None, 0, cache, selected, None)
-            partials.append(ops.attend_rows_shard(queries, batch, 0.1, 32, *seen))
-        expected = oracle.attend_rows(queries, batch, 0.1, 32, entries=whole, selected=selected)
+            partials.append(
+                ops.attend_rows(queries, batch, Softmax(0.1), 32, None, cache, selected)
+            )
+        expected = oracle.attend_rows(
+            queries, batch, Softmax(0.1), 32, None, whole, selected
+        ).values
         assert_close(merged(partials), expected)

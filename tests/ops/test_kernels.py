@@ -9,21 +9,21 @@ from torch.testing import assert_close
 
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
-from outrider.ops.base import DRAW, Norm
 from outrider.ops.cpu import _native
-from outrider.ops.cpu.backend import CpuBackend
-from outrider.ops.reference.backend import ReferenceBackend
+from outrider.ops.cpu.backend import CpuOps
+from outrider.ops.reference.backend import ReferenceOps
+from outrider.ops.types import DRAW, SWIGLU, Norm, Softmax
 from outrider.quant.quantized import INTEGER_LAYOUTS, Quantized, concatenate
 
 CPU = torch.device("cpu")
-reference = ReferenceBackend(CPU, torch.get_num_threads())
+reference = ReferenceOps(CPU, torch.get_num_threads())
 
 
 @pytest.fixture(params=_native.instruction_sets())
 def native(request, monkeypatch):
     monkeypatch.setenv("OUTRIDER_INSTRUCTION_SET", request.param)
     torch.manual_seed(0)
-    return CpuBackend(threads=3)
+    return CpuOps(threads=3)
 
 
 def random_codes(outputs, inputs, bits, group, *extras):
@@ -63,8 +63,9 @@ def test_linear(native, outputs, inputs, stored, gated):
         weight = torch.randn(outputs, inputs).to(stored)
     x, bias = exactly_quantizable(101, inputs) / 512, torch.randn(outputs)
     residual = torch.randn(101, outputs // (1 + gated))
-    packed = native.pack(weight, bias, gated)
-    expected = reference.linear(x, reference.pack(weight, bias, gated), residual=residual)
+    activation = SWIGLU if gated else None
+    packed = native.pack(weight, bias, activation)
+    expected = reference.linear(x, reference.pack(weight, bias, activation), residual=residual)
     together = native.linear(x, packed, residual=residual)
     assert_close(together, expected, rtol=1e-5, atol=2e-5)
     for rows in range(1, 10):
@@ -141,7 +142,7 @@ def test_attention(native, dtype, heads, kv_heads, size, block_size, window):
         [Span(0, 3, [0] * 130, 0, 0, []), Span(1, 291, [0] * 4, 0, 0, [])],
     ]
     builder = BatchBuilder(Capacity(300, 2, 2, len(blocks), block_size, 460), {}, CPU)
-    caches = {ops: ops.allocate_cache(900, kv_heads, size, dtype) for ops in (native, reference)}
+    caches = {ops: ops.allocate_kv(900, kv_heads, size, dtype) for ops in (native, reference)}
     # Quarter turns, so that both backends round the very same keys into the cache.
     angles = torch.randint(4, (460, size // 2 - 1)) * torch.pi / 2
     rotations = torch.cat([angles.cos(), angles.sin()], dim=1).round()
@@ -154,9 +155,8 @@ def test_attention(native, dtype, heads, kv_heads, size, block_size, window):
                 ops.rotate_and_store(qkv, rotations, cache, batch, query_norm),
                 cache,
                 batch,
-                0.2,
-                window,
-            )
+                Softmax(0.2, window),
+            ).values
             for ops, cache in caches.items()
         )
         assert_close(ours, defined)

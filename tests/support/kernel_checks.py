@@ -6,8 +6,8 @@ import torch
 
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
-from outrider.ops.base import Norm
-from outrider.ops.sparse import Rows
+from outrider.ops.interface import PlainKV
+from outrider.ops.types import Norm, RowStorage
 from outrider.quant.quantized import Quantized
 
 # The interpreter's time goes by the number of programs, and so by layers and widths.
@@ -36,8 +36,10 @@ def moved(value, device):
     """A copy of every tensor in `value`."""
     if isinstance(value, torch.Tensor):
         return value.to(device, copy=True)
-    if isinstance(value, Rows):
+    if isinstance(value, RowStorage):
         return replace(value, data=moved(value.data, device), scales=moved(value.scales, device))
+    if isinstance(value, PlainKV):
+        return PlainKV([moved(tensor, device) for tensor in value.tensors])
     if isinstance(value, tuple):
         members = [moved(member, device) for member in value]
         return value._make(members) if hasattr(value, "_make") else tuple(members)
@@ -72,11 +74,14 @@ def batches(extents, block_size, device):
     return *(builder.build(spans, {}) for builder in builders), each * slots * block_size
 
 
-def assert_partials_match(actual, expected, dtype):
-    assert_matches(actual.mixed, expected.mixed, dtype)
+def assert_attended_matches(actual, expected, dtype):
+    assert_matches(actual.values, expected.values, dtype)
+    if expected.log_sum_exp is None:
+        assert actual.log_sum_exp is None
+        return
     # Scores of a few units, from operands that are each off by half an epsilon.
     slack = 1e-5 if dtype == torch.float32 else 4 * torch.finfo(dtype).eps
-    torch.testing.assert_close(actual.log_mass.cpu(), expected.log_mass, atol=slack, rtol=0)
+    torch.testing.assert_close(actual.log_sum_exp.cpu(), expected.log_sum_exp, atol=slack, rtol=0)
 
 
 def assert_same_codes(actual, expected):

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 from outrider.config.options import EngineOptions
-from outrider.ops.base import Backend
+from outrider.ops.interface import Ops
 
 # The kinds of device that each backend runs on. "cuda" on a CPU is Triton's interpreter.
 RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
@@ -52,24 +52,24 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
     return devices
 
 
-def create_backend(name: str, device: str, threads: int) -> Backend:
+def create_backend(name: str, device: str, threads: int) -> Ops:
     kind = device.partition(":")[0]
     if kind == "npu":
         _count_cards(kind)  # a stage's own process has yet to load the plugin
         torch.get_device_module(kind).set_device(device)
     match _backend_for(name, kind):
         case "cpu":
-            from outrider.ops.cpu.sparse import SparseCpuBackend
+            from outrider.ops.cpu.backend import CpuOps
 
-            return SparseCpuBackend(threads)
+            return CpuOps(threads)
         case "cuda":
-            from outrider.ops.cuda.sparse import SparseCudaBackend
+            from outrider.ops.cuda.backend import CudaOps
 
-            return SparseCudaBackend(torch.device(device))
+            return CudaOps(torch.device(device))
         case _:
-            from outrider.ops.reference.sparse import SparseReferenceBackend
+            from outrider.ops.reference.backend import ReferenceOps
 
-            return SparseReferenceBackend(torch.device(device), threads)
+            return ReferenceOps(torch.device(device), threads)
 
 
 def _best_kind(backend: str) -> str:
@@ -92,6 +92,6 @@ def _count_cards(kind: str) -> int:
     return torch.get_device_module(kind).device_count()
 
 
-def _require(package: str, needed_by: str, mend: str) -> None:
+def _require(package: str, needed_by: str, remedy: str) -> None:
     if importlib.util.find_spec(package) is None:
-        raise ValueError(f"{needed_by} needs {package}: {mend}, or use device 'cpu'")
+        raise ValueError(f"{needed_by} needs {package}: {remedy}, or use device 'cpu'")

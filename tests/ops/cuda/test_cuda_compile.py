@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 from types import SimpleNamespace
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -10,9 +11,19 @@ import torch
 
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.ops import create_backend, cuda
-from outrider.ops.base import DRAW, Norm
 from outrider.ops.shard import Shard
-from outrider.ops.sparse import HeadPart, HyperMix, Rotation, Routing
+from outrider.ops.types import (
+    DRAW,
+    SWIGLU,
+    Activation,
+    Function,
+    HeadPart,
+    HyperMix,
+    Norm,
+    Rotation,
+    Routing,
+    Softmax,
+)
 from support.kernel_checks import quantized
 
 triton = pytest.importorskip("triton")
@@ -28,12 +39,13 @@ def call_dense_ops(ops, full, variants):
 
     x, norm = torch.zeros(512, WIDTH), Norm(torch.ones(WIDTH), 1e-5)
     for rows in (1, 512):
-        ops.linear(x[:rows], ops.pack(x[:64].bfloat16(), torch.ones(64), gated=True), norm)
+        ops.linear(x[:rows], ops.pack(x[:64].bfloat16(), torch.ones(64), activation=SWIGLU), norm)
     ops.embed(full.tokens, ops.pack(quantized(64, WIDTH, 8, 64)))
     qkv, rotations, one = torch.zeros(512, 6144), torch.zeros(64, 128), full.cut(1, 1, 1)
-    cache = ops.allocate_cache(64, 8, 128, torch.bfloat16)
+    cache = ops.allocate_kv(64, 8, 128, torch.bfloat16)
     queries = ops.rotate_and_store(qkv, rotations, cache, full)
-    ops.attend(queries, cache, full, 1.0)
+    ops.attend(queries, cache, full, Softmax(1.0))
+    ops.soft_cap(torch.zeros(1, VOCAB), 30)
     pad(full, Size(3, 1, 3), Size(4, 4, 4))
     ops.sample(torch.zeros(1, VOCAB), np.zeros(1, DRAW))
     ops.log_sum_exp(torch.zeros(1, VOCAB))
@@ -42,9 +54,16 @@ def call_dense_ops(ops, full, variants):
         ops.linear(
             x[:128], ops.pack(quantized(64, WIDTH, 8, 16, offsets=True))
         )  # most shared memory
-        cache = ops.allocate_cache(64, 8, 128, torch.int8)
+        cache = ops.allocate_kv(64, 8, 128, torch.int8)
         ops.rotate_and_store(qkv, rotations, cache, full, shard=SHARD)
-        ops.attend_shard(queries[:1], cache, one, 1.0, 4096, SHARD)
+        ops.attend(queries[:1], cache, one, Softmax(1.0, 4096, torch.zeros(32), 50), SHARD)
+        ops.rotate_and_store(qkv, None, cache, full)
+        ops.layer_norm(x, norm, norm.weight)
+        ops.add(x, x), ops.multiply(x, torch.zeros(512, 1))
+        for function in get_args(Function):
+            ops.activate(x, function)
+        gelu = ops.pack(x[:64].bfloat16(), activation=Activation("gelu", False, 7.0))
+        ops.linear(x[:1], gelu, scale=0.5)
 
 
 def call_sparse_ops(ops, full, variants):
@@ -53,8 +72,9 @@ def call_sparse_ops(ops, full, variants):
     x, rotation = torch.zeros(512, WIDTH).bfloat16(), Rotation(torch.zeros(64, 64), 448)
     logits, bias = torch.zeros(1, 256), torch.zeros(256)
     choices, weights = ops.route(logits, Routing(8, "sigmoid", True, 2.5, 8, 4), one, bias)
-    fp4 = ops.stack([ops.pack(quantized(32, WIDTH, 4, 32, True), gated=True) for _ in range(8)])
-    ops.routed_linear(x[:1], fp4, choices, limit=10.0)
+    weight, activation = quantized(32, WIDTH, 4, 32, True), Activation(limit=10.0)
+    fp4 = ops.stack([ops.pack(weight, bias[:32], activation) for _ in range(8)])
+    ops.routed_linear(x[:1], fp4, choices)
     ops.combine(torch.zeros(1, 8 * WIDTH), 8, weights, torch.zeros(1, WIDTH))
 
     mix = HyperMix(torch.zeros(1, 24), torch.zeros(24), torch.ones(3), 1e-6)
@@ -64,21 +84,21 @@ def call_sparse_ops(ops, full, variants):
     queries = ops.join_heads(
         one, 64, HeadPart(torch.zeros(1, 64 * 512), norm=norm, rotation=rotation)
     )
-    states = ops.allocate_rows(64, torch.float32, 512, 1, 16, 32)
-    keys = ops.allocate_rows(64, torch.int8, 128, 4, 0, 0)
+    states = ops.allocate_rows(64, 512, torch.float32, ring=16, fresh=32)
+    keys = ops.allocate_rows(64, 128, torch.int8, ratio=4)
     ops.store_rows(torch.zeros(1, 512), states, one)
     ops.compress(states, torch.zeros(4, 256), norm, rotation._replace(offset=64), keys, one)
     ops.keep_rows(states, one)
     selected = ops.select_top(torch.zeros(1, 64 * 128), torch.zeros(1, 64), keys, 512, one)
-    latents = ops.allocate_rows(64, torch.bfloat16, 576, 1, 0, 0)
-    ops.attend_rows(torch.zeros(1, 128 * 576).bfloat16(), one, 1.0, 512, entries=latents)
+    latents = ops.allocate_rows(64, 576, torch.bfloat16)
+    ops.attend_rows(torch.zeros(1, 128 * 576).bfloat16(), one, Softmax(1.0), 512, entries=latents)
     if variants:
         ops.route(logits, Routing(6, "sqrtsoftplus", True), one, table=logits)
         ops.routed_linear(x, ops.stack([ops.pack(quantized(128, WIDTH, 8, 128, True))]))
-        window = ops.allocate_rows(64, torch.bfloat16, 512, 1, 136, 32)
-        entries = ops.allocate_rows(64, torch.bfloat16, 512, 4, 0, 0, SHARD)
-        context = (window, 128, entries, selected, torch.zeros(64))
-        ops.attend_rows_shard(queries.bfloat16(), one, 1.0, 512, *context)
+        window = ops.allocate_rows(64, 512, torch.bfloat16, ring=136, fresh=32)
+        entries = ops.allocate_rows(64, 512, torch.bfloat16, ratio=4, shard=SHARD)
+        softmax = Softmax(1.0, 128, torch.zeros(64))
+        ops.attend_rows(queries.bfloat16(), one, softmax, 512, window, entries, selected)
 
 
 def all_kernels():

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from outrider.cache.kinds import PagedCache, PagedRows, Storage
-from outrider.core.batch import Capacity
-from outrider.ops.base import DRAW
+from outrider.ops import regions
+from outrider.ops.interface import PlainKV
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import DRAW, SWIGLU, Softmax
 from support.kernel_checks import (
+    assert_attended_matches,
     assert_matches,
-    assert_partials_match,
     assert_same_codes,
     batches,
     moved,
@@ -33,8 +33,9 @@ def test_linear(ops, reference, device, stored, rows, inputs, gated, extras):
     if extras:
         bias, norm = torch.randn(140), random_norm(inputs)
         residual = torch.randn(rows, 70 if gated else 140)
-    expected = reference.linear(x, reference.pack(weight, bias, gated), norm, residual)
-    matrix = ops.pack(weight, bias, gated)
+    activation = SWIGLU if gated else None
+    expected = reference.linear(x, reference.pack(weight, bias, activation), norm, residual)
+    matrix = ops.pack(weight, bias, activation)
     actual = ops.linear(x.to(device), matrix, moved(norm, device), moved(residual, device))
     assert_matches(actual, expected, matrix.operand_dtype)
 
@@ -65,8 +66,8 @@ def test_stored_formats(ops, reference, device, layout):
     table = ops.embed(tokens.to(device), ops.pack(weight)).cpu()
     assert torch.equal(table, weight.dequantize())
     for x in (torch.randn(3, 300), torch.randn(130, 300)):
-        expected = reference.linear(x, reference.pack(weight, gated=True))
-        actual = ops.linear(x.to(device), ops.pack(weight, gated=True))
+        expected = reference.linear(x, reference.pack(weight, activation=SWIGLU))
+        actual = ops.linear(x.to(device), ops.pack(weight, activation=SWIGLU))
         assert_matches(actual.flatten(), expected.flatten(), torch.bfloat16)
 
 
@@ -88,13 +89,13 @@ def test_rotate_and_store(ops, reference, device, dtype, size, rotated, normed):
     qkv, rotations = torch.randn(5, (6 + 2 * 3) * size), torch.randn(10, rotated)
     qkv[0, -1] = 1e6  # beyond float16
     norms = [random_norm(size) if normed else None for _ in range(2)]
-    expected_cache = torch.ones(kv_slots, 2, 3, size, dtype=dtype)
-    cache = expected_cache.to(device, copy=True)
+    expected_cache = PlainKV([torch.ones(kv_slots, 2, 3, size, dtype=dtype)])
+    cache = moved(expected_cache, device)
     expected = reference.rotate_and_store(qkv, rotations, expected_cache, on_host, *norms)
     norms = [moved(norm, device) for norm in norms]
     actual = ops.rotate_and_store(qkv.to(device), rotations.to(device), cache, on_device, *norms)
     assert_matches(actual, expected, dtype)
-    assert_matches(cache, expected_cache.float(), dtype)
+    assert_matches(cache.tensors[0], expected_cache.tensors[0].float(), dtype)
 
 
 DECODES, MIXED = [(200, 1), (0, 1), (126, 6)], [(90, 1), (33, 4), (70, 67), (0, 2)]
@@ -120,9 +121,10 @@ def test_attend(ops, reference, device, extents, dtype, group, size, block_size,
         context = torch.arange(start + length)
         used = on_host.block_tables[slot, context // block_size] * block_size + context % block_size
         cache[used] = torch.randn(len(used), 2, 2, size).to(dtype)
-    expected = reference.attend(queries.float(), cache, on_host, size**-0.5, window)
-    actual = ops.attend(queries.to(device), cache.to(device), on_device, size**-0.5, window)
-    assert_matches(actual, expected, dtype)
+    cache, softmax = PlainKV([cache]), Softmax(size**-0.5, window)
+    expected = reference.attend(queries.float(), cache, on_host, softmax)
+    actual = ops.attend(queries.to(device), moved(cache, device), on_device, softmax)
+    assert_attended_matches(actual, expected, dtype)
 
 
 @pytest.mark.parametrize(
@@ -138,39 +140,45 @@ def test_int8_and_sharded_caches(ops, reference, device, dtype, shard, window, p
     """Early tokens see nothing of the later shards."""
     ops.programs = programs
     on_host, on_device, kv_slots = batches([(80, 3), (0, 7)], 24, device)
-    expected_cache = reference.allocate_cache(kv_slots // shard.size, 2, 24, dtype)
+    expected_cache = reference.allocate_kv(kv_slots // shard.size, 2, 24, dtype)
     if dtype == torch.int8:
-        expected_cache[0].random_(-127, 128), expected_cache[1].uniform_(0.005, 0.02)
+        (
+            expected_cache.tensors[0].random_(-127, 128),
+            expected_cache.tensors[1].uniform_(0.005, 0.02),
+        )
     else:
-        expected_cache.normal_()
+        expected_cache.tensors[0].normal_()
     cache = moved(expected_cache, device)
     inputs = torch.randn(10, (6 + 2 * 2) * 24), torch.rand(83, 16)
     inputs[0][:, -24:] = 0  # values that have no scale
     queries = reference.rotate_and_store(*inputs, expected_cache, on_host, shard=shard)
     ours = ops.rotate_and_store(*moved(inputs, device), cache, on_device, shard=shard)
     if dtype == torch.int8:
-        assert_same_codes(cache, expected_cache)
+        assert_same_codes(cache.tensors, expected_cache.tensors)
     else:
-        assert_matches(cache, expected_cache)
-    expected = reference.attend_shard(queries, expected_cache, on_host, 0.2, window, shard)
-    actual = ops.attend_shard(ours, cache, on_device, 0.2, window, shard)
-    assert_partials_match(actual, expected, ours.dtype)
-    if shard == WHOLE:
-        assert_matches(ops.attend(ours, cache, on_device, 0.2), expected.mixed, ours.dtype)
+        assert_matches(*cache.tensors, *expected_cache.tensors)
+    expected = reference.attend(queries, expected_cache, on_host, Softmax(0.2, window), shard)
+    actual = ops.attend(ours, cache, on_device, Softmax(0.2, window), shard)
+    assert_attended_matches(actual, expected, ours.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
-@pytest.mark.parametrize("declare", [lambda: PagedCache(2, 24), lambda: PagedRows(72, 2)])
-def test_blocks_travel_as_the_reference_backends_bytes(ops, reference, dtype, declare):
-    ours, theirs, storage = declare(), declare(), Storage(dtype, 4, 0)
-    for cache, backend in ((ours, ops), (theirs, reference)):
-        cache.allocate(backend, Capacity(8, 1, 1, 3, 4, 12), storage)
-    shape = (3, ours.bytes_per_block(storage))
-    blocks = np.random.default_rng(0).integers(64, size=shape, dtype=np.uint8)
-    for cache in (ours, theirs):
-        cache.write_blocks([2, 0, 1], blocks)
-    assert np.array_equal(ours.read_blocks([0, 2]), blocks[[1, 0]])
-    tensors = [getattr(each.storage, "tensors", each.storage) for each in (ours, theirs)]
+def test_blocks_travel_as_the_reference_backends_bytes(ops, reference, dtype):
+    def locate(backend):
+        kv, rows = (
+            backend.allocate_kv(12, 2, 24, dtype),
+            backend.allocate_rows(6, 72, dtype, ratio=2),
+        )
+        blocks = np.array([2, 0, 1])
+        return backend.locate_blocks(kv, blocks, 4) + regions.whole_blocks(rows.tensors, blocks, 2)
+
+    ours, theirs = locate(ops), locate(reference)
+    shape = (3, sum(region.piece_bytes for region in theirs))
+    pieces = np.random.default_rng(0).integers(64, size=shape, dtype=np.uint8)
+    for each in (ours, theirs):
+        regions.write(each, pieces)
+    assert np.array_equal(regions.read(ours), pieces)
+    tensors = [[region.tensor for region in each] for each in (ours, theirs)]
     torch.testing.assert_close(*tensors, rtol=0, atol=0, check_device=False)
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from outrider.ops.shard import WHOLE, Shard
-from outrider.ops.sparse import HeadPart, HyperMix, Rotation, Routing
+from outrider.ops.types import Activation, HeadPart, HyperMix, Rotation, Routing, Softmax
 from support.kernel_checks import (
+    assert_attended_matches,
     assert_matches,
-    assert_partials_match,
     assert_same_codes,
     batches,
     moved,
@@ -19,7 +19,9 @@ from support.kernel_checks import (
 
 
 def random_rows(reference, count, dtype, width, ratio=1, ring=0, fresh=0, shard=WHOLE):
-    rows = reference.allocate_rows(count // shard.size, dtype, width, ratio, ring, fresh, shard)
+    rows = reference.allocate_rows(
+        count // shard.size, width, dtype, ratio=ratio, ring=ring, fresh=fresh, shard=shard
+    )
     if dtype == torch.int8:
         rows.data.random_(-127, 128), rows.scales.uniform_(0.005, 0.02)
     else:
@@ -118,9 +120,12 @@ def test_routed_linear(
     if chosen:  # every token takes the last expert, and none takes the first
         choices = torch.randint(1, experts, (tokens, chosen)).float()
         choices[:, 0] = experts - 1
-    stacks = [each.stack([each.pack(w, gated=gated) for w in weights]) for each in (reference, ops)]
-    expected = reference.routed_linear(x, stacks[0], choices, limit)
-    actual = ops.routed_linear(x.to(device), stacks[1], moved(choices, device), limit)
+    activation = Activation(limit=limit) if gated else None
+    stacks = [
+        each.stack([each.pack(w, None, activation) for w in weights]) for each in (reference, ops)
+    ]
+    expected = reference.routed_linear(x, stacks[0], choices)
+    actual = ops.routed_linear(x.to(device), stacks[1], moved(choices, device))
     assert_matches(actual, expected, stacks[1].joined.operand_dtype)
 
 
@@ -238,7 +243,7 @@ V4 = {"width": 40, "value_width": 40, "ratio": 4, "window": 70}
 def test_attend_rows(ops, reference, device, case, dtype, heads, programs, shard):
     ops.programs = programs
     on_host, on_device, _ = batches([(133, 1), (0, 1), (6, 2)], 24, device)
-    width, ratio, window = case["width"], case["ratio"], case.get("window", 0)
+    width, ratio, window = case["width"], case["ratio"], case.get("window")
     recent = random_ring(reference, on_host, dtype, width, window + 3) if window else None
     entries = random_entries(reference, on_host, dtype, width, ratio, shard) if ratio else None
     selected = None
@@ -248,15 +253,9 @@ def test_attend_rows(ops, reference, device, case, dtype, heads, programs, shard
             some = torch.randperm((position + 1) // ratio)[:count].sort().values
             row[: len(some)] = some
     sinks = torch.randn(heads) if window else None
-    queries, sizes = torch.randn(4, heads * width), (width**-0.5, case["value_width"])
-    context = (recent, window, entries, selected, sinks)
-    expected = reference.attend_rows_shard(queries, on_host, *sizes, *context)
-    queries, context = moved((queries, context), device)
-    operands = torch.bfloat16 if dtype == torch.int8 else dtype
-    if shard == WHOLE:
-        named = dict(zip(("recent", "window", "entries", "selected", "sinks"), context))
-        actual = ops.attend_rows(queries, on_device, *sizes, **named)
-        assert_matches(actual, expected.mixed, operands)
-    else:
-        actual = ops.attend_rows_shard(queries, on_device, *sizes, *context)
-        assert_partials_match(actual, expected, operands)
+    queries, softmax = torch.randn(4, heads * width), Softmax(width**-0.5, window, sinks)
+    arguments = (softmax, case["value_width"], recent, entries, selected)
+    expected = reference.attend_rows(queries, on_host, *arguments)
+    actual = ops.attend_rows(queries.to(device), on_device, *moved(arguments, device))
+    assert (actual.log_sum_exp is None) == (shard == WHOLE)
+    assert_attended_matches(actual, expected, torch.bfloat16 if dtype == torch.int8 else dtype)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,16 +10,31 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.base import Backend, Forward, Norm, Partial
 from outrider.ops.cpu import _native, packing
 from outrider.ops.cpu._native import Program
 from outrider.ops.cpu.buffers import Buffers
-from outrider.ops.cpu.cache import Cache
-from outrider.ops.cpu.packing import TILE, Matrix
+from outrider.ops.cpu.cache import CpuKV, CpuRows
+from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack
 from outrider.ops.cpu.recording import Counter, Recording
+from outrider.ops.interface import Forward, Ops, row_width
 from outrider.ops.pages import Arena, untouched_zeros
 from outrider.ops.regions import Indices, Region
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import (
+    Activation,
+    Attended,
+    Function,
+    HeadPart,
+    HyperMix,
+    KVStorage,
+    Matrix,
+    Norm,
+    Rotation,
+    Routing,
+    RowStorage,
+    Softmax,
+    Stack,
+)
 from outrider.quant.quantized import GROUP_SIZES, Quantized
 
 QUANTIZED_ROWS_AT_A_TIME = 256
@@ -36,7 +51,8 @@ def instruction_set() -> str:
     return chosen
 
 
-class CpuBackend(Backend):
+class CpuOps(Ops):
+    name = "cpu"
     device = torch.device("cpu")
     cache_alignment = TILE
 
@@ -59,20 +75,40 @@ class CpuBackend(Backend):
         return Quantized(codes, scales.half(), bits, inputs)
 
     def pack(
-        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Matrix:
-        return packing.pack(weight, bias, gated, self._arena)
+        return CpuMatrix(packing.pack([weight], bias, activation, self._arena))
 
     def pack_parts(self, parts: Sequence[Quantized], bias: Tensor | None = None) -> Matrix:
-        return packing.pack_parts(parts, bias, self._arena)
+        return CpuMatrix(packing.pack(parts, bias, None, self._arena))
 
-    def allocate_cache(
+    def stack(self, matrices: Sequence[Matrix]) -> Stack:
+        natives = [cast(CpuMatrix, matrix).native for matrix in matrices]
+        return CpuStack(_native.Stack(natives), len(natives), natives[0].outputs)
+
+    def allocate_kv(
         self, kv_slots: int, heads: int, head_size: int, dtype: torch.dtype
-    ) -> Cache:
-        return Cache(kv_slots, heads, head_size, dtype)
+    ) -> KVStorage:
+        return CpuKV(kv_slots, heads, head_size, dtype)
 
-    def locate_blocks(self, cache: Cache, blocks: Indices, size: int) -> list[Region]:
-        return cache.locate_blocks(blocks, size)
+    def locate_blocks(self, cache: KVStorage, blocks: Indices, size: int) -> list[Region]:
+        return cast(CpuKV, cache).locate_blocks(blocks, size)
+
+    def allocate_rows(
+        self,
+        count: int,
+        width: int,
+        dtype: torch.dtype,
+        *,
+        ratio: int = 1,
+        ring: int = 0,
+        fresh: int = 0,
+        shard: Shard = WHOLE,
+    ) -> RowStorage:
+        return CpuRows(count, width, dtype, ratio, ring, fresh, shard)
 
     def _reader(self, size: int) -> Callable[[], object]:
         data = untouched_zeros(size, huge=True).numpy()
@@ -94,63 +130,152 @@ class CpuBackend(Backend):
             op(*tensors)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return self._map_rows(Program.embed, tokens, table.native.inputs, table.native)
+        return self._map_rows(Program.embed, tokens, cast(CpuMatrix, table).native.inputs, table)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return self._map_rows(Program.take_rows, indices, x.shape[1], x)
 
     def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        out, column = self._allocate(parts[0][0], sum(x.shape[1] for x, _ in parts)), 0
-        for x, norm in parts:
-            self._issue(Program.place, self._rows_of(x), x, norm, column, out)
-            column += x.shape[1]
-        return out
+        return self._place(None, 1, [HeadPart(x, norm=norm) for x, norm in parts])
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        return self._place(None, 1, [HeadPart(x, norm=norm, bias=bias)])
+
+    def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
+        return self._place(batch.positions, heads, parts)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._elementwise(x, addend=y)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._elementwise(x, factors=y)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._elementwise(x, outer=factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._elementwise(x, "tanh", inner=1 / cap, outer=cap)
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        return self._elementwise(x, function)
 
     def linear(
-        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Matrix,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
     ) -> Tensor:
-        matrix, bias = weight
-        return self._map_rows(Program.linear, x, matrix.outputs, norm, matrix, bias, residual)
+        width = cast(CpuMatrix, weight).native.outputs
+        return self._map_rows(Program.linear, x, width, norm, weight, float(scale), residual)
 
     def rotate_and_store(
         self,
         qkv: Tensor,
-        rotations: Tensor,
-        cache: Cache,
+        rotations: Tensor | None,
+        cache: KVStorage,
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
         shard: Shard = WHOLE,
     ) -> Tensor:
+        assert isinstance(cache, CpuKV)
         width = qkv.shape[1] - 2 * cache.native.heads * cache.native.head_size
-        arguments = (query_norm, key_norm, rotations, batch.positions, batch.kv_slots, cache.native)
-        return self._map_rows(Program.rotate_and_store, qkv, width, *arguments, shard)
+        rotation = None if rotations is None else Rotation(rotations, 0, interleaved=False)
+        arguments = (query_norm, key_norm, rotation, batch.positions, batch.kv_slots, cache, shard)
+        return self._map_rows(Program.rotate_and_store, qkv, width, *arguments)
 
     def attend(
-        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
-    ) -> Tensor:
-        out = self._allocate(queries, queries.shape[1])
-        self._attend(queries, cache, batch, scale, window, WHOLE, out, None)
-        return out
-
-    def attend_shard(
         self,
         queries: Tensor,
-        cache: Cache,
+        cache: KVStorage,
         batch: Batch,
-        scale: float,
-        window: int | None,
-        shard: Shard,
-    ) -> Partial:
-        width, size = queries.shape[1], cache.native.head_size
-        partial = Partial(self._allocate(queries, width), self._allocate(queries, width // size))
-        self._attend(queries, cache, batch, scale, window, shard, *partial)
-        return partial
+        softmax: Softmax,
+        shard: Shard = WHOLE,
+    ) -> Attended:
+        size = cast(CpuKV, cache).native.head_size
+        out = self._attended(queries, queries.shape[1] // size, size, shard)
+        inputs = (queries, cache, _with_floats(softmax), shard)
+        self._issue(Program.attend, self._layout(batch), *inputs, *out)
+        return out
 
-    def _attend(self, queries: Tensor, cache: Cache, batch: Batch, *arguments: Any) -> None:
-        layout = (batch.span_starts, batch.slots, batch.positions, batch.block_tables)
-        inputs = (self._rows_of(batch.slots), queries, cache.native, *layout, batch.block_size)
-        self._issue(Program.attend, *inputs, *arguments)
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        batch: Batch,
+        bias: Tensor | None = None,
+        table: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        choices, weights = (self._allocate(logits, routing.chosen) for _ in range(2))
+        grouping = (routing.groups, routing.groups_kept, routing.ranked_by)
+        scoring = _native.Scoring[routing.scoring]
+        rule = (scoring, *grouping, routing.normalize, float(routing.scale))
+        inputs = (self._rows_of(logits), batch.tokens, logits)
+        self._issue(Program.route, *inputs, *rule, bias, table, choices, weights)
+        return choices, weights
+
+    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+        assert isinstance(stack, CpuStack)
+        width = stack.outputs * (stack.size if choices is None else choices.shape[1])
+        return self._map_rows(Program.routed_linear, x, width, stack, choices)
+
+    def combine(
+        self, x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return self._map_rows(Program.combine, x, x.shape[1] // count, weights, residual)
+
+    def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None:
+        self._issue(Program.store_rows, self._layout(batch), x, cache)
+
+    def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
+        self._issue(Program.keep_rows, self._layout(batch), cache)
+
+    def compress(
+        self,
+        states: RowStorage,
+        position_bias: Tensor,
+        norm: Norm | None,
+        rotation: Rotation,
+        entries: RowStorage,
+        batch: Batch,
+    ) -> None:
+        recipe = (position_bias, norm, rotation)
+        self._issue(Program.compress, self._layout(batch), states, *recipe, entries)
+
+    def select_top(
+        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+    ) -> Tensor:
+        out = self._allocate(queries, count)
+        self._issue(Program.select_top, self._layout(batch), queries, weights, keys, out)
+        return out
+
+    def attend_rows(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        softmax: Softmax,
+        value_width: int,
+        recent: RowStorage | None = None,
+        entries: RowStorage | None = None,
+        selected: Tensor | None = None,
+    ) -> Attended:
+        heads = queries.shape[1] // row_width(softmax, recent, entries)
+        out = self._attended(queries, heads, value_width, entries.shard if entries else WHOLE)
+        inputs = (queries, _with_floats(softmax), recent, entries, selected)
+        self._issue(Program.attend_rows, self._layout(batch), *inputs, *out)
+        return out
+
+    def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
+        return self._map_rows(Program.hyper_gates, mix.mix, streams, *mix[1:])
+
+    def hyper_merge(
+        self, streams: Tensor, update: Tensor, mix: HyperMix, iterations: int
+    ) -> Tensor:
+        return self._map_rows(
+            Program.hyper_merge, streams, streams.shape[1], update, *mix, iterations
+        )
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(draws), np.int32)
@@ -162,7 +287,40 @@ class CpuBackend(Backend):
         self._issue(Program.log_sum_exp, logits, out)
         return out
 
-    def _map_rows(self, op: Callable[..., None], x: Tensor, width: int, *arguments: Any) -> Tensor:
+    def _place(self, positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
+        columns = [range(part.x.shape[1] // heads)[part.columns] for part in parts]
+        out, column = self._allocate(parts[0].x, heads * sum(map(len, columns))), 0
+        for (x, _, *treatment), taken in zip(parts, columns):
+            source = (positions, heads, x, taken.start, len(taken))
+            self._issue(Program.place, self._rows_of(x), *source, *treatment, column, out)
+            column += len(taken)
+        return out
+
+    def _elementwise(
+        self,
+        x: Tensor,
+        function: str = "identity",
+        inner: float = 1,
+        outer: float = 1,
+        factors: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> Tensor:
+        """outer * function(inner * x) * factors + addend"""
+        arguments = (_native.Function[function], float(inner), float(outer), factors, addend)
+        return self._map_rows(Program.elementwise, x, x.shape[1], *arguments)
+
+    def _attended(self, queries: Tensor, heads: int, size: int, shard: Shard) -> Attended:
+        values = self._allocate(queries, heads * size)
+        return Attended(values, None if shard == WHOLE else self._allocate(queries, heads))
+
+    def _layout(self, batch: Batch) -> tuple[object, ...]:
+        counters = (self._rows_of(batch.tokens), self._rows_of(batch.slots))
+        spans = (batch.span_starts, batch.slots, batch.positions)
+        return (*counters, *spans, batch.block_tables, batch.block_size)
+
+    def _map_rows(
+        self, op: Callable[..., None], x: Tensor, width: int, *arguments: object
+    ) -> Tensor:
         """For an op that makes one row of `width` floats from each row of `x`."""
         out = self._allocate(x, width)
         self._issue(op, self._rows_of(x), x, *arguments, out)
@@ -176,14 +334,21 @@ class CpuBackend(Backend):
             return self._recording.allocate(like, width)
         return self._buffers.lease(len(like), width)
 
-    def _issue(self, op: Callable[..., None], *arguments: Any) -> None:
+    def _issue(self, op: Callable[..., None], *arguments: object) -> None:
         program = self._recording.program if self._recording else Program()
-        op(program, *map(_as_buffer, arguments))
+        op(program, *map(_as_native, arguments))
         if not self._recording:
             self._executor.run(program)
 
 
-def _as_buffer(argument: Any) -> Any:
+def _with_floats(softmax: Softmax) -> Softmax:
+    """The bindings convert nothing, and a config may give these as integers."""
+    return softmax._replace(scale=float(softmax.scale), soft_cap=float(softmax.soft_cap or 0))
+
+
+def _as_native(argument: object) -> object:
+    if isinstance(argument, Tensor):
+        return argument.numpy()
     if isinstance(argument, tuple):
-        return tuple(map(_as_buffer, argument))
-    return argument.numpy() if isinstance(argument, Tensor) else argument
+        return tuple(map(_as_native, argument))
+    return getattr(argument, "native", argument)  # which matrices, stacks and caches have

@@ -14,17 +14,21 @@ is one panel's part of one group:
 Integers with offsets have 16 of them, as float16, at the end of each block.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.ops.cpu import _native
 from outrider.ops.pages import Arena
+from outrider.ops.types import (
+    Activation,
+    Matrix,
+    Stack,
+)
 from outrider.quant.quantized import Quantized
 
 TILE = _native.TILE
@@ -32,30 +36,31 @@ FLOAT_GROUP = 32
 PANELS_AT_A_TIME = 16  # keeps the temporaries in the processor's cache
 
 
-class Matrix(NamedTuple):
+@dataclass
+class CpuMatrix(Matrix):
     native: _native.Matrix
-    bias: NDArray[np.float32] | None
+
+
+@dataclass
+class CpuStack(Stack):
+    native: _native.Stack
+    size: int
+    outputs: int
 
 
 def format_of(dtype: torch.dtype) -> _native.Format:
     return _native.Format[str(dtype).removeprefix("torch.")]
 
 
-def pack_parts(parts: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena) -> Matrix:
-    """One matrix whose rows are in several formats."""
-    first, *rest = parts
-    rows = first.shape[0]
-    below = pack_parts(rest, None if bias is None else bias[rows:], arena) if rest else None
-    return pack(first, bias, False, arena, below)
-
-
 def pack(
-    weight: Tensor | Quantized,
+    parts: Sequence[Tensor | Quantized],
     bias: Tensor | None,
-    gated: bool,
+    activation: Activation | None,
     arena: Arena,
-    below: Matrix | None = None,
-) -> Matrix:
+) -> _native.Matrix:
+    """One matrix of the parts' rows, with each part in its own format."""
+    weight, *rest = parts
+    function, gated, limit = activation or ("identity", False, math.inf)
     has_offsets, inputs_order = False, None
     if isinstance(weight, Quantized):
         (rows, inputs), group = weight.shape, weight.group_size
@@ -72,12 +77,11 @@ def pack(
             _fill_quantized(panels, weight, indices)
         else:
             _interleave(panels, pad(_take(weight, indices), (0, -inputs % group)))
-    outputs = rows // 2 if gated else rows
-    layout = (outputs, inputs, group, gated, has_offsets, inputs_order, below and below.native)
+    below = pack(rest, None if bias is None else bias[rows:], activation, arena) if rest else None
     padded_bias = None if bias is None else bias[order].flatten().numpy()
-    if below and padded_bias is not None and below.bias is not None:
-        padded_bias = np.concatenate([padded_bias, below.bias])
-    return Matrix(_native.Matrix(blocks.numpy(), stored, *layout), padded_bias)
+    shape = (rows // 2 if gated else rows, inputs, group)
+    finish = (_native.Function[function], gated, limit, padded_bias)
+    return _native.Matrix(blocks.numpy(), stored, *shape, *finish, has_offsets, inputs_order, below)
 
 
 def _quantized_format(weight: Quantized) -> _native.Format:

@@ -51,7 +51,8 @@ class Recording:
         return torch.from_numpy(lease)
 
     def pause_for(self, op: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
-        # The memory and not the lease, which would keep later ops from using it.
+        # Holding a tensor from `allocate` would keep its buffer from ever being reused, so this
+        # holds the buffer beneath it.
         held = [(self._buffers.get(x.data_ptr(), x), self.rows_of(x)) for x in tensors]
         self._earlier.append((self.program, lambda: op(*(x[: rows.item()] for x, rows in held))))
         self.program = _native.Program()

@@ -1,7 +1,9 @@
 """Every op in float32, whatever the weights are stored in."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,33 +12,56 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import Batch
-from outrider.ops.base import SCALE_DTYPE, Backend, Norm, Partial
-from outrider.ops.pages import untouched_zeros
-from outrider.ops.reference.rounding import round_into, widened
+from outrider.ops.interface import Ops, PlainKV, row_width
+from outrider.ops.reference import formulas
+from outrider.ops.reference.cache import each_token, read_rows, round_into, widened, write_rows
+from outrider.ops.reference.formulas import normalize, rotate
 from outrider.ops.reference.sampling import sample
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import (
+    Activation,
+    Attended,
+    Function,
+    HeadPart,
+    HyperMix,
+    KVStorage,
+    Matrix,
+    Norm,
+    Rotation,
+    Routing,
+    RowStorage,
+    Softmax,
+    Stack,
+)
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Quantized
 
-# [KV slots, key or value, heads, head size]; in int8, with a scale for each head.
-Cache = Tensor | tuple[Tensor, Tensor]
 
-
-class Matrix(NamedTuple):
+@dataclass
+class ReferenceMatrix(Matrix):
     stored: Tensor | Quantized
     bias: Tensor | None
-    gated: bool
+    activation: Activation | None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
+    def shape(self) -> tuple[int, int]:
+        """[outputs, inputs], where a gate row and its up row make one output."""
+        rows, inputs = self.stored.shape
+        return rows // 2 if self.activation and self.activation.gated else rows, inputs
 
     def rows(self, index: Tensor | slice) -> Tensor:
         taken = self.stored[index]
         return taken.dequantize() if isinstance(taken, Quantized) else taken.float()
 
 
-class ReferenceBackend(Backend):
+@dataclass
+class ReferenceStack(Stack):
+    members: list[ReferenceMatrix]
+
+
+class ReferenceOps(Ops):
+    name = "reference"
+
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
         torch.set_num_threads(threads)
@@ -45,28 +70,22 @@ class ReferenceBackend(Backend):
         return quantize(weight.to(self.device), bits)
 
     def pack(
-        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Matrix:
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, copy=True)  # lets go of the checkpoint's file
         else:
             weight = weight.to(self.device)
-        return Matrix(weight, None if bias is None else bias.to(self.device), gated)
+        return ReferenceMatrix(weight, None if bias is None else bias.to(self.device), activation)
 
-    def allocate_cache(
-        self, kv_slots: int, heads: int, head_size: int, dtype: torch.dtype
-    ) -> Cache:
-        data = self._zeros(kv_slots, 2, heads, head_size, dtype=dtype)
-        if dtype == torch.int8:
-            return data, self._zeros(kv_slots, 2, heads, dtype=SCALE_DTYPE)
-        return data
-
-    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
-        if self.device.type == "cpu":
-            return untouched_zeros(*shape, dtype=dtype)
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def stack(self, matrices: Sequence[Matrix]) -> Stack:
+        return ReferenceStack(cast(list[ReferenceMatrix], list(matrices)))
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        assert isinstance(table, ReferenceMatrix)
         return table.rows(tokens)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
@@ -75,89 +94,225 @@ class ReferenceBackend(Backend):
     def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
         return torch.cat([normalize(x, norm) for x, norm in parts], dim=1)
 
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        return normalize(x, norm, bias)
+
+    def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
+        treated = [formulas.head_part(part, heads, batch.positions) for part in parts]
+        return torch.cat(treated, dim=-1).flatten(1)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * (x / cap).tanh()
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        return formulas.FUNCTIONS[function](x)
+
     def linear(
-        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Matrix,
+        norm: Norm | None = None,
+        residual: Tensor | None = None,
+        scale: float = 1.0,
     ) -> Tensor:
+        assert isinstance(weight, ReferenceMatrix)
         y = functional.linear(normalize(x, norm), weight.rows(slice(None)), weight.bias)
-        if weight.gated:
-            gate, up = y.chunk(2, dim=-1)
-            y = functional.silu(gate) * up
-        return y if residual is None else y + residual
+        if weight.activation:
+            y = formulas.activated(y, weight.activation)
+        return y * scale if residual is None else y * scale + residual
 
     def rotate_and_store(
         self,
         qkv: Tensor,
-        rotations: Tensor,
-        cache: Cache,
+        rotations: Tensor | None,
+        cache: KVStorage,
         batch: Batch,
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
         shard: Shard = WHOLE,
     ) -> Tensor:
-        tensors = _tensors(cache)
-        _, _, heads, size = tensors[0].shape
+        assert isinstance(cache, PlainKV)
+        _, _, heads, size = cache.tensors[0].shape
         queries, keys, values = qkv.unflatten(1, (-1, size)).tensor_split([-2 * heads, -heads], 1)
-        rotation = rotations[batch.positions, None]
-        rows = torch.stack([_rotate(normalize(keys, key_norm), rotation), values], dim=1)
-        round_into(tensors, shard.places(batch.kv_slots), rows[shard.holds(batch.kv_slots)], size)
-        return _rotate(normalize(queries, query_norm), rotation).flatten(1)
+        rotation = None if rotations is None else Rotation(rotations, 0, interleaved=False)
+        keys = rotate(normalize(keys, key_norm), rotation, batch.positions[:, None])
+        rows = torch.stack([keys, values], dim=1)[shard.holds(batch.kv_slots)]
+        round_into(cache.tensors, shard.places(batch.kv_slots), rows, size)
+        return rotate(normalize(queries, query_norm), rotation, batch.positions[:, None]).flatten(1)
 
     def attend(
         self,
         queries: Tensor,
-        cache: Cache,
+        cache: KVStorage,
         batch: Batch,
-        scale: float,
-        window: int | None = None,
-    ) -> Tensor:
-        return self.attend_shard(queries, cache, batch, scale, window, WHOLE).mixed
-
-    def attend_shard(
-        self,
-        queries: Tensor,
-        cache: Cache,
-        batch: Batch,
-        scale: float,
-        window: int | None,
-        shard: Shard,
-    ) -> Partial:
-        tensors = _tensors(cache)
-        _, _, heads, size = tensors[0].shape
-        outputs, log_masses = [], []
+        softmax: Softmax,
+        shard: Shard = WHOLE,
+    ) -> Attended:
+        assert isinstance(cache, PlainKV)
+        _, _, heads, size = cache.tensors[0].shape
+        outputs, log_sums = [], []
         for slot, (begin, end) in zip(batch.slots.tolist(), pairwise(batch.span_starts.tolist())):
             positions = batch.positions[begin:end]
-            context = torch.arange(int(positions[-1]) + 1, device=self.device)
+            length = int(positions[-1]) + 1
+            window = softmax.window or length
+            context = torch.arange(
+                max(0, int(positions[0]) + 1 - window), length, device=self.device
+            )
             blocks = batch.block_tables[slot, context // batch.block_size]
             kv_slots = blocks * batch.block_size + context % batch.block_size
-            keys, values = widened(tensors, shard.places(kv_slots), size).unbind(1)
+            keys, values = widened(cache.tensors, shard.places(kv_slots), size).unbind(1)
             grouped = queries[begin:end].unflatten(1, (heads, -1, size))
-            scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * scale
-            age = positions[:, None] - context[shard.holds(kv_slots)]
-            hidden = (age < 0) | (age >= (window or len(context)))
-            scores = scores.masked_fill(hidden, -torch.inf)
-            weights = scores.softmax(-1).masked_fill(hidden, 0)  # a query may see nothing
-            outputs.append(torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1))
-            log_masses.append(scores.logsumexp(-1).flatten(0, 1).T)
-        return Partial(torch.cat(outputs), torch.cat(log_masses))
+            dots = torch.einsum("qhgd,khd->qhgk", grouped, keys).flatten(1, 2)
+            age = positions[:, None, None] - context[shard.holds(kv_slots)]
+            weights, log_sum = formulas.weigh(dots, softmax, hidden=(age < 0) | (age >= window))
+            outputs.append(
+                torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (heads, -1)), values)
+            )
+            log_sums.append(log_sum)
+        return Attended(
+            torch.cat(outputs).flatten(1), None if shard == WHOLE else torch.cat(log_sums)
+        )
+
+    def route(
+        self,
+        logits: Tensor,
+        routing: Routing,
+        batch: Batch,
+        bias: Tensor | None = None,
+        table: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        match routing.scoring:
+            case "softmax":
+                scores = logits.softmax(-1)
+            case "sigmoid":
+                scores = logits.sigmoid()
+            case "sqrtsoftplus":
+                scores = functional.softplus(logits).sqrt()
+        if table is None:
+            choices = formulas.choose(scores if bias is None else scores + bias, routing)
+        else:
+            choices = table[batch.tokens].long()
+        weights = scores.gather(1, choices)
+        if routing.normalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return choices.float(), weights * routing.scale
+
+    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+        assert isinstance(stack, ReferenceStack)
+        if choices is None:
+            choices = torch.arange(len(stack.members), device=self.device).expand(len(x), -1)
+        outputs, width = stack.members[0].shape
+        inputs = x.unflatten(1, (-1, width)).expand(*choices.shape, width)
+        y = x.new_empty(*choices.shape, outputs)
+        for index in choices.unique().long().tolist():
+            y[choices == index] = self.linear(inputs[choices == index], stack.members[index])
+        return y.flatten(1)
+
+    def combine(
+        self, x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        parts = x.unflatten(1, (count, -1))
+        y = parts.mean(1) if weights is None else (parts * weights[..., None]).sum(1)
+        return y if residual is None else y + residual
+
+    def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None:
+        write_rows(cache, torch.cat([token.last(cache, 1) for token in each_token(batch)]), x)
+
+    def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
+        for token in each_token(batch):
+            place = token.slot * cache.ring + token.position % cache.ring
+            for tensor in cache.tensors:
+                tensor[place] = tensor[cache.fresh + token.row]
+
+    def compress(
+        self,
+        states: RowStorage,
+        position_bias: Tensor,
+        norm: Norm | None,
+        rotation: Rotation,
+        entries: RowStorage,
+        batch: Batch,
+    ) -> None:
+        ratio, width = entries.ratio, entries.width
+        for token in each_token(batch):
+            if (token.position + 1) % ratio:
+                continue
+            groups = states.data[token.last(states, ratio * states.width // (2 * width))]
+            values, logits = groups.unflatten(0, (-1, ratio)).chunk(2, dim=-1)
+            values, logits = (
+                torch.cat([x[:-1, :, :width], x[-1:, :, -width:]]).flatten(0, 1)
+                for x in (values, logits + position_bias)
+            )
+            entry = normalize((logits.softmax(0) * values).sum(0), norm)
+            entry = rotate(entry, rotation, token.position + 1 - ratio)
+            write_rows(entries, token.last(entries, 1), entry[None])
+
+    def select_top(
+        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+    ) -> Tensor:
+        selected = queries.new_full((len(queries), count), -1)
+        for token in each_token(batch):
+            dots = queries[token.row].view(-1, keys.width) @ read_rows(keys, token.last(keys)).T
+            best = formulas.top(weights[token.row] @ dots.relu(), count).sort().values
+            selected[token.row, : len(best)] = best
+        return selected
+
+    def attend_rows(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        softmax: Softmax,
+        value_width: int,
+        recent: RowStorage | None = None,
+        entries: RowStorage | None = None,
+        selected: Tensor | None = None,
+    ) -> Attended:
+        width = row_width(softmax, recent, entries)
+        outputs, log_sums = [], []
+        for token in each_token(batch):
+            found = [read_rows(recent, token.last(recent, softmax.window))] if recent else []
+            if entries:
+                places = token.last(entries)
+                if selected is not None:
+                    places = places[selected[token.row][selected[token.row] >= 0].long()]
+                found.append(read_rows(entries, places))
+            rows = torch.cat(found)
+            weights, log_sum = formulas.weigh(queries[token.row].view(-1, width) @ rows.T, softmax)
+            outputs.append(weights @ rows[:, :value_width])
+            log_sums.append(log_sum)
+        sharded = entries is not None and entries.shard != WHOLE
+        return Attended(torch.stack(outputs).flatten(1), torch.stack(log_sums) if sharded else None)
+
+    def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
+        return formulas.mix_logits(mix, 0, slice(streams)).sigmoid() + mix.epsilon
+
+    def hyper_merge(
+        self, streams: Tensor, update: Tensor, mix: HyperMix, iterations: int
+    ) -> Tensor:
+        n, epsilon = streams.shape[1] // update.shape[1], mix.epsilon
+        gates = 2 * formulas.mix_logits(mix, 1, slice(n, 2 * n)).sigmoid()
+        matrix = (
+            formulas.mix_logits(mix, 2, slice(2 * n, None)).unflatten(1, (n, n)).softmax(-1)
+            + epsilon
+        )
+        for iteration in range(iterations):
+            if iteration:
+                matrix = matrix / (matrix.sum(-1, keepdim=True) + epsilon)
+            matrix = matrix / (matrix.sum(-2, keepdim=True) + epsilon)
+        mixed = matrix.mT @ streams.unflatten(1, (n, -1))
+        return (mixed + gates[..., None] * update[:, None]).flatten(1)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         return [sample(row, draw) for row, draw in zip(logits, draws)]
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(-1)
-
-
-def _tensors(cache: Cache) -> list[Tensor]:
-    return [cache] if isinstance(cache, Tensor) else [cache[0], cache[1][..., None]]
-
-
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    return x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt() * norm.weight
-
-
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation.chunk(2, dim=-1)
-    x, y, unrotated = heads.tensor_split([cos.shape[-1], rotation.shape[-1]], dim=-1)
-    return torch.cat([x * cos - y * sin, y * cos + x * sin, unrotated], dim=-1)

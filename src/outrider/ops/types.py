@@ -1,0 +1,134 @@
+"""The values that ops take and give, besides tensors."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outrider.ops.shard import WHOLE, Shard
+
+# How to sample one row. `key` selects its noise; a `top_k` of 0 keeps every token.
+DRAW = np.dtype(
+    [("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("min_p", "f4"), ("top_k", "i4")]
+)
+
+SCALE_DTYPE = torch.bfloat16  # of an int8 cache
+# Columns of an int8 row that share a scale. A latent is normed and its rotary key is not, and in
+# the released models this puts the two in separate groups.
+SCALE_GROUP = 64
+
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+
+
+class Matrix:
+    """A weight matrix in a backend's own layout. Only that backend looks inside it."""
+
+
+class Stack:
+    """Matrices of one shape, in a backend's own layout."""
+
+
+class KVStorage:
+    """A key and a value for each KV slot and head, in a backend's own layout."""
+
+
+@dataclass
+class RowStorage:
+    """Rows that all heads share.
+
+    Paged: each block has a row for every `ratio` of its tokens. A ring: `ring` rows for each slot,
+    by position, and from `fresh` on a row for each token of the step. A span reads its own rows
+    from there, so it may be longer than the ring.
+    """
+
+    data: Tensor
+    scales: Tensor | None  # of int8 data: [rows, groups]
+    width: int
+    ratio: int = 1
+    ring: int = 0
+    fresh: int = 0
+    shard: Shard = WHOLE
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.data] if self.scales is None else [self.data, self.scales]
+
+
+class Activation(NamedTuple):
+    """What follows a product. If gated, the matrix has its gate rows and then its up rows, and the
+    result is function(min(gate, limit)) * clamp(up, -limit, limit)."""
+
+    function: Function = "silu"
+    gated: bool = True
+    limit: float = math.inf
+
+
+SWIGLU = Activation()
+
+
+class Norm(NamedTuple):
+    """x / sqrt(mean(x^2) + epsilon) * weight"""
+
+    weight: Tensor
+    epsilon: float
+
+
+class Softmax(NamedTuple):
+    """How attention weighs the positions that a query can see."""
+
+    scale: float
+    window: int | None = None  # it sees only this many, itself included
+    sinks: Tensor | None = None  # a logit for each query head, which takes weight but has no value
+    soft_cap: float | None = None  # on the scaled scores
+
+
+class Attended(NamedTuple):
+    """Over a shard, a query that sees nothing gets zeros and a `log_sum_exp` of minus infinity."""
+
+    values: Tensor
+    log_sum_exp: Tensor | None  # [tokens, heads]; only over a shard, to merge it with the others
+
+
+class Rotation(NamedTuple):
+    """RoPE on the dimensions from `offset` on. Interleaved pairs are neighbours."""
+
+    table: Tensor
+    offset: int
+    interleaved: bool = True
+    inverse: bool = False
+
+
+class HeadPart(NamedTuple):
+    """Some columns of each head of `x`, and what is done to them, in this order."""
+
+    x: Tensor
+    columns: slice = slice(None)
+    norm: Norm | None = None
+    bias: Tensor | None = None  # makes the norm a LayerNorm
+    rotation: Rotation | None = None
+    gains: Tensor | None = None  # by position
+
+
+@dataclass(frozen=True)
+class Routing:
+    chosen: int
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
+    normalize: bool
+    scale: float = 1.0
+    # Experts come only from the best groups, ranked by the sum of their `ranked_by` best scores.
+    groups: int = 1
+    groups_kept: int = 1
+    ranked_by: int = 2
+
+
+class HyperMix(NamedTuple):
+    """A row's mix is [gates into the block, gates on its update, stream to stream]. Each of those
+    parts is multiplied by its own `scale`, and `base` is added."""
+
+    mix: Tensor
+    base: Tensor
+    scale: Tensor
+    epsilon: float
