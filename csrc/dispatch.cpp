@@ -16,15 +16,9 @@ namespace neon { void run(const Op&, Worker&); }
 namespace portable { void run(const Op&, Worker&); }
 // clang-format on
 
-namespace {
-
-struct Build {
-  const char* name;
-  Kernels kernels;
-};
-
-std::vector<Build> runnable_builds() {
-  std::vector<Build> builds;
+// Each build's name and kernels, fastest first.
+static std::vector<std::pair<std::string, Kernels>> runnable_builds() {
+  std::vector<std::pair<std::string, Kernels>> builds;
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")) {
@@ -43,17 +37,15 @@ std::vector<Build> runnable_builds() {
   return builds;
 }
 
-}  // namespace
-
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
-  for (const Build& build : runnable_builds()) names.emplace_back(build.name);
+  for (const auto& [name, kernels] : runnable_builds()) names.push_back(name);
   return names;
 }
 
 Kernels kernels_for(const std::string& instruction_set) {
-  for (const Build& build : runnable_builds()) {
-    if (instruction_set == build.name) return build.kernels;
+  for (const auto& [name, kernels] : runnable_builds()) {
+    if (instruction_set == name) return kernels;
   }
   throw std::invalid_argument("this processor cannot run the " + instruction_set + " kernels");
 }

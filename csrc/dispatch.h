@@ -9,7 +9,7 @@
 
 namespace outrider {
 
-using Op = std::variant<Embed, TakeRows, Place, Elementwise, Linear, RotateAndStore, Attend, Sample,
+using Op = std::variant<Embed, Place, Elementwise, Linear, RotateAndStore, Attend, Sample,
                         LogSumExp, Quantize, Stream, Route, RoutedLinear, Combine, StoreRows,
                         KeepRows, Compress, SelectTop, AttendRows, HyperGates, HyperMerge>;
 

@@ -10,7 +10,6 @@
 #include "kernels/hyper.h"
 #include "kernels/linear.h"
 #include "kernels/quantize.h"
-#include "kernels/rows.h"
 #include "kernels/sampling.h"
 #include "kernels/sparse_attention.h"
 

@@ -1,5 +1,8 @@
-// The Python module, with the classes that describe weights and caches to the kernels.
-#include "module.h"
+// The Python module. It checks each buffer's type and shape, so that the kernels need not.
+//
+// A program keeps addresses, not references. Its caller keeps the buffers alive, and the row
+// counts and indices in them within bounds.
+#include "arguments.h"
 
 namespace outrider {
 namespace {
@@ -11,9 +14,11 @@ bool has_kernel(Format format, int group) {
   return group == 32 || (group == 128 && format == Format::fp8);
 }
 
-void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outputs, int inputs,
-                 int group, Function function, bool gated, float limit, std::optional<Vector> bias,
-                 bool has_offsets, std::optional<Ints> order, const Matrix* below) {
+void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, std::string stored, int outputs,
+                 int inputs, int group, std::string function, bool gated, double limit,
+                 std::optional<Vector> bias, bool has_offsets, std::optional<Ints> order,
+                 const Matrix* below) {
+  const Format format = to_format(stored);
   require(has_kernel(format, group), "no kernel has this group size");
   require(!has_offsets || (format >= Format::int8 && format <= Format::int4),
           "only integers have offsets");
@@ -25,9 +30,10 @@ void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outp
                 std::all_of(order->data(), order->data() + inputs, is_input),
             "the order does not match the inputs");
   }
-  Matrix matrix{blocks.data(), format, outputs, inputs, group, {function, gated, limit}};
+  Matrix matrix{blocks.data(), format, outputs,
+                inputs,        group,  {to_function(function), gated, float(limit)}};
   matrix.bias = data_or_null(bias, 2 * matrix.panels() * kTile);
-  matrix.has_offsets = has_offsets, matrix.order = data_or_null(order), matrix.below = below;
+  matrix.has_offsets = has_offsets, matrix.order = field(order), matrix.below = below;
   const size_t scale_bytes = format == Format::fp8 ? 4 : bits(format) <= 8 ? 2 : 0;
   require(int(blocks.shape(0)) == 2 * matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
               blocks.shape(2) ==
@@ -36,12 +42,17 @@ void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, Format format, int outp
   new (self) Matrix(matrix);
 }
 
-void make_kv_storage(KVStorage* self, Array<uint8_t, 3> tiles, Format format, int head_size) {
-  const KVStorage cache{tiles.data(), format, int(tiles.shape(1)), head_size};
+void make_kv_storage(KVStorage* self, Array<uint8_t, 3> tiles, std::string stored, int head_size) {
+  const Format format = to_format(stored);
+  const auto cache = make<KVStorage>(tiles, format, tiles.shape(1), head_size);
   require((bits(format) >= 16 || format == Format::int8) && tiles.shape(2) == cache.tile_bytes(),
           "the tiles do not match the cache");
   new (self) KVStorage(cache);
 }
+
+struct Stack {
+  std::vector<Matrix> matrices;
+};
 
 void make_stack(Stack* self, std::vector<Matrix> matrices) {
   const auto shape = [](const Matrix& m) {
@@ -56,15 +67,200 @@ void make_stack(Stack* self, std::vector<Matrix> matrices) {
   new (self) Stack{std::move(matrices)};
 }
 
-void make_row_storage(RowStorage* self, Array<uint8_t, 2> rows, Format format, int width, int ratio,
-                      int ring, int fresh, std::optional<Array<uint8_t, 2>> scales,
-                      ShardFields shard) {
+void make_row_storage(RowStorage* self, Bytes rows, std::string stored, int width, int ratio,
+                      int ring, int fresh, std::optional<Bytes> scales, ShardFields shard) {
+  const Format format = to_format(stored);
   require(rows.shape(1) == round_up(width, kTile) * bits(format) / 8 &&
               scales.has_value() == (format == Format::int8),
           "the rows do not match the cache");
   void* scale_bytes = data_or_null(scales, rows.shape(0) * ceil_div(width, kScaleGroup) * 2);
   new (self)
       RowStorage{rows.data(), format, width, ratio, ring, fresh, scale_bytes, to_shard(shard)};
+}
+
+Op embed(Ints rows, Ints tokens, const Matrix& table, Rows out) {
+  require_shape(out, tokens.size(), table.inputs);
+  require(!table.below && !table.activation.gated, "embed needs a plain matrix in one format");
+  return make<Embed>(rows, tokens, table, out);
+}
+
+Op take_rows(Ints rows, Ints indices, Rows x, Rows out) {
+  require_shape(out, indices.size(), x.shape(1));
+  const int width = x.shape(1);
+  return make<Place>(rows, nullptr, 1, width, x, width, Norm{}, nullptr, Rotation{}, nullptr, out,
+                     width, indices);
+}
+
+Op place(Ints rows, std::optional<Ints> positions, int heads, Rows x, int start, int width,
+         OptionalNorm norm, std::optional<Vector> bias, OptionalRotation rotation,
+         std::optional<Vector> gains, int out_start, Rows out) {
+  const int x_stride = x.shape(1) / heads, out_stride = out.shape(1) / heads;
+  require_shape(x, out.shape(0), x_stride * heads);
+  require(start + width <= x_stride && out_start + width <= out_stride, "the part does not fit");
+  return make<Place>(rows, positions, heads, width, x.data() + start, x_stride,
+                     to_norm(norm, width), data_or_null(bias, width), to_rotation(rotation, width),
+                     gains, out.data() + out_start, out_stride);
+}
+
+Op elementwise(Ints rows, Rows x, std::string function, double inner, double outer,
+               std::optional<Rows> factors, std::optional<Rows> addend, Rows out) {
+  const bool per_row = factors && factors->shape(1) == 1;
+  require_shape(out, x.shape(0), x.shape(1));
+  return make<Elementwise>(rows, x, x.shape(1), to_function(function), inner, outer,
+                           data_or_null(factors, per_row ? x.shape(0) : x.size()), per_row,
+                           data_or_null(addend, x.size()), out);
+}
+
+Op linear(Ints rows, Rows x, OptionalNorm norm, const Matrix& weight, double scale,
+          std::optional<Rows> residual, Rows out) {
+  require_shape(x, out.shape(0), weight.inputs);
+  require_shape(out, x.shape(0), weight.all_outputs());
+  if (residual) require_shape(*residual, x.shape(0), weight.all_outputs());
+  return make<Linear>(rows, x, to_norm(norm, weight.inputs), weight, scale, residual, out);
+}
+
+Op rotate_and_store(Ints rows, Rows qkv, OptionalNorm query_norm, OptionalNorm key_norm,
+                    OptionalRotation rotation, Ints positions, Ints kv_slots,
+                    const KVStorage& cache, ShardFields shard, Rows out) {
+  const int size = cache.head_size;
+  require_shape(qkv, out.shape(0), out.shape(1) + 2 * cache.heads * size);
+  return make<RotateAndStore>(rows, qkv, query_heads(out, cache), to_norm(query_norm, size),
+                              to_norm(key_norm, size), to_rotation(rotation, size), positions,
+                              kv_slots, cache, out, to_shard(shard));
+}
+
+Op attend(LayoutBuffers layout, Rows queries, const KVStorage& cache, SoftmaxFields softmax,
+          ShardFields shard, Rows out, std::optional<Rows> log_sum_exp) {
+  const int heads = query_heads(queries, cache);
+  require_shape(out, queries.shape(0), queries.shape(1));
+  return make<Attend>(layout, queries, heads, cache, to_softmax(softmax, heads), out,
+                      to_shard(shard), data_or_null(log_sum_exp, out.shape(0) * heads));
+}
+
+Op route(Ints rows, Ints tokens, Rows logits, std::string scoring, int groups, int groups_kept,
+         int ranked_by, bool normalize, double scale, std::optional<Vector> bias,
+         std::optional<Rows> table, Rows choices, Rows weights) {
+  const int experts = logits.shape(1), chosen = choices.shape(1);
+  require_shape(weights, logits.shape(0), chosen);
+  require(chosen <= experts && experts % groups == 0 && groups_kept <= groups &&
+              (groups == 1 || ranked_by <= experts / groups),
+          "the experts do not divide as the routing asks");
+  return make<Route>(rows, tokens, logits, experts, chosen,
+                     named<Scoring>(scoring, {"softmax", "sigmoid", "sqrtsoftplus"}), groups,
+                     groups_kept, ranked_by, normalize, scale, data_or_null(bias, experts), table,
+                     choices, weights);
+}
+
+Op routed_linear(Ints rows, Rows x, const Stack& stack, std::optional<Rows> choices, Rows out) {
+  const Matrix& shape = stack.matrices[0];
+  const int chosen = choices ? choices->shape(1) : stack.matrices.size();
+  const bool shared_input = int(x.shape(1)) == shape.inputs;
+  require_shape(x, out.shape(0), shape.inputs * (shared_input ? 1 : chosen));
+  require_shape(out, x.shape(0), shape.outputs * chosen);
+  return make<RoutedLinear>(rows, x, shared_input, &stack.matrices,
+                            data_or_null(choices, x.shape(0) * chosen), chosen, out);
+}
+
+Op combine(Ints rows, Rows x, std::optional<Rows> weights, std::optional<Rows> residual, Rows out) {
+  const int width = out.shape(1), parts = x.shape(1) / width;
+  require_shape(x, out.shape(0), parts * width);
+  return make<Combine>(rows, x, parts, width, data_or_null(weights, x.shape(0) * parts),
+                       data_or_null(residual, out.size()), out);
+}
+
+Op store_rows(LayoutBuffers layout, Rows x, const RowStorage& cache) {
+  require(int(x.shape(1)) == cache.width && cache.ratio == 1, "the rows do not match the cache");
+  return make<StoreRows>(layout, x, cache);
+}
+
+Op keep_rows(LayoutBuffers layout, const RowStorage& cache) {
+  require(cache.ring > 0, "only a ring has fresh rows to keep");
+  return make<KeepRows>(layout, cache);
+}
+
+Op compress(LayoutBuffers layout, const RowStorage& states, Rows position_bias, OptionalNorm norm,
+            RotationFields rotation, const RowStorage& entries) {
+  require_shape(position_bias, entries.ratio, states.width / 2);
+  require(states.format == Format::float32 &&
+              (states.width == 2 * entries.width || states.width == 4 * entries.width),
+          "the states do not match the entries");
+  return make<Compress>(layout, states, position_bias, to_norm(norm, entries.width),
+                        to_rotation(rotation, entries.width), entries);
+}
+
+Op select_top(LayoutBuffers layout, Rows queries, Rows weights, const RowStorage& keys, Rows out) {
+  require_shape(queries, out.shape(0), weights.shape(1) * keys.width);
+  require(keys.shard.size == 1, "an indexer must see all its keys");
+  return make<SelectTop>(layout, queries, weights, weights.shape(1), keys, out.shape(1), out);
+}
+
+Op attend_rows(LayoutBuffers layout, Rows queries, SoftmaxFields softmax,
+               std::optional<RowStorage> recent, std::optional<RowStorage> entries,
+               std::optional<Rows> selected, Rows out, std::optional<Rows> log_sum_exp) {
+  require(recent || entries, "there is nothing to attend to");
+  const int width = recent ? recent->width : entries->width, heads = queries.shape(1) / width;
+  require_shape(queries, out.shape(0), heads * width);
+  require(out.shape(1) <= queries.shape(1) && (!entries || entries->width == width),
+          "the rows differ in width");
+  return make<AttendRows>(
+      layout, queries, heads, width, out.shape(1) / heads, to_softmax(softmax, heads),
+      recent.value_or(RowStorage{}), entries.value_or(RowStorage{}), selected,
+      selected ? int(selected->shape(1)) : 0, out, data_or_null(log_sum_exp, out.shape(0) * heads));
+}
+
+Op hyper_gates(Ints rows, MixFields mix, Rows out) {
+  return make<HyperGates>(rows, to_mix(mix, out.shape(1)), out);
+}
+
+Op hyper_merge(Ints rows, Rows streams, Rows update, MixFields mix, int iterations, Rows out) {
+  const int width = update.shape(1), n = streams.shape(1) / width;
+  require_shape(std::get<0>(mix), streams.shape(0), 2 * n + n * n);
+  require_shape(out, streams.shape(0), n * width);
+  return make<HyperMerge>(rows, to_mix(mix, n), iterations, width, streams, update, out);
+}
+
+Op sample(Rows logits, Array<uint8_t, 1> draws, Ints out) {
+  require(draws.size() == logits.shape(0) * sizeof(Draw) && out.size() == logits.shape(0),
+          "each row needs one draw and one token");
+  return make<Sample>(logits.shape(0), logits.shape(1), logits,
+                      reinterpret_cast<const Draw*>(draws.data()), out);
+}
+
+Op log_sum_exp(Rows x, Vector out) {
+  require(out.size() == x.shape(0), "each row needs one result");
+  return make<LogSumExp>(x.shape(0), x.shape(1), x, out);
+}
+
+Op quantize(Rows weights, std::string format, int group, Bytes codes, Rows scales) {
+  require(group > 0 && group % kTile == 0, "groups must be whole tiles");
+  require_shape(weights, scales.shape(0), scales.shape(1) * group);
+  require(codes.size() == weights.size(), "each weight needs one code");
+  return make<Quantize>(weights.shape(0), weights.shape(1), group, to_format(format), weights,
+                        codes, scales);
+}
+
+Op stream(Array<uint8_t, 1> data) { return Stream{data.data(), data.size()}; }
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+// Forbids conversion, which would leave an op with the address of a temporary copy.
+template <class>
+const auto exact = nb::arg().noconvert().none();
+
+template <class Type, class... Arguments>
+auto def_class(nb::module_& m, const char* name, void (*init)(Type*, Arguments...),
+               auto... extras) {
+  return nb::class_<Type>(m, name).def("__init__", init, exact<Arguments>..., extras...);
+}
+
+template <class... Arguments>
+void def_op(nb::class_<Program>& program, const char* name, Op (*make_op)(Arguments...)) {
+  const auto append = [=](Program& self, Arguments... given) {
+    self.ops.push_back(make_op(given...));
+  };
+  program.def(name, append, exact<Arguments>...);
 }
 
 class Executor {
@@ -90,53 +286,41 @@ NB_MODULE(_native, m) {
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);
 
-  nb::enum_<Format>(m, "Format")
-      .value("float32", Format::float32)
-      .value("bfloat16", Format::bfloat16)
-      .value("float16", Format::float16)
-      .value("int8", Format::int8)
-      .value("int6", Format::int6)
-      .value("int5", Format::int5)
-      .value("int4", Format::int4)
-      .value("fp8", Format::fp8)
-      .value("fp4", Format::fp4)
-      .value("mxfp4", Format::mxfp4);
-  nb::enum_<Function>(m, "Function")
-      .value("identity", Function::identity)
-      .value("silu", Function::silu)
-      .value("gelu", Function::gelu)
-      .value("gelu_tanh", Function::gelu_tanh)
-      .value("relu2", Function::relu2)
-      .value("sigmoid", Function::sigmoid)
-      .value("tanh", Function::tanh);
-  nb::enum_<Scoring>(m, "Scoring")
-      .value("softmax", Scoring::softmax)
-      .value("sigmoid", Scoring::sigmoid)
-      .value("sqrtsoftplus", Scoring::sqrtsoftplus);
-
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", make_matrix, exact("blocks"), "format"_a, "outputs"_a, "inputs"_a, "group"_a,
-           "function"_a, "gated"_a, "limit"_a, exact("bias").none(), "has_offsets"_a,
-           exact("order").none(), "below"_a.none(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 10>(),
-           nb::keep_alive<1, 12>(), nb::keep_alive<1, 13>())
+  // A matrix keeps its blocks, bias, order and lower part alive. Python keeps a cache's memory.
+  def_class(m, "Matrix", make_matrix, nb::keep_alive<1, 2>(), nb::keep_alive<1, 10>(),
+            nb::keep_alive<1, 12>(), nb::keep_alive<1, 13>())
       .def_prop_ro("outputs", &Matrix::all_outputs)
       .def_ro("inputs", &Matrix::inputs);
-  nb::class_<Stack>(m, "Stack").def("__init__", make_stack, nb::keep_alive<1, 2>());
-  nb::class_<RowStorage>(m, "RowStorage")
-      .def("__init__", make_row_storage, exact("rows"), "format"_a, "width"_a, "ratio"_a, "ring"_a,
-           "fresh"_a, exact("scales").none(), "shard"_a, nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 8>());
-  nb::class_<KVStorage>(m, "KVStorage")
-      .def("__init__", make_kv_storage, exact("tiles"), "format"_a, "head_size"_a,
-           nb::keep_alive<1, 2>())
-      .def_ro("heads", &KVStorage::heads)
-      .def_ro("head_size", &KVStorage::head_size);
+  def_class(m, "Stack", make_stack, nb::keep_alive<1, 2>());
+  def_class(m, "KVStorage", make_kv_storage);
+  def_class(m, "RowStorage", make_row_storage);
 
   nb::class_<Program> program(m, "Program");
-  bind_ops(program.def(nb::init<>()));
+  program.def(nb::init<>());
+  def_op(program, "embed", embed);
+  def_op(program, "take_rows", take_rows);
+  def_op(program, "place", place);
+  def_op(program, "elementwise", elementwise);
+  def_op(program, "linear", linear);
+  def_op(program, "rotate_and_store", rotate_and_store);
+  def_op(program, "attend", attend);
+  def_op(program, "route", route);
+  def_op(program, "routed_linear", routed_linear);
+  def_op(program, "combine", combine);
+  def_op(program, "store_rows", store_rows);
+  def_op(program, "keep_rows", keep_rows);
+  def_op(program, "compress", compress);
+  def_op(program, "select_top", select_top);
+  def_op(program, "attend_rows", attend_rows);
+  def_op(program, "hyper_gates", hyper_gates);
+  def_op(program, "hyper_merge", hyper_merge);
+  def_op(program, "sample", sample);
+  def_op(program, "log_sum_exp", log_sum_exp);
+  def_op(program, "quantize", quantize);
+  def_op(program, "stream", stream);
 
   nb::class_<Executor>(m, "Executor")
-      .def(nb::init<int, const std::string&>(), "threads"_a, "instruction_set"_a)
+      .def(nb::init<int, const std::string&>())
       .def("run", &Executor::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

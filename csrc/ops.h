@@ -1,8 +1,8 @@
 // The ops, as plain descriptions of work. ops/interface.py says what each one computes.
 //
 // Whatever changes from step to step, row counts included, is read through a pointer when the op
-// runs. A list of ops can therefore be recorded once and replayed for any batch. Indices
-// that one op gives another are floats, like every other activation.
+// runs. A list of ops can therefore be recorded once and replayed for any batch. Indices that one
+// op gives another are floats, like every other activation.
 #pragma once
 
 #include <algorithm>
@@ -91,20 +91,11 @@ struct Embed {
   float* out;
 };
 
-struct TakeRows {
-  const int32_t* rows;
-  const int32_t* indices;
-  const float* x;
-  int width;
-  float* out;
-};
-
-// One part of a `join_heads`, or with one head, of a `join`. `x` and `out` point into the first
-// head.
+// One part of a `join_heads`. With one head, it also serves `join`, the norms and `take_rows`.
 struct Place {
   const int32_t *rows, *positions;  // only a rotation and gains need positions
   int heads, width;
-  const float* x;
+  const float* x;  // points into the first head, as `out` does
   int x_stride;
   Norm norm;
   const float* bias;  // optional; it makes the norm a LayerNorm
@@ -112,6 +103,7 @@ struct Place {
   const float* gains;  // optional; by position
   float* out;
   int out_stride;
+  const int32_t* indices = nullptr;  // optional, with one head: the rows of `x` to take
 };
 
 // out = outer * function(inner * x) * factors + addend

@@ -26,7 +26,7 @@ inline void execute(const Place& op, Worker& worker) {
   auto* centered = static_cast<float*>(worker.own_scratch(op.width * sizeof(float)));
   worker.split(*op.rows, [&](size_t row) {
     for (size_t head = row * op.heads; head < (row + 1) * op.heads; ++head) {
-      const float* x = op.x + head * op.x_stride;
+      const float* x = op.x + (op.indices ? op.indices[row] : head) * op.x_stride;
       float* out = op.out + head * op.out_stride;
       if (op.bias != nullptr) {
         const float mean = std::accumulate(x, x + op.width, 0.0f) / op.width;

@@ -13,6 +13,10 @@ namespace {
 constexpr Format kCacheFormats[] = {Format::float32, Format::bfloat16, Format::float16,
                                     Format::int8};
 
+constexpr Function kFunctions[] = {Function::identity,  Function::silu,  Function::gelu,
+                                   Function::gelu_tanh, Function::relu2, Function::sigmoid,
+                                   Function::tanh};
+
 std::mt19937 generator;
 
 std::vector<float> floats(size_t count) {
@@ -68,31 +72,34 @@ int main(int argc, char** argv) {
                                                               {Format::fp8, 128, 2048, 64},
                                                               {Format::fp4, 32, 256, 32}}) {
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
-      Matrix matrix{nullptr, format, 41, 150, group, rows % 2 == 0};
+      Matrix matrix{nullptr, format, 41, 150, group};
+      if (rows % 2 == 0) matrix.activation = {Function::silu, true};
       matrix.has_offsets = format >= Format::int8 && format <= Format::int4 && rows % 3 == 2;
       const auto stored = blocks(2 * matrix.panels() * matrix.groups(), code_bytes,
                                  float_bytes + matrix.offset_bytes());
       matrix.blocks = stored.data();
       auto x = floats(rows * 150), bias = floats(96), out = floats(rows * 41);
-      run(Linear{&rows, x.data(), {}, matrix, bias.data(), out.data(), out.data()});
+      matrix.bias = bias.data();
+      run(Linear{&rows, x.data(), {}, matrix, 1, out.data(), out.data()});
       emit(out);
       const int32_t one = 1, token = 40;
       run(Embed{&one, &token, matrix, x.data()});
       emit(x);
-      const std::vector<Matrix> stack(2, matrix);
+      std::vector<Matrix> stack(2, matrix);
+      for (Matrix& each : stack) each.activation = {kFunctions[rows % 7], rows % 2 == 0, 0.5f};
       out.resize(2 * out.size());
-      run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, 0.5f, out.data()});
+      run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, out.data()});
       emit(out);
       if (rows != 8) continue;
       // Act-order columns, with a norm before them and further outputs below.
       std::vector<int32_t> order(150);
       for (int i = 0; i < 150; ++i) order[i] = i * 7 % 150;
       Matrix below = matrix;
-      below.gated = false;
+      below.activation = {};
       Matrix above = below;
       above.order = order.data(), above.below = &below;
       const auto gains = floats(150);
-      run(Linear{&rows, x.data(), {gains.data(), 1e-6f}, above, nullptr, nullptr, out.data()});
+      run(Linear{&rows, x.data(), {gains.data(), 1e-6f}, above, 0.3f, nullptr, out.data()});
       emit(out);
     }
   }
@@ -109,20 +116,21 @@ int main(int argc, char** argv) {
                        3,
                        {weight.data(), 1e-6f},
                        {},
-                       rotations.data(),
-                       24,
+                       {rotations.data(), 24, 0, false, false},
                        positions.data(),
                        positions.data(),
                        cache,
                        queries.data()});
-    run(Attend{&spans, queries.data(), 3, cache, starts, &slot, positions.data(), table, 1, 160,
-               0.5f, 140, out.data()});
-    emit(out);
+    const Layout prompt{&rows, &spans, starts, &slot, positions.data(), table, 1, 160};
+    for (const Softmax& softmax : {Softmax{0.5f, 140}, Softmax{0.5f, 140, weight.data(), 1.5f}}) {
+      run(Attend{prompt, queries.data(), 3, cache, softmax, out.data()});
+      emit(out);
+    }
     for (const int32_t last : {1, 2, 3, 5, 7}) {  // decoding, and checking drafts
       const int32_t ends[] = {0, last};
       out.resize(last * 3 * 24);
-      run(Attend{&spans, queries.data(), 3, cache, ends, &slot, &positions[rows - last], table, 1,
-                 160, 0.5f, 160, out.data()});
+      const Layout step{&last, &spans, ends, &slot, &positions[rows - last], table, 1, 160};
+      run(Attend{step, queries.data(), 3, cache, {0.5f, 160}, out.data()});
       emit(out);
     }
   }
@@ -145,8 +153,17 @@ int main(int argc, char** argv) {
     run(Compress{
         layout, states, x.data(), {x.data(), 1e-6f}, {x.data(), 8, 16, true, false}, entries});
     run(SelectTop{layout, x.data(), x.data(), 18, entries, 5, selected.data()});
-    run(AttendRows{layout, x.data(), 18, width, width, 0.5f, recent, 24, entries, selected.data(),
-                   5, x.data(), out.data()});
+    run(AttendRows{layout,
+                   x.data(),
+                   18,
+                   width,
+                   width,
+                   {0.5f, 24, x.data()},
+                   recent,
+                   entries,
+                   selected.data(),
+                   5,
+                   out.data()});
     run(KeepRows{layout, recent});
     emit(selected);
     emit(out);
@@ -160,20 +177,31 @@ int main(int argc, char** argv) {
     const HyperMix mix{x.data(), x.data(), x.data(), 24, 4, 1e-6f};
     std::vector<float> choices(rows * 4), out(x.size());
     const std::initializer_list<Op> ops = {
-        TakeRows{&rows, indices, x.data(), 21, out.data()},
-        Place{&rows, x.data(), 21, norm, out.data(), 30},
-        PlaceHeads{&rows,
-                   indices,
-                   4,
-                   21,
-                   x.data(),
-                   21,
-                   norm,
-                   x.data(),
-                   {x.data(), 8, 2, false, true},
-                   x.data(),
-                   out.data(),
-                   21},
+        Place{&rows,
+              nullptr,
+              1,
+              21,
+              x.data(),
+              21,
+              norm,
+              nullptr,
+              {},
+              nullptr,
+              out.data(),
+              30,
+              indices},
+        Place{&rows,
+              indices,
+              4,
+              21,
+              x.data(),
+              21,
+              norm,
+              x.data(),
+              {x.data(), 8, 2, false, true},
+              x.data(),
+              out.data(),
+              21},
         Route{&rows, indices, x.data(), 20, 4, Scoring::softmax, 4, 2, 2, true, 2.5f, x.data(),
               nullptr, choices.data(), out.data()},
         Combine{&rows, x.data(), 4, 21, x.data(), x.data(), out.data()},
@@ -184,6 +212,17 @@ int main(int argc, char** argv) {
       emit(out);
     }
     emit(choices);
+  }
+
+  for (const Function function : kFunctions) {
+    const int32_t rows = 3;
+    const auto x = floats(rows * 333), y = floats(x.size());
+    std::vector<float> out(x.size());
+    for (const bool per_row : {false, true}) {
+      run(Elementwise{&rows, x.data(), 333, function, per_row ? 100.0f : 4.0f, 0.7f, y.data(),
+                      per_row, per_row ? nullptr : y.data(), out.data()});
+      emit(out);
+    }
   }
 
   const auto logits = floats(4 * 1001);

@@ -12,6 +12,7 @@ import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +57,16 @@ class PlainKV(KVStorage):
     tensors: list[Tensor]
 
 
+class Elementwise(NamedTuple):
+    """outer * function(inner * x) * factors + addend, so that one kernel serves several ops."""
+
+    function: Function | Literal["identity", "tanh"] = "identity"
+    inner: float = 1.0
+    outer: float = 1.0
+    factors: Tensor | None = None
+    addend: Tensor | None = None
+
+
 def sixteen_bits_or_float32(weights: torch.dtype) -> torch.dtype:
     """Never bfloat16, as keys need precision more than they need range."""
     return torch.float32 if weights == torch.float32 else torch.float16
@@ -74,7 +85,7 @@ def row_width(softmax: Softmax, recent: RowStorage | None, entries: RowStorage |
 class Ops(ABC):
     name: str  # "reference", "cpu" or "cuda"
     device: torch.device
-    cache_alignment = 1  # heads are stored padded to a multiple of this
+    cache_alignment = 1  # heads and rows are stored padded to a multiple of this
 
     # Loading
 
@@ -122,13 +133,14 @@ class Ops(ABC):
         fresh: int = 0,
         shard: Shard = WHOLE,
     ) -> RowStorage:
-        data, groups = self._zeros(count, width, dtype=dtype), -(-width // SCALE_GROUP)
+        data = self._zeros(count, width + -width % self.cache_alignment, dtype=dtype, huge=not ring)
+        groups = -(-width // SCALE_GROUP)
         scales = self._zeros(count, groups, dtype=SCALE_DTYPE) if dtype == torch.int8 else None
         return RowStorage(data, scales, width, ratio, ring, fresh, shard)
 
-    def _zeros(self, *shape: int, dtype: torch.dtype) -> Tensor:
+    def _zeros(self, *shape: int, dtype: torch.dtype, huge: bool = False) -> Tensor:
         if self.device.type == "cpu":
-            return untouched_zeros(*shape, dtype=dtype)
+            return untouched_zeros(*shape, dtype=dtype, huge=huge)
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -180,37 +192,43 @@ class Ops(ABC):
     @abstractmethod
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor: ...
 
-    @abstractmethod
-    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        """The parts side by side, each after its own norm, if it has one."""
-
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.join((x, norm))
 
-    @abstractmethod
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
         """norm(x - mean(x)) + bias"""
+        return self._place(None, 1, [HeadPart(x, norm=norm, bias=bias)])
 
-    @abstractmethod
+    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
+        """The parts side by side, each after its own norm, if it has one."""
+        return self._place(None, 1, [HeadPart(x, norm=norm) for x, norm in parts])
+
     def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
         """Each head of the result is its parts side by side."""
+        return self._place(batch.positions, heads, parts)
 
     @abstractmethod
-    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def _place(self, positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
+        """`join_heads`. Only parts with a rotation or gains need `positions`."""
 
-    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._elementwise(x, Elementwise(addend=y))
+
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         """`y` has the width of `x`, or one column: a gate for each row."""
+        return self._elementwise(x, Elementwise(factors=y))
 
-    @abstractmethod
-    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._elementwise(x, Elementwise(outer=float(factor)))
 
-    @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        """cap * tanh(x / cap)"""
+        return self._elementwise(x, Elementwise("tanh", inner=1 / cap, outer=float(cap)))
+
+    def activate(self, x: Tensor, function: Function) -> Tensor:
+        return self._elementwise(x, Elementwise(function))
 
     @abstractmethod
-    def activate(self, x: Tensor, function: Function) -> Tensor: ...
+    def _elementwise(self, x: Tensor, formula: Elementwise) -> Tensor: ...
 
     @abstractmethod
     def linear(

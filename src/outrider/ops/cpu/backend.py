@@ -11,19 +11,17 @@ from torch import Tensor
 
 from outrider.core.batch import Batch
 from outrider.ops.cpu import _native, packing
-from outrider.ops.cpu._native import Program
 from outrider.ops.cpu.buffers import Buffers
-from outrider.ops.cpu.cache import CpuKV, CpuRows
-from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack
+from outrider.ops.cpu.cache import CpuKV
+from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack, format_of
 from outrider.ops.cpu.recording import Counter, Recording
-from outrider.ops.interface import Forward, Ops, row_width
+from outrider.ops.interface import Elementwise, Forward, Ops, row_width
 from outrider.ops.pages import Arena, untouched_zeros
 from outrider.ops.regions import Indices, Region
 from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import (
     Activation,
     Attended,
-    Function,
     HeadPart,
     HyperMix,
     KVStorage,
@@ -68,10 +66,9 @@ class CpuOps(Ops):
         codes = torch.empty(outputs, groups * group, dtype=torch.uint8)
         scales = torch.empty(outputs, groups, dtype=torch.float32)
         widened = torch.zeros(rows, groups * group, dtype=torch.float32)
-        stored = _native.Format[f"int{bits}"]
         for source, *results in zip(weight.split(rows), codes.split(rows), scales.split(rows)):
             widened[: len(source), :inputs] = source
-            self._issue(Program.quantize, widened[: len(source)], stored, group, *results)
+            self._issue("quantize", widened[: len(source)], f"int{bits}", group, *results)
         return Quantized(codes, scales.half(), bits, inputs)
 
     def pack(
@@ -97,23 +94,10 @@ class CpuOps(Ops):
     def locate_blocks(self, cache: KVStorage, blocks: Indices, size: int) -> list[Region]:
         return cast(CpuKV, cache).locate_blocks(blocks, size)
 
-    def allocate_rows(
-        self,
-        count: int,
-        width: int,
-        dtype: torch.dtype,
-        *,
-        ratio: int = 1,
-        ring: int = 0,
-        fresh: int = 0,
-        shard: Shard = WHOLE,
-    ) -> RowStorage:
-        return CpuRows(count, width, dtype, ratio, ring, fresh, shard)
-
     def _reader(self, size: int) -> Callable[[], object]:
         data = untouched_zeros(size, huge=True).numpy()
         data.fill(1)
-        return lambda: self._issue(Program.stream, data)
+        return lambda: self._issue("stream", data)
 
     def capture(self, forward: Forward, full: Batch) -> Forward:
         recording = self._recording = Recording(self._executor, full)
@@ -130,34 +114,10 @@ class CpuOps(Ops):
             op(*tensors)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return self._map_rows(Program.embed, tokens, cast(CpuMatrix, table).native.inputs, table)
+        return self._map_rows("embed", tokens, cast(CpuMatrix, table).native.inputs, table)
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        return self._map_rows(Program.take_rows, indices, x.shape[1], x)
-
-    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        return self._place(None, 1, [HeadPart(x, norm=norm) for x, norm in parts])
-
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
-        return self._place(None, 1, [HeadPart(x, norm=norm, bias=bias)])
-
-    def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
-        return self._place(batch.positions, heads, parts)
-
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._elementwise(x, addend=y)
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._elementwise(x, factors=y)
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return self._elementwise(x, outer=factor)
-
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return self._elementwise(x, "tanh", inner=1 / cap, outer=cap)
-
-    def activate(self, x: Tensor, function: Function) -> Tensor:
-        return self._elementwise(x, function)
+        return self._map_rows("take_rows", indices, x.shape[1], x)
 
     def linear(
         self,
@@ -168,7 +128,7 @@ class CpuOps(Ops):
         scale: float = 1.0,
     ) -> Tensor:
         width = cast(CpuMatrix, weight).native.outputs
-        return self._map_rows(Program.linear, x, width, norm, weight, float(scale), residual)
+        return self._map_rows("linear", x, width, norm, weight, float(scale), residual)
 
     def rotate_and_store(
         self,
@@ -181,10 +141,10 @@ class CpuOps(Ops):
         shard: Shard = WHOLE,
     ) -> Tensor:
         assert isinstance(cache, CpuKV)
-        width = qkv.shape[1] - 2 * cache.native.heads * cache.native.head_size
+        width = qkv.shape[1] - 2 * cache.heads * cache.head_size
         rotation = None if rotations is None else Rotation(rotations, 0, interleaved=False)
         arguments = (query_norm, key_norm, rotation, batch.positions, batch.kv_slots, cache, shard)
-        return self._map_rows(Program.rotate_and_store, qkv, width, *arguments)
+        return self._map_rows("rotate_and_store", qkv, width, *arguments)
 
     def attend(
         self,
@@ -194,10 +154,10 @@ class CpuOps(Ops):
         softmax: Softmax,
         shard: Shard = WHOLE,
     ) -> Attended:
-        size = cast(CpuKV, cache).native.head_size
+        size = cast(CpuKV, cache).head_size
         out = self._attended(queries, queries.shape[1] // size, size, shard)
         inputs = (queries, cache, _with_floats(softmax), shard)
-        self._issue(Program.attend, self._layout(batch), *inputs, *out)
+        self._issue("attend", self._layout(batch), *inputs, *out)
         return out
 
     def route(
@@ -210,27 +170,26 @@ class CpuOps(Ops):
     ) -> tuple[Tensor, Tensor]:
         choices, weights = (self._allocate(logits, routing.chosen) for _ in range(2))
         grouping = (routing.groups, routing.groups_kept, routing.ranked_by)
-        scoring = _native.Scoring[routing.scoring]
-        rule = (scoring, *grouping, routing.normalize, float(routing.scale))
+        rule = (routing.scoring, *grouping, routing.normalize, float(routing.scale))
         inputs = (self._rows_of(logits), batch.tokens, logits)
-        self._issue(Program.route, *inputs, *rule, bias, table, choices, weights)
+        self._issue("route", *inputs, *rule, bias, table, choices, weights)
         return choices, weights
 
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         assert isinstance(stack, CpuStack)
         width = stack.outputs * (stack.size if choices is None else choices.shape[1])
-        return self._map_rows(Program.routed_linear, x, width, stack, choices)
+        return self._map_rows("routed_linear", x, width, stack, choices)
 
     def combine(
         self, x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        return self._map_rows(Program.combine, x, x.shape[1] // count, weights, residual)
+        return self._map_rows("combine", x, x.shape[1] // count, weights, residual)
 
     def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None:
-        self._issue(Program.store_rows, self._layout(batch), x, cache)
+        self._issue("store_rows", self._layout(batch), x, cache)
 
     def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
-        self._issue(Program.keep_rows, self._layout(batch), cache)
+        self._issue("keep_rows", self._layout(batch), cache)
 
     def compress(
         self,
@@ -242,13 +201,13 @@ class CpuOps(Ops):
         batch: Batch,
     ) -> None:
         recipe = (position_bias, norm, rotation)
-        self._issue(Program.compress, self._layout(batch), states, *recipe, entries)
+        self._issue("compress", self._layout(batch), states, *recipe, entries)
 
     def select_top(
         self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
     ) -> Tensor:
         out = self._allocate(queries, count)
-        self._issue(Program.select_top, self._layout(batch), queries, weights, keys, out)
+        self._issue("select_top", self._layout(batch), queries, weights, keys, out)
         return out
 
     def attend_rows(
@@ -264,27 +223,27 @@ class CpuOps(Ops):
         heads = queries.shape[1] // row_width(softmax, recent, entries)
         out = self._attended(queries, heads, value_width, entries.shard if entries else WHOLE)
         inputs = (queries, _with_floats(softmax), recent, entries, selected)
-        self._issue(Program.attend_rows, self._layout(batch), *inputs, *out)
+        self._issue("attend_rows", self._layout(batch), *inputs, *out)
         return out
 
     def hyper_gates(self, mix: HyperMix, streams: int) -> Tensor:
-        return self._map_rows(Program.hyper_gates, mix.mix, streams, *mix[1:])
+        out = self._allocate(mix.mix, streams)
+        self._issue("hyper_gates", self._rows_of(mix.mix), mix, out)
+        return out
 
     def hyper_merge(
         self, streams: Tensor, update: Tensor, mix: HyperMix, iterations: int
     ) -> Tensor:
-        return self._map_rows(
-            Program.hyper_merge, streams, streams.shape[1], update, *mix, iterations
-        )
+        return self._map_rows("hyper_merge", streams, streams.shape[1], update, mix, iterations)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(draws), np.int32)
-        self._issue(Program.sample, logits, draws.view(np.uint8), tokens)
+        self._issue("sample", logits, draws.view(np.uint8), tokens)
         return tokens.tolist()
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         out = torch.empty(len(logits), dtype=torch.float32)
-        self._issue(Program.log_sum_exp, logits, out)
+        self._issue("log_sum_exp", logits, out)
         return out
 
     def _place(self, positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
@@ -292,22 +251,12 @@ class CpuOps(Ops):
         out, column = self._allocate(parts[0].x, heads * sum(map(len, columns))), 0
         for (x, _, *treatment), taken in zip(parts, columns):
             source = (positions, heads, x, taken.start, len(taken))
-            self._issue(Program.place, self._rows_of(x), *source, *treatment, column, out)
+            self._issue("place", self._rows_of(x), *source, *treatment, column, out)
             column += len(taken)
         return out
 
-    def _elementwise(
-        self,
-        x: Tensor,
-        function: str = "identity",
-        inner: float = 1,
-        outer: float = 1,
-        factors: Tensor | None = None,
-        addend: Tensor | None = None,
-    ) -> Tensor:
-        """outer * function(inner * x) * factors + addend"""
-        arguments = (_native.Function[function], float(inner), float(outer), factors, addend)
-        return self._map_rows(Program.elementwise, x, x.shape[1], *arguments)
+    def _elementwise(self, x: Tensor, formula: Elementwise) -> Tensor:
+        return self._map_rows("elementwise", x, x.shape[1], *formula)
 
     def _attended(self, queries: Tensor, heads: int, size: int, shard: Shard) -> Attended:
         values = self._allocate(queries, heads * size)
@@ -318,9 +267,7 @@ class CpuOps(Ops):
         spans = (batch.span_starts, batch.slots, batch.positions)
         return (*counters, *spans, batch.block_tables, batch.block_size)
 
-    def _map_rows(
-        self, op: Callable[..., None], x: Tensor, width: int, *arguments: object
-    ) -> Tensor:
+    def _map_rows(self, op: str, x: Tensor, width: int, *arguments: object) -> Tensor:
         """For an op that makes one row of `width` floats from each row of `x`."""
         out = self._allocate(x, width)
         self._issue(op, self._rows_of(x), x, *arguments, out)
@@ -334,9 +281,9 @@ class CpuOps(Ops):
             return self._recording.allocate(like, width)
         return self._buffers.lease(len(like), width)
 
-    def _issue(self, op: Callable[..., None], *arguments: object) -> None:
-        program = self._recording.program if self._recording else Program()
-        op(program, *map(_as_native, arguments))
+    def _issue(self, op: str, *arguments: object) -> None:
+        program = self._recording.program if self._recording else _native.Program()
+        getattr(program, op)(*map(_as_native, arguments))
         if not self._recording:
             self._executor.run(program)
 
@@ -351,4 +298,11 @@ def _as_native(argument: object) -> object:
         return argument.numpy()
     if isinstance(argument, tuple):
         return tuple(map(_as_native, argument))
-    return getattr(argument, "native", argument)  # which matrices, stacks and caches have
+    if isinstance(argument, RowStorage):
+        data, scales = argument.data, argument.scales
+        codes, scale_bytes = (
+            x if x is None else x.view(torch.uint8).numpy() for x in (data, scales)
+        )
+        sizes = (argument.width, argument.ratio, argument.ring, argument.fresh)
+        return _native.RowStorage(codes, format_of(data.dtype), *sizes, scale_bytes, argument.shard)
+    return argument.native if isinstance(argument, (CpuMatrix, CpuStack, CpuKV)) else argument

@@ -1,4 +1,4 @@
-"""Caches, in the layouts that csrc/ops.h describes."""
+"""Keys and values in tiles of 16 KV slots, as `KVStorage` in csrc/ops.h lays them out."""
 
 import numpy as np
 import torch
@@ -7,17 +7,12 @@ from outrider.ops.cpu import _native
 from outrider.ops.cpu.packing import TILE, format_of
 from outrider.ops.pages import untouched_zeros
 from outrider.ops.regions import Indices, Region
-from outrider.ops.shard import Shard
-from outrider.ops.types import (
-    SCALE_DTYPE,
-    SCALE_GROUP,
-    KVStorage,
-    RowStorage,
-)
+from outrider.ops.types import SCALE_DTYPE, KVStorage
 
 
 class CpuKV(KVStorage):
     def __init__(self, kv_slots: int, heads: int, head_size: int, dtype: torch.dtype) -> None:
+        self.heads, self.head_size = heads, head_size
         self._width = head_size + -head_size % TILE
         tile = 2 * TILE * (self._width + (SCALE_DTYPE.itemsize if dtype == torch.int8 else 0))
         self._tiles = untouched_zeros(-(-kv_slots // TILE), heads, tile, dtype=dtype, huge=True)
@@ -38,24 +33,3 @@ class CpuKV(KVStorage):
             by_kv_slot.append(scales.view(SCALE_DTYPE).unflatten(2, (2, TILE)).movedim(3, 1))
         index = np.divmod(blocks[:, None] * size + np.arange(size), TILE)
         return [Region(part, index) for part in by_kv_slot]
-
-
-class CpuRows(RowStorage):
-    def __init__(
-        self,
-        count: int,
-        width: int,
-        dtype: torch.dtype,
-        ratio: int,
-        ring: int,
-        fresh: int,
-        shard: Shard,
-    ) -> None:
-        data = untouched_zeros(count, width + -width % TILE, dtype=dtype, huge=not ring)
-        groups = -(-width // SCALE_GROUP)
-        scales = untouched_zeros(count, groups, dtype=SCALE_DTYPE) if dtype == torch.int8 else None
-        super().__init__(data, scales, width, ratio, ring, fresh, shard)
-        codes, factors = (x if x is None else x.view(torch.uint8).numpy() for x in (data, scales))
-        self.native = _native.RowStorage(
-            codes, format_of(dtype), width, ratio, ring, fresh, factors, shard
-        )

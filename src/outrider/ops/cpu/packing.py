@@ -24,11 +24,7 @@ from torch.nn.functional import pad
 
 from outrider.ops.cpu import _native
 from outrider.ops.pages import Arena
-from outrider.ops.types import (
-    Activation,
-    Matrix,
-    Stack,
-)
+from outrider.ops.types import Activation, Matrix, Stack
 from outrider.quant.quantized import Quantized
 
 TILE = _native.TILE
@@ -48,8 +44,8 @@ class CpuStack(Stack):
     outputs: int
 
 
-def format_of(dtype: torch.dtype) -> _native.Format:
-    return _native.Format[str(dtype).removeprefix("torch.")]
+def format_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def pack(
@@ -80,15 +76,15 @@ def pack(
     below = pack(rest, None if bias is None else bias[rows:], activation, arena) if rest else None
     padded_bias = None if bias is None else bias[order].flatten().numpy()
     shape = (rows // 2 if gated else rows, inputs, group)
-    finish = (_native.Function[function], gated, limit, padded_bias)
+    finish = (function, gated, float(limit), padded_bias)
     return _native.Matrix(blocks.numpy(), stored, *shape, *finish, has_offsets, inputs_order, below)
 
 
-def _quantized_format(weight: Quantized) -> _native.Format:
+def _quantized_format(weight: Quantized) -> str:
     if not weight.floating:
-        return _native.Format[f"int{weight.bits}"]
+        return f"int{weight.bits}"
     is_exact = weight.scales.dtype != torch.float16
-    return _native.Format[f"fp{weight.bits}" if is_exact else "mxfp4"]
+    return f"fp{weight.bits}" if is_exact else "mxfp4"
 
 
 def _panel_rows(rows: int, gated: bool) -> Tensor:

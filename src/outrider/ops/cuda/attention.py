@@ -1,8 +1,8 @@
-"""Paged attention: one kernel for prefill, decode and verification.
+"""Storing keys and values, and one attention kernel for prefill, decode and verification.
 
-A program takes a tile of one span's tokens, with all the query heads that share one key head, so
-verifying a few drafts reads the cache no more often than decoding does. A step with too few tiles
-to fill the GPU also splits each context, and a second kernel merges the parts.
+Its programs each take a tile of one span's tokens, with all the query heads that share one key
+head, so verifying a few drafts reads the cache no more often than decoding does. A step with too
+few tiles to fill the GPU also splits each context, and a second kernel merges the parts.
 
 The launch depends only on the batch's sizes, never on its contents, so a graph can hold it.
 """
@@ -16,35 +16,87 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.core.batch import Batch
+from outrider.ops.cuda.elementwise import activate
 from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.lookup import (
     describe_shard,
+    describe_step,
     find_tile,
     held_before,
-    most_spans,
+    holds,
     row_held_at,
 )
-from outrider.ops.cuda.rows import as_operand, operand_dtype
-from outrider.ops.cuda.softmax import LOG2_E, Splits, count_splits
+from outrider.ops.cuda.rows import (
+    as_operand,
+    describe_rotation,
+    normalize,
+    operand_dtype,
+    rotate,
+    saturate,
+    to_int8,
+)
+from outrider.ops.cuda.softmax import (
+    LOG2_E,
+    Splits,
+    count_splits,
+    start_softmax,
+    store_split,
+    weigh,
+)
+from outrider.ops.interface import PlainKV
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import Attended, KVStorage, Norm, Rotation, Softmax
 
 SHORT_STEP = 64  # up to this many tokens, spans are taken to be decodes and verifications
 KEY_TILE_BYTES = 16384  # with values and double buffering, fits any GPU's shared memory
 
 
-def attend(
-    queries: Tensor,
-    cache: tuple[Tensor, Tensor | None],
+def rotate_and_store(
+    qkv: Tensor,
+    rotations: Tensor | None,
+    cache: KVStorage,
     batch: Batch,
-    scale: float,
-    window: int | None,
-    programs: int,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
     shard: Shard = WHOLE,
-    log_mass: Tensor | None = None,
 ) -> Tensor:
+    """Returns the queries in attention's type. A token with a negative KV slot is not stored."""
+    data, scales = _data_and_scales(cache)
+    _, _, kv_heads, size = data.shape
+    heads = qkv.shape[1] // size - 2 * kv_heads
+    queries = qkv.new_empty(len(qkv), heads * size, dtype=operand_dtype(data))
+    turns = None if rotations is None else describe_rotation(Rotation(rotations, 0, False))
+    launch(
+        _rotate_and_store,
+        (len(qkv), 2),
+        *(
+            qkv,
+            turns,
+            batch.positions,
+            batch.kv_slots,
+            queries,
+            data,
+            scales,
+            describe_shard(shard),
+        ),
+        *(query_norm or (None, 0.0)),
+        *(key_norm or (None, 0.0)),
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        SIZE=size,
+        LIMIT=torch.finfo(queries.dtype).max,
+        num_warps=8,
+    )
+    return queries
+
+
+def attend(
+    queries: Tensor, cache: KVStorage, batch: Batch, softmax: Softmax, shard: Shard, programs: int
+) -> Attended:
     """`programs` is how many it takes to fill the device."""
-    _, _, kv_heads, size = cache[0].shape
-    queries = as_operand(queries, None, operand_dtype(cache[0]))
+    data, scales = _data_and_scales(cache)
+    _, _, kv_heads, size = data.shape
+    queries = as_operand(queries, None, operand_dtype(data))
     tokens, spans, heads = len(queries), len(batch.slots), queries.shape[1] // size
     group, dims = heads // kv_heads, max(16, triton.next_power_of_2(size))
     keys = max(16, min(64, KEY_TILE_BYTES // (dims * queries.itemsize)))
@@ -52,42 +104,91 @@ def attend(
     fewest_tiles = triton.cdiv(tokens, rows // group)
     most_tiles = min(tokens, fewest_tiles + spans - 1)
     splits = count_splits(programs, fewest_tiles * kv_heads)
-    results = Splits.allocate(queries, heads, size, splits, log_mass is not None)
+    results = Splits.allocate(queries, heads, size, splits, shard != WHOLE)
     launch(
         _attend,
         (kv_heads, most_tiles, splits),
-        *(queries, *cache, describe_shard(shard), *results),
-        *(batch.span_starts, batch.slots, batch.positions),
-        *(batch.block_tables, batch.block_tables.stride(0), spans, scale * LOG2_E),
-        WINDOW=window,
+        *(queries, data, scales, describe_shard(shard), *results),
+        *(*describe_step(batch), softmax.scale * LOG2_E, softmax.sinks),
+        SOFT_CAP=softmax.soft_cap * LOG2_E if softmax.soft_cap else None,
+        WINDOW=softmax.window,
         BLOCK_SIZE=batch.block_size // shard.size,
         KV_HEADS=kv_heads,
         GROUP=group,
         SIZE=size,
-        SPANS=most_spans(batch),
         ROWS=rows,
         KEYS=keys,
         DIMS=dims,
         num_stages=3,
     )
-    return results.merge(queries.dtype if log_mass is None else torch.float32, log_mass)
+    return results.merge(queries.dtype, shard != WHOLE)
 
 
-@triton.jit(do_not_specialize=["table_stride", "num_spans"])
+def _data_and_scales(cache: KVStorage) -> tuple[Tensor, Tensor | None]:
+    assert isinstance(cache, PlainKV)
+    data, *scales = cache.tensors
+    return data, scales[0] if scales else None
+
+
+@triton.jit
+def _rotate_and_store(
+    qkv, turns, positions, kv_slots, queries, cache, scales, shard,
+    query_gains, query_epsilon, key_gains, key_epsilon,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    QUERIES: tl.constexpr = HEADS * SIZE
+    KEYS: tl.constexpr = KV_HEADS * SIZE
+    source = qkv + token * (QUERIES + 2 * KEYS)
+    position, kv_slot = tl.load(positions + token), tl.load(kv_slots + token).to(tl.int64)
+    if tl.program_id(1) == 0:
+        turned = _load_heads(source, query_gains, query_epsilon, turns, position, HEADS, SIZE)
+        _store_heads(turned, queries, None, token, HEADS, SIZE, LIMIT)
+    elif holds(shard, kv_slot):
+        row = 2 * held_before(shard, kv_slot)
+        keys = _load_heads(
+            source + QUERIES, key_gains, key_epsilon, turns, position, KV_HEADS, SIZE
+        )
+        _store_heads(keys, cache, scales, row, KV_HEADS, SIZE, LIMIT)
+        values = _load_heads(source + QUERIES + KEYS, None, 0.0, None, position, KV_HEADS, SIZE)
+        _store_heads(values, cache, scales, row + 1, KV_HEADS, SIZE, LIMIT)
+
+
+@triton.jit
+def _load_heads(source, gains, epsilon, turns, position, HEADS: tl.constexpr, SIZE: tl.constexpr):
+    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+    dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    x = tl.load(source + heads * SIZE + dims, (heads < HEADS) & (dims < SIZE), 0.0).to(tl.float32)
+    x = normalize(x, gains, epsilon, SIZE)
+    return x if turns is None else rotate(x, turns, position)
+
+
+@triton.jit
+def _store_heads(x, out, scales, row, HEADS: tl.constexpr, SIZE: tl.constexpr, LIMIT: tl.constexpr):
+    heads, dims = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
+    x = saturate(x, LIMIT)
+    if scales is not None:
+        x, steps = to_int8(x)
+        tl.store(scales + row * HEADS + heads, steps, heads < HEADS)
+    tl.store(out + row * (HEADS * SIZE) + heads * SIZE + dims, x, (heads < HEADS) & (dims < SIZE))
+
+
+@triton.jit(do_not_specialize=["num_spans"])
 def _attend(
-    queries, cache, scales, share, out, log_weights, span_starts, slots, positions,
-    block_tables, table_stride, num_spans, scale,
-    WINDOW: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    queries, cache, scales, shard, out, log_weights, step, num_spans, scale, sinks,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    SPANS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
     kv_head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # a prompt's longest contexts start first
-    slot, first, count = find_tile(tile, span_starts, slots, num_spans, SPANS, ROWS // GROUP)
+    slot, first, count = find_tile(
+        tile, step.span_starts, step.slots, num_spans, step.SPANS, ROWS // GROUP
+    )
     if count == 0:
         return
-    table = block_tables + slot.to(tl.int64) * table_stride
-    first_position = tl.load(positions + first)
+    table = step.block_tables + slot.to(tl.int64) * step.table_stride
+    first_position = tl.load(step.positions + first)
 
     # A row is one head of one token.
     rows, dims = tl.arange(0, ROWS), tl.arange(0, DIMS)[None, :]
@@ -98,15 +199,12 @@ def _attend(
 
     oldest = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0)
     # From here on, a context counts only the positions that this rank holds.
-    oldest, total = held_before(share, oldest), held_before(share, first_position + count)
+    oldest, total = held_before(shard, oldest), held_before(shard, first_position + count)
     each = tl.cdiv(total - oldest, splits * KEYS) * KEYS
     begin = oldest + split * each
     end = tl.minimum(begin + each, total)
 
-    # Softmax as it goes, in base 2. A finite start keeps a row that sees no key free of NaN.
-    peak = tl.full((ROWS,), -1e30, tl.float32)
-    mass = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, DIMS), tl.float32)
+    peak, mass, mixed = start_softmax(sinks, kv_head * GROUP + rows % GROUP, live, split, DIMS)
     for start in range(begin, end, KEYS):
         context = start + tl.arange(0, KEYS)
         blocks = tl.load(table + context // BLOCK_SIZE, context < end, 0)
@@ -115,7 +213,7 @@ def _attend(
         stored = (context[:, None] < end) & (dims < SIZE)
         keys = tl.load(addresses, stored, 0.0)
         values = tl.load(addresses + KV_HEADS * SIZE, stored, 0.0)
-        key_positions = row_held_at(share, context)[None, :]
+        key_positions = row_held_at(shard, context)[None, :]
         visible = key_positions <= own_positions
         if WINDOW is not None:
             visible &= key_positions > own_positions - WINDOW
@@ -123,18 +221,10 @@ def _attend(
         if scales is not None:  # codes multiply exactly, and their scales apply to the products
             steps = scales + kv_slots[None, :] * (2 * KV_HEADS) + kv_head
             scores *= tl.load(steps, context[None, :] < end, 0.0).to(tl.float32)
-        scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        mass = mass * fade + tl.sum(weights, axis=1)
-        mixed = mixed * fade[:, None]
+        if SOFT_CAP is not None:
+            scores = SOFT_CAP * activate(scores / SOFT_CAP, "tanh")
+        weights, peak, mass, mixed = weigh(scores, visible, peak, mass, mixed)
         if scales is not None:
             weights *= tl.load(steps + KV_HEADS, context[None, :] < end, 0.0).to(tl.float32)
         mixed = tl.dot(weights.to(q.dtype), values.to(q.dtype), mixed, input_precision="ieee")
-        peak = new_peak
-
-    parts = heads * splits + split
-    if log_weights is not None:
-        tl.store(log_weights + parts, peak + tl.log2(mass), live)
-    mixed *= tl.where(mass > 0, 1 / mass, 0.0)[:, None]
-    tl.store(out + parts[:, None] * SIZE + dims, mixed, live[:, None] & (dims < SIZE))
+    store_split(out, log_weights, heads * splits + split, live, peak, mass, mixed, SIZE)

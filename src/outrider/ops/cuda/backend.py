@@ -8,21 +8,51 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.base import SCALE_DTYPE, Backend, Forward, Norm, Partial
-from outrider.ops.cuda import attention, linear, rope, rows, sampling, weights
+from outrider.ops.cuda import (
+    attention,
+    elementwise,
+    experts,
+    hyper,
+    indexer,
+    linear,
+    row_attention,
+    row_cache,
+    rows,
+    sampling,
+    weights,
+)
 from outrider.ops.cuda.graphs import Graphs, Recorder
-from outrider.ops.cuda.weights import Matrix
+from outrider.ops.interface import Forward, Ops
 from outrider.ops.shard import WHOLE, Shard
+from outrider.ops.types import Activation, Attended, KVStorage, Matrix, RowStorage, Softmax
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Quantized
 
 QUANTIZED_ROWS_AT_A_TIME = 4096  # bounds the float32 temporaries
 
-# [KV slots, key or value, heads, head size]. In int8, that and a scale for each head.
-Cache = Tensor | tuple[Tensor, Tensor]
 
+class CudaOps(Ops):
+    name = "cuda"
 
-class CudaBackend(Backend):
+    # These need nothing from the instance.
+    stack = staticmethod(weights.stack)
+    embed = staticmethod(weights.embed)
+    take_rows = staticmethod(rows.gather)
+    _place = staticmethod(rows.place)
+    _elementwise = staticmethod(elementwise.elementwise)
+    rotate_and_store = staticmethod(attention.rotate_and_store)
+    route = staticmethod(experts.route)
+    combine = staticmethod(experts.combine)
+    routed_linear = staticmethod(linear.routed_linear)
+    linear = staticmethod(linear.linear)
+    store_rows = staticmethod(row_cache.store_rows)
+    keep_rows = staticmethod(row_cache.keep_rows)
+    compress = staticmethod(row_cache.compress)
+    hyper_gates = staticmethod(hyper.hyper_gates)
+    hyper_merge = staticmethod(hyper.hyper_merge)
+    sample_on_device = staticmethod(sampling.sample)
+    log_sum_exp = staticmethod(sampling.log_sum_exp)
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._recorder: Recorder | None = None
@@ -44,17 +74,12 @@ class CudaBackend(Backend):
         return Quantized(torch.cat(codes), torch.cat(scales), bits, weight.shape[1])
 
     def pack(
-        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False
+        self,
+        weight: Tensor | Quantized,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
     ) -> Matrix:
-        return weights.pack(weight, bias, gated, self.device)
-
-    def allocate_cache(
-        self, kv_slots: int, heads: int, head_size: int, dtype: torch.dtype
-    ) -> Cache:
-        data = torch.empty(kv_slots, 2, heads, head_size, dtype=dtype, device=self.device)
-        if dtype == torch.int8:
-            return data, data.new_empty(kv_slots, 2, heads, dtype=SCALE_DTYPE)
-        return data
+        return weights.pack(weight, bias, activation, self.device)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Attention computes in the cache's type, and its result goes straight into a product."""
@@ -69,73 +94,33 @@ class CudaBackend(Backend):
         else:
             op(*tensors)
 
-    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        if not table.bits:
-            return rows.gather(table.values, tokens)
-        x = weights.dequantize(table, torch.float32, tokens)
-        return (
-            x if table.order is None else torch.empty_like(x).index_copy_(1, table.order.long(), x)
-        )
-
-    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        return rows.gather(x, indices)
-
-    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        widths = [x.shape[1] for x, _ in parts]
-        out = torch.empty(len(parts[0][0]), sum(widths), dtype=torch.float32, device=self.device)
-        for (x, norm), columns in zip(parts, out.split(widths, dim=1)):
-            rows.place(x, columns, norm)
-        return out
-
-    def linear(
-        self, x: Tensor, weight: Matrix, norm: Norm | None = None, residual: Tensor | None = None
-    ) -> Tensor:
-        return linear.linear(rows.as_operand(x, norm, weight.operand_dtype), weight, residual)
-
-    def rotate_and_store(
-        self,
-        qkv: Tensor,
-        rotations: Tensor,
-        cache: Cache,
-        batch: Batch,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
-        shard: Shard = WHOLE,
-    ) -> Tensor:
-        norms = (query_norm, key_norm)
-        return rope.rotate_and_store(qkv, rotations, _with_scales(cache), batch, *norms, shard)
-
     def attend(
-        self, queries: Tensor, cache: Cache, batch: Batch, scale: float, window: int | None = None
-    ) -> Tensor:
-        return attention.attend(queries, _with_scales(cache), batch, scale, window, self.programs)
-
-    def attend_shard(
         self,
         queries: Tensor,
-        cache: Cache,
+        cache: KVStorage,
         batch: Batch,
-        scale: float,
-        window: int | None,
-        shard: Shard,
-    ) -> Partial:
-        stored = _with_scales(cache)
-        heads = queries.shape[1] // stored[0].shape[-1]
-        log_mass = queries.new_empty(len(queries), heads, dtype=torch.float32)
-        arguments = (stored, batch, scale, window, self.programs, shard, log_mass)
-        return Partial(attention.attend(queries, *arguments), log_mass)
+        softmax: Softmax,
+        shard: Shard = WHOLE,
+    ) -> Attended:
+        return attention.attend(queries, cache, batch, softmax, shard, self.programs)
+
+    def select_top(
+        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+    ) -> Tensor:
+        return indexer.select_top(queries, weights, keys, count, batch, self.programs)
+
+    def attend_rows(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        softmax: Softmax,
+        value_width: int,
+        recent: RowStorage | None = None,
+        entries: RowStorage | None = None,
+        selected: Tensor | None = None,
+    ) -> Attended:
+        arguments = (queries, batch, softmax, value_width, recent, entries, selected)
+        return row_attention.attend_rows(*arguments, self.programs)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         return self.sample_on_device(logits, draws).tolist()
-
-    def sample_on_device(
-        self, logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None
-    ) -> Tensor:
-        return sampling.sample(logits, draws, picks)
-
-    def log_sum_exp(self, logits: Tensor) -> Tensor:
-        return sampling.log_sum_exp(logits)
-
-
-def _with_scales(cache: Cache) -> tuple[Tensor, Tensor | None]:
-    return (cache, None) if isinstance(cache, Tensor) else cache

@@ -1,61 +1,49 @@
-"""Products with a stack of matrices, and their weighted sum.
-
-A pair is one choice of one token. Pairs are listed by expert, and a program takes a tile of one
-expert's pairs, so its weights are read once for the whole tile. The launch allows for the most
-tiles that any routing could make, and so a graph can hold it.
-"""
+"""Choosing experts, sorting the choices by expert, and adding up the experts' outputs."""
 
 # ruff: noqa: ANN001, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
-import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.core.batch import Batch
+from outrider.ops.cuda.elementwise import TILE
 from outrider.ops.cuda.launch import launch
-from outrider.ops.cuda.linear import Tiling, finish
-from outrider.ops.cuda.lookup import find_tile
-from outrider.ops.cuda.rows import TILE, as_operand
-from outrider.ops.cuda.weights import Stack, load_tile
+from outrider.ops.types import Routing
 
 
-def routed_linear(x: Tensor, stack: Stack, choices: Tensor | None, limit: float) -> Tensor:
-    """A pair that chooses no matrix of the stack gets no result."""
-    matrix, tokens = stack.joined, len(x)
-    chosen, outputs = stack.size if choices is None else choices.shape[1], stack.outputs
-    pairs, width = tokens * chosen, outputs // (2 if matrix.gated else 1)
-    pairs_per_input = chosen if x.shape[1] == matrix.inputs else 1
-    x = as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype)
-    out = x.new_empty(tokens, chosen * width, dtype=x.dtype if matrix.gated else torch.float32)
-    tile = _choose_tiling(pairs / stack.size, x.itemsize)
-    if choices is None:
-        listed, starts, tiles = None, None, stack.size * triton.cdiv(tokens, tile.rows)
-    else:
-        listed, starts = _list_by_expert(choices, stack.size)
-        tiles = min(pairs, (pairs + stack.size * (tile.rows - 1)) // tile.rows)
+def route(
+    logits: Tensor,
+    routing: Routing,
+    batch: Batch,
+    bias: Tensor | None = None,
+    table: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Padding chooses expert -1, so that no weights are read for it."""
+    tokens, experts = logits.shape
+    choices, weights = (logits.new_empty(tokens, routing.chosen, dtype=torch.float32) for _ in "cw")
     launch(
-        _routed_linear,
-        (tiles, triton.cdiv(outputs, tile.outputs)),
-        *(x, *matrix.tensors, matrix.order, listed, starts, out, pairs),
-        **matrix.layout,
-        EXPERTS=stack.size,
-        PAIRS_PER_INPUT=pairs_per_input,
-        OUTPUTS=outputs,
-        GATED=matrix.gated,
-        LIMIT=None if math.isinf(limit) else limit,
-        ROWS=tile.rows,
-        TILE_OUTPUTS=tile.outputs,
-        TILE_INPUTS=tile.inputs,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        _route,
+        (tokens,),
+        *(logits, bias, table, batch.tokens, batch.kv_slots),
+        *(choices, weights, float(routing.scale)),
+        SCORING=routing.scoring,
+        NORMALIZE=routing.normalize,
+        CHOSEN=routing.chosen,
+        GROUPS=routing.groups,
+        MEMBERS=experts // routing.groups,
+        GROUPS_KEPT=routing.groups_kept,
+        RANKED_BY=routing.ranked_by,
+        num_warps=1,  # so that no reduction goes through shared memory
     )
-    return out
+    return choices, weights
 
 
-def combine(x: Tensor, count: int, weights: Tensor | None, residual: Tensor | None) -> Tensor:
+def combine(
+    x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // count, dtype=torch.float32)
     columns = min(1024, triton.next_power_of_2(out.shape[1]))
     launch(
@@ -71,15 +59,8 @@ def combine(x: Tensor, count: int, weights: Tensor | None, residual: Tensor | No
     return out
 
 
-def _choose_tiling(pairs_per_expert: float, itemsize: int) -> Tiling:
-    """Few pairs stream the weights, as `linear` does. Many want more arithmetic for each byte."""
-    if pairs_per_expert <= 8:
-        return Tiling(16, 32, 512 // itemsize, 4, 3)
-    return Tiling(32 if pairs_per_expert <= 32 else 64, 128 // itemsize, 128, 4, 2)
-
-
-def _list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The pairs in order of expert, and where each expert's begin."""
+def list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The choices' indices in order of expert, and where each expert's begin."""
     listed = choices.new_empty(choices.numel(), dtype=torch.int32)
     starts = choices.new_empty(experts + 1, dtype=torch.int32)
     each = 8
@@ -88,6 +69,76 @@ def _list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
         _list, (triton.cdiv(experts + 1, each),), *arguments, EXPERTS=experts, EACH=each, CHUNK=256
     )
     return listed, starts
+
+
+@triton.jit
+def _route(
+    logits, bias, table, token_ids, kv_slots, choices, weights, scale,
+    SCORING: tl.constexpr, NORMALIZE: tl.constexpr, CHOSEN: tl.constexpr,
+    GROUPS: tl.constexpr, MEMBERS: tl.constexpr, GROUPS_KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
+):  # fmt: skip
+    """One program takes one token, with its scores as [group, member]."""
+    token, places = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOSEN))
+    picks, shares = tl.full(places.shape, -1, tl.int32), tl.zeros(places.shape, tl.float32)
+    if tl.load(kv_slots + token) >= 0:
+        EXPERTS: tl.constexpr = GROUPS * MEMBERS
+        groups = tl.arange(0, triton.next_power_of_2(GROUPS))[:, None]
+        members = tl.arange(0, triton.next_power_of_2(MEMBERS))[None, :]
+        real = (groups < GROUPS) & (members < MEMBERS)
+        experts = tl.where(real, groups * MEMBERS + members, EXPERTS)
+        scores = _score(tl.load(logits + token * EXPERTS + experts, real, float("-inf")), SCORING)
+        merits = tl.where(real, scores, float("-inf"))
+        if bias is not None:
+            merits += tl.load(bias + experts, real, 0.0)
+        if GROUPS > 1:
+            kept = _rank_groups(merits, groups, members, RANKED_BY) < GROUPS_KEPT
+            merits = tl.where(kept, merits, float("-inf"))
+        free = real
+        for place in range(CHOSEN):
+            if table is None:
+                best = free & (merits == tl.max(merits))
+                pick = tl.min(tl.where(best, experts, EXPERTS - 1))
+                free &= experts != pick
+                merits = tl.where(free, merits, float("-inf"))
+            else:
+                pick = tl.load(table + tl.load(token_ids + token) * CHOSEN + place).to(tl.int32)
+            share = tl.sum(tl.where(experts == pick, scores, 0.0))
+            picks = tl.where(places == place, pick, picks)
+            shares = tl.where(places == place, share, shares)
+        if NORMALIZE:
+            shares /= tl.sum(shares, axis=0) + 1e-20
+    tl.store(choices + token * CHOSEN + places, picks, places < CHOSEN)
+    tl.store(weights + token * CHOSEN + places, shares * scale, places < CHOSEN)
+
+
+@triton.jit
+def _score(logits, SCORING: tl.constexpr):
+    if SCORING == "softmax":
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    elif SCORING == "sigmoid":
+        scores = tl.sigmoid(logits)
+    else:
+        # log(1 + small), corrected for what the sum rounded away.
+        small = tl.exp(-tl.abs(logits))
+        rounded = (1 + small) - 1
+        log1p = tl.where(rounded == 0, small, tl.log(1 + small) * small / rounded)
+        scores = tl.sqrt(tl.maximum(logits, 0.0) + log1p)
+    return scores
+
+
+@triton.jit
+def _rank_groups(merits, groups, members, RANKED_BY: tl.constexpr):
+    """For each group, how many beat it. Ties go to the lower one."""
+    totals = tl.zeros(groups.shape, tl.float32)
+    for _ in range(RANKED_BY):
+        best = tl.max(merits, axis=1, keep_dims=True)
+        leader = tl.min(tl.where(merits == best, members, members.shape[1]), 1, keep_dims=True)
+        merits = tl.where(members == leader, float("-inf"), merits)
+        totals += best
+    rivals = tl.trans(totals)
+    beats = (rivals > totals) | ((rivals == totals) & (tl.trans(groups) < groups))
+    return tl.sum(beats.to(tl.int32), axis=1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -110,42 +161,6 @@ def _list(
         own = (chosen == experts).to(tl.int32)
         tl.store(listed + place + tl.cumsum(own, axis=1) - 1, pairs, own > 0)
         place += tl.sum(own, axis=1, keep_dims=True)
-
-
-@triton.jit(do_not_specialize=["num_pairs"])
-def _routed_linear(
-    x, values, scales, offsets, orders, listed, starts, out, num_pairs,
-    INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
-    ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
-):  # fmt: skip
-    tile, rows = tl.program_id(0), tl.arange(0, ROWS)
-    if listed is None:  # every token chooses every matrix
-        expert = tile % EXPERTS
-        pairs = (tile // EXPERTS * ROWS + rows) * EXPERTS + expert
-    else:
-        SPANS: tl.constexpr = triton.next_power_of_2(EXPERTS)
-        expert, first, count = find_tile(tile, starts, None, EXPERTS, SPANS, ROWS)
-        if count == 0:
-            return
-        pairs = tl.load(listed + first + rows, rows < count, num_pairs)
-    pairs = pairs.to(tl.int64)
-    sources, live = x + (pairs // PAIRS_PER_INPUT * INPUTS)[None, :], pairs[None, :] < num_pairs
-    first_output = tl.program_id(1) * TILE_OUTPUTS
-    outputs = expert * OUTPUTS + tl.minimum(first_output + tl.arange(0, TILE_OUTPUTS), OUTPUTS - 1)
-    total = tl.zeros((TILE_OUTPUTS, ROWS), tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        inputs = start + tl.arange(0, TILE_INPUTS)[:, None]
-        inside = inputs < INPUTS
-        if orders is not None:
-            inputs = tl.load(orders + expert * INPUTS + inputs, inside, 0)
-        activations = tl.load(sources + inputs, inside & live, 0.0)
-        weights = load_tile(
-            values, scales, offsets, outputs, start, INPUTS, BITS, GROUP, FLOATING, TILE_INPUTS
-        )
-        total = tl.dot(weights.to(activations.dtype), activations, total, input_precision="ieee")
-    finish(tl.trans(total), None, None, out, pairs, num_pairs, first_output, OUTPUTS, GATED, LIMIT)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

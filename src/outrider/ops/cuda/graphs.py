@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from outrider.core.batch import Batch, Intermediates
-from outrider.ops.base import Forward
 from outrider.ops.cuda.padding import Size, ladder, pad
+from outrider.ops.interface import Forward
 
 Replay = Callable[[], None]
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.ops.cuda.launch import launch
-from outrider.ops.sparse import HyperMix
+from outrider.ops.types import HyperMix
 
 ROWS = 32  # one for each thread of a warp
 COLUMNS = 512

@@ -16,7 +16,7 @@ from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.lookup import describe_step, find_span
 from outrider.ops.cuda.row_cache import describe_rows, entry_rows, load_rows
 from outrider.ops.cuda.rows import operand_dtype
-from outrider.ops.sparse import Rows
+from outrider.ops.types import RowStorage
 
 # As many tokens are scored at a time as have room. The size is fixed, so that the short trial run
 # that sizes the cache takes as much memory as the longest context does.
@@ -26,7 +26,7 @@ CHUNK = 4096
 
 
 def select_top(
-    queries: Tensor, weights: Tensor, keys: Rows, count: int, batch: Batch, programs: int
+    queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch, programs: int
 ) -> Tensor:
     """`programs` is how many it takes to fill the device."""
     tokens, heads = weights.shape

@@ -1,10 +1,14 @@
-"""Matrix products, with bias, SwiGLU and residual.
+"""Matrix products, with bias, activation and residual.
 
 A few rows cost what it costs to read the weights, so one kernel streams them and does the rest on
 the way out. Many rows cost arithmetic, and go to cuBLAS.
+
+That kernel also serves stacks. A pair is one choice of one token. Pairs are listed by expert, and a
+program takes a tile of one expert's pairs, so its weights are read once for the whole tile. The
+launch allows for the most tiles that any routing could make, and so a graph can hold it.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
 
 from typing import NamedTuple
@@ -14,9 +18,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from outrider.ops.cuda.elementwise import activate
+from outrider.ops.cuda.experts import list_by_expert
 from outrider.ops.cuda.launch import launch
-from outrider.ops.cuda.rows import saturate
-from outrider.ops.cuda.weights import Matrix, dequantize, load_tile
+from outrider.ops.cuda.lookup import find_tile
+from outrider.ops.cuda.rows import as_operand, saturate
+from outrider.ops.cuda.weights import CudaMatrix, CudaStack, dequantize, load_tile
+from outrider.ops.types import Matrix, Norm, Stack
 
 # The most rows that are streamed. For cuBLAS, quantised weights must first be expanded in memory.
 STREAMED_ROWS = 16
@@ -31,34 +39,68 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def linear(x: Tensor, matrix: Matrix, residual: Tensor | None) -> Tensor:
-    """`x` is in the matrix's operand type. So is a SwiGLU, since another product follows it."""
-    width = len(matrix.values) // (2 if matrix.gated else 1)
-    dtype = x.dtype if matrix.gated and residual is None else torch.float32
-    if matrix.order is not None:
-        x = x.index_select(1, matrix.order)
-    if len(x) <= _most_streamed_rows(matrix):
+def linear(
+    x: Tensor,
+    weight: Matrix,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    scale: float = 1.0,
+) -> Tensor:
+    """A gated result stays in the operand type, since another product follows it."""
+    assert isinstance(weight, CudaMatrix)
+    x, outputs = as_operand(x, norm, weight.operand_dtype), len(weight.values)
+    dtype = x.dtype if weight.gated and residual is None else torch.float32
+    width = outputs // (2 if weight.gated else 1)
+    extras = (weight.bias, None if scale == 1 else float(scale), residual)
+    if weight.order is not None:
+        x = x.index_select(1, weight.order)
+    if len(x) <= _most_streamed_rows(weight):
+        tile = Tiling(16, 32, 512 // weight.values.itemsize, 4, 4)
+        if weight.bits:
+            tile = Tiling(16 if len(x) <= 16 else 64, 32, 256, 4, 3)
         out = x.new_empty(len(x), width, dtype=dtype)
-        stream(x, matrix, residual, out, choose_tiling(len(x), matrix))
+        arguments = (x, *weight.tensors, None, None, None, *extras, out, len(x))
+        _launch_stream(weight, tile, triton.cdiv(len(x), tile.rows), arguments)
         return out
-    product = _multiply(x, dequantize(matrix, x.dtype) if matrix.bits else matrix.values, dtype)
-    if not matrix.gated and matrix.bias is None and residual is None:
+    product = _multiply(x, dequantize(weight, x.dtype) if weight.bits else weight.values, dtype)
+    if not weight.activation and all(extra is None for extra in extras):
         return product
     out = x.new_empty(len(x), width, dtype=dtype)
     tile_rows, tile_outputs = 8, 512
     launch(
         _finish_product,
-        (triton.cdiv(product.shape[1], tile_outputs), triton.cdiv(len(x), tile_rows)),
-        *(product, matrix.bias, residual, out, len(x)),
-        OUTPUTS=product.shape[1],
-        GATED=matrix.gated,
+        (triton.cdiv(outputs, tile_outputs), triton.cdiv(len(x), tile_rows)),
+        *(product, *extras, out, len(x)),
+        **weight.finish,
+        OUTPUTS=outputs,
         ROWS=tile_rows,
         TILE_OUTPUTS=tile_outputs,
     )
     return out
 
 
-def _most_streamed_rows(matrix: Matrix) -> int:
+def routed_linear(x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    """A pair that chooses no matrix of the stack gets no result."""
+    assert isinstance(stack, CudaStack)
+    matrix, tokens = stack.joined, len(x)
+    chosen, outputs = stack.size if choices is None else choices.shape[1], stack.outputs
+    pairs, width = tokens * chosen, outputs // (2 if matrix.gated else 1)
+    pairs_per_input = chosen if x.shape[1] == matrix.inputs else 1
+    x = as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype)
+    out = x.new_empty(tokens, chosen * width, dtype=x.dtype if matrix.gated else torch.float32)
+    tile = _choose_tiling(pairs / stack.size, x.itemsize)
+    if choices is None:
+        listed, starts, tiles = None, None, stack.size * triton.cdiv(tokens, tile.rows)
+    else:
+        listed, starts = list_by_expert(choices, stack.size)
+        tiles = min(pairs, (pairs + stack.size * (tile.rows - 1)) // tile.rows)
+    routes = (matrix.order, listed, starts)
+    arguments = (x, *matrix.tensors, *routes, matrix.bias, None, None, out, pairs)
+    _launch_stream(matrix, tile, tiles, arguments, stack.size, pairs_per_input)
+    return out
+
+
+def _most_streamed_rows(matrix: CudaMatrix) -> int:
     if matrix.bits:
         return STREAMED_ROWS_IF_QUANTIZED
     # A router or a stream mixer would occupy a handful of programs. cuBLAS splits its inputs.
@@ -66,21 +108,31 @@ def _most_streamed_rows(matrix: Matrix) -> int:
     return 0 if narrow else STREAMED_ROWS
 
 
-def choose_tiling(rows: int, matrix: Matrix) -> Tiling:
-    if matrix.bits:
-        return Tiling(16 if rows <= 16 else 64, 32, 256, 4, 3)
-    return Tiling(16, 32, 512 // matrix.values.itemsize, 4, 4)
+def _choose_tiling(pairs_per_expert: float, itemsize: int) -> Tiling:
+    """Few pairs stream the weights, as `linear` does. Many want more arithmetic for each byte."""
+    if pairs_per_expert <= 8:
+        return Tiling(16, 32, 512 // itemsize, 4, 3)
+    return Tiling(32 if pairs_per_expert <= 32 else 64, 128 // itemsize, 128, 4, 2)
 
 
-def stream(x: Tensor, matrix: Matrix, residual: Tensor | None, out: Tensor, tile: Tiling) -> None:
-    outputs = len(matrix.values)
+def _launch_stream(
+    matrix: CudaMatrix,
+    tile: Tiling,
+    tiles: int,
+    arguments: tuple[object, ...],
+    experts: int = 1,
+    pairs_per_input: int = 1,
+) -> None:
+    outputs = len(matrix.values) // experts
     launch(
         _stream,
-        (triton.cdiv(len(x), tile.rows), triton.cdiv(outputs, tile.outputs)),
-        *(x, *matrix.tensors, matrix.bias, residual, out, len(x)),
+        (tiles, triton.cdiv(outputs, tile.outputs)),
+        *arguments,
         **matrix.layout,
+        **matrix.finish,
+        EXPERTS=experts,
+        PAIRS_PER_INPUT=pairs_per_input,
         OUTPUTS=outputs,
-        GATED=matrix.gated,
         ROWS=tile.rows,
         TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs,
@@ -95,57 +147,76 @@ def _multiply(x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     return x @ weights.T if dtype == x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_pairs"])
 def _stream(
-    x, values, scales, offsets, bias, residual, out, num_rows,
+    x, values, scales, offsets, orders, listed, starts, bias, scale, residual, out, num_pairs,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
+    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    first_output = tl.program_id(1) * TILE_OUTPUTS
-    outputs = tl.minimum(first_output + tl.arange(0, TILE_OUTPUTS), OUTPUTS - 1)
+    tile, rows = tl.program_id(0), tl.arange(0, ROWS)
+    if listed is None:  # every token chooses every matrix
+        expert = tile % EXPERTS
+        pairs = (tile // EXPERTS * ROWS + rows) * EXPERTS + expert
+    else:
+        SPANS: tl.constexpr = triton.next_power_of_2(EXPERTS)
+        expert, first, count = find_tile(tile, starts, None, EXPERTS, SPANS, ROWS)
+        if count == 0:
+            return
+        pairs = tl.load(listed + first + rows, rows < count, num_pairs)
+    pairs = pairs.to(tl.int64)
+    sources, live = x + (pairs // PAIRS_PER_INPUT * INPUTS)[None, :], pairs[None, :] < num_pairs
+    column = tl.program_id(1) * TILE_OUTPUTS
+    outputs = expert * OUTPUTS + tl.minimum(column + tl.arange(0, TILE_OUTPUTS), OUTPUTS - 1)
     # Transposed, because tensor cores want their long side on the left.
     total = tl.zeros((TILE_OUTPUTS, ROWS), tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
         inputs = start + tl.arange(0, TILE_INPUTS)[:, None]
-        inside = (inputs < INPUTS) & (rows[None, :] < num_rows)
-        activations = tl.load(x + rows[None, :] * INPUTS + inputs, inside, 0.0)
+        inside = inputs < INPUTS
+        if orders is not None:
+            inputs = tl.load(orders + expert * INPUTS + inputs, inside, 0)
+        activations = tl.load(sources + inputs, inside & live, 0.0)
         weights = load_tile(
             values, scales, offsets, outputs, start, INPUTS, BITS, GROUP, FLOATING, TILE_INPUTS
         )
         total = tl.dot(weights.to(activations.dtype), activations, total, input_precision="ieee")
-    finish(tl.trans(total), bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
+    if bias is not None:
+        total += tl.load(bias + outputs)[:, None]
+    y = tl.trans(total)
+    _finish(y, scale, residual, out, pairs, num_pairs, column, OUTPUTS, FUNCTION, GATED, LIMIT)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _finish_product(
-    product, bias, residual, out, num_rows,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
+    product, bias, scale, residual, out, num_rows,
+    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     first_output = tl.program_id(0) * TILE_OUTPUTS
     outputs = first_output + tl.arange(0, TILE_OUTPUTS)[None, :]
     inside = (rows[:, None] < num_rows) & (outputs < OUTPUTS)
     y = tl.load(product + rows[:, None] * OUTPUTS + outputs, inside, 0.0).to(tl.float32)
-    finish(y, bias, residual, out, rows, num_rows, first_output, OUTPUTS, GATED)
+    if bias is not None:
+        y += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)
+    _finish(y, scale, residual, out, rows, num_rows, first_output, OUTPUTS, FUNCTION, GATED, LIMIT)
 
 
 @triton.jit
-def finish(
-    y, bias, residual, out, rows, num_rows, first_output,
-    OUTPUTS: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr = None,
+def _finish(
+    y, scale, residual, out, rows, num_rows, first_output,
+    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
-    """Stores residual + f(y + bias), for one tile of a product."""
-    if bias is not None:
-        outputs = first_output + tl.arange(0, y.shape[1])[None, :]
-        y += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)
+    """Stores residual + scale * activation(y), for one tile of a product."""
     FACTORS: tl.constexpr = 2 if GATED else 1
     if GATED:
-        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        if LIMIT is not None:
-            gate, up = tl.minimum(gate, LIMIT), saturate(up, LIMIT)
-        y = gate * tl.sigmoid(gate) * up
+        y, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+    y = activate(y if LIMIT is None else tl.minimum(y, LIMIT), FUNCTION)
+    if GATED:
+        y *= up if LIMIT is None else saturate(up, LIMIT)
+    if scale is not None:
+        y *= scale
     first_column = tl.multiple_of(first_output // FACTORS, y.shape[1])
     columns = first_column + tl.arange(0, y.shape[1])[None, :]
     offsets = rows[:, None] * (OUTPUTS // FACTORS) + columns

@@ -1,4 +1,4 @@
-"""How a program finds its share of a step, and its rank's share of a cache."""
+"""How a program finds its share of a step, and its rank's shard of a cache."""
 
 # ruff: noqa: ANN001, ANN201
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
@@ -26,27 +26,16 @@ class Step(NamedTuple):
     SPANS: Any
 
 
-class Share(NamedTuple):
-    """A `Shard` as one kernel argument."""
-
-    RANK: Any
-    RANKS: Any
-    RUN: Any
-
-
-def most_spans(batch: Batch) -> int:
-    """A bound that seldom changes, and so seldom makes Triton compile."""
-    return triton.next_power_of_2(max(len(batch.block_tables), len(batch.slots)))
-
-
 def describe_step(batch: Batch) -> tuple[Step, int]:
-    tables, constants = batch.block_tables, (batch.block_size, most_spans(batch))
+    tables = batch.block_tables
+    # A bound that seldom changes, and so seldom makes Triton compile.
+    constants = (batch.block_size, triton.next_power_of_2(max(len(tables), len(batch.slots))))
     buffers = (batch.span_starts, batch.slots, batch.positions, tables)
     return Step(*buffers, tables.stride(0), *map(tl.constexpr, constants)), len(batch.slots)
 
 
-def describe_shard(shard: Shard) -> Share | None:
-    return Share(*map(tl.constexpr, shard)) if shard.size > 1 else None
+def describe_shard(shard: Shard) -> Shard | None:
+    return Shard(*map(tl.constexpr, shard)) if shard.size > 1 else None
 
 
 @triton.jit
@@ -84,26 +73,26 @@ def find_tile(tile, span_starts, labels, num_spans, SPANS: tl.constexpr, ROWS: t
 
 
 @triton.jit
-def holds(share, rows):
+def holds(shard, rows):
     held = rows >= 0
-    if share is not None:
-        held &= rows // share.RUN % share.RANKS == share.RANK
+    if shard is not None:
+        held &= rows // shard.run % shard.size == shard.rank
     return held
 
 
 @triton.jit
-def held_before(share, rows):
-    """How many earlier rows the share holds. That is also where it keeps a row of its own."""
-    if share is not None:
-        ROUND: tl.constexpr = share.RUN * share.RANKS
-        in_last_round = tl.maximum(rows % ROUND - share.RANK * share.RUN, 0)
-        rows = rows // ROUND * share.RUN + tl.minimum(in_last_round, share.RUN)
+def held_before(shard, rows):
+    """How many earlier rows the shard holds. That is also where it keeps a row of its own."""
+    if shard is not None:
+        ROUND: tl.constexpr = shard.run * shard.size
+        in_last_round = tl.maximum(rows % ROUND - shard.rank * shard.run, 0)
+        rows = rows // ROUND * shard.run + tl.minimum(in_last_round, shard.run)
     return rows
 
 
 @triton.jit
-def row_held_at(share, places):
+def row_held_at(shard, places):
     """Undoes `held_before`."""
-    if share is not None:
-        places = (places // share.RUN * share.RANKS + share.RANK) * share.RUN + places % share.RUN
+    if shard is not None:
+        places = (places // shard.run * shard.size + shard.rank) * shard.run + places % shard.run
     return places

@@ -8,9 +8,6 @@ few programs to fill the GPU also splits each token's rows.
 # ruff: noqa: ANN001, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -27,41 +24,35 @@ from outrider.ops.cuda.lookup import (
 )
 from outrider.ops.cuda.row_cache import describe_rows, entry_rows, load_rows, ring_rows
 from outrider.ops.cuda.rows import as_operand, operand_dtype
-from outrider.ops.cuda.softmax import LOG2_E, Splits, count_splits
-from outrider.ops.sparse import Rows
+from outrider.ops.cuda.softmax import (
+    LOG2_E,
+    Splits,
+    count_splits,
+    start_softmax,
+    store_split,
+    weigh,
+)
+from outrider.ops.interface import row_width
+from outrider.ops.shard import WHOLE
+from outrider.ops.types import Attended, RowStorage, Softmax
 
 # Of a tile's values. With its queries and rotary parts, that fits any GPU's shared memory.
 TILE_BYTES = 32768
 
 
-class Context(NamedTuple):
-    """What a token attends to, as `attend_rows` describes it."""
-
-    recent: Rows | None
-    window: int
-    entries: Rows | None
-    selected: Tensor | None
-    sinks: Tensor | None
-
-    @property
-    def any_cache(self) -> Rows:
-        cache = self.recent or self.entries
-        assert cache
-        return cache
-
-
 def attend_rows(
     queries: Tensor,
     batch: Batch,
-    scale: float,
+    softmax: Softmax,
     value_width: int,
-    context: Context,
+    recent: RowStorage | None,
+    entries: RowStorage | None,
+    selected: Tensor | None,
     programs: int,
-    log_mass: Tensor | None = None,
-) -> Tensor:
+) -> Attended:
     """`programs` is how many it takes to fill the device."""
-    recent, window, entries, selected, sinks = context
-    width, dtype = context.any_cache.width, operand_dtype(context.any_cache.data)
+    width, sharded = row_width(softmax, recent, entries), bool(entries and entries.shard != WHOLE)
+    dtype = next(operand_dtype(cache.data) for cache in (recent, entries) if cache)
     tokens, heads = len(queries), queries.shape[1] // width
     queries = as_operand(queries.view(-1, width), None, dtype).view(tokens, -1)
     values = max(16, triton.next_power_of_2(value_width))
@@ -69,14 +60,14 @@ def attend_rows(
     tile_heads = max(16, min(keys, triton.next_power_of_2(heads)))
     tiles = triton.cdiv(heads, tile_heads)
     splits = count_splits(programs, tokens * tiles)
-    results = Splits.allocate(queries, heads, value_width, splits, log_mass is not None)
+    results = Splits.allocate(queries, heads, value_width, splits, sharded)
     launch(
         _attend_rows,
         (tokens * tiles, splits),
-        *(queries, *results, scale * LOG2_E, recent and describe_rows(recent)),
+        *(queries, *results, softmax.scale * LOG2_E, recent and describe_rows(recent)),
         *(entries and describe_rows(entries), entries and describe_shard(entries.shard)),
-        *(selected, sinks, *describe_step(batch)),
-        WINDOW=window,
+        *(selected, softmax.sinks, *describe_step(batch)),
+        WINDOW=softmax.window,
         SELECTED=0 if selected is None else selected.shape[1],
         HEADS=heads,
         WIDTH=width,
@@ -88,12 +79,12 @@ def attend_rows(
         num_warps=8,
         num_stages=2,
     )
-    return results.merge(dtype if log_mass is None else torch.float32, log_mass)
+    return results.merge(dtype, sharded)
 
 
 @triton.jit(do_not_specialize=["num_spans"])
 def _attend_rows(
-    queries, out, log_weights, scale, recent, entries, share, selected, sinks, step, num_spans,
+    queries, out, log_weights, scale, recent, entries, shard, selected, sinks, step, num_spans,
     WINDOW: tl.constexpr, SELECTED: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     TILE_HEADS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, REST: tl.constexpr,
@@ -116,12 +107,7 @@ def _attend_rows(
         scale,
     )
 
-    peak = tl.full((TILE_HEADS,), -1e30, tl.float32)
-    mass = tl.zeros((TILE_HEADS,), tl.float32)
-    mixed = tl.zeros((TILE_HEADS, VALUES), tl.float32)
-    if sinks is not None:
-        peak = tl.where(split == 0, tl.load(sinks + heads, live, 0.0) * 1.4426950408889634, peak)
-        mass = tl.where(split == 0, 1.0, mass)
+    peak, mass, mixed = start_softmax(sinks, heads, live, split, VALUES)
 
     if recent is not None:
         # The last splits take the window, as they are the likeliest to get no entries.
@@ -135,26 +121,21 @@ def _attend_rows(
 
     if entries is not None:
         visible = (position + 1) // entries.RATIO
-        count = held_before(share, visible) if selected is None else tl.minimum(visible, SELECTED)
+        count = held_before(shard, visible) if selected is None else tl.minimum(visible, SELECTED)
         begin, end = _cut(count, split, splits, KEYS)
         for start in range(begin, end, KEYS):
             places = start + tl.arange(0, KEYS)
             if selected is None:
-                chosen, wanted = row_held_at(share, places), places < end
+                chosen, wanted = row_held_at(shard, places), places < end
             else:
                 listed = selected + token.to(tl.int64) * SELECTED + places
                 chosen = tl.load(listed, places < end, -1.0).to(tl.int32)
-                wanted = holds(share, chosen)
-            rows = held_before(share, entry_rows(entries, step, slot, chosen, wanted))
+                wanted = holds(shard, chosen)
+            rows = held_before(shard, entry_rows(entries, step, slot, chosen, wanted))
             peak, mass, mixed = _take_in(
                 query, entries, rows, wanted, peak, mass, mixed, VALUE_WIDTH
             )
-
-    parts = own * splits + split
-    if log_weights is not None:
-        tl.store(log_weights + parts, peak + tl.log2(mass), live)
-    mixed *= tl.where(mass > 0, 1 / mass, 0.0)[:, None]
-    tl.store(out + parts[:, None] * VALUE_WIDTH + columns, mixed, inside)
+    store_split(out, log_weights, own * splits + split, live, peak, mass, mixed, VALUE_WIDTH)
 
 
 @triton.jit
@@ -173,8 +154,5 @@ def _take_in(query, cache, rows, wanted, peak, mass, mixed, VALUE_WIDTH: tl.cons
     if cache.WIDTH > VALUE_WIDTH:
         rest = load_rows(cache, rows, wanted, VALUE_WIDTH, cache.WIDTH, for_rest.shape[1])
         scores = tl.dot(for_rest, tl.trans(rest), scores, input_precision="ieee")
-    scores = tl.where(wanted[None, :], scores * scale, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
-    return new_peak, mass * fade + tl.sum(weights, axis=1), mixed
+    weights, peak, mass, mixed = weigh(scores * scale, wanted[None, :], peak, mass, mixed)
+    return peak, mass, tl.dot(weights.to(values.dtype), values, mixed, input_precision="ieee")

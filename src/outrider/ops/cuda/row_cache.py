@@ -14,22 +14,22 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.base import Norm
-from outrider.ops.cuda.heads import describe_rotation, rotate
+from outrider.ops.cuda.elementwise import TILE
 from outrider.ops.cuda.launch import launch
-from outrider.ops.cuda.lookup import (
-    describe_shard,
-    describe_step,
-    find_span,
-    held_before,
-    holds,
+from outrider.ops.cuda.lookup import describe_shard, describe_step, find_span, held_before, holds
+from outrider.ops.cuda.rows import (
+    describe_rotation,
+    normalize,
+    operand_dtype,
+    rotate,
+    saturate,
+    to_int8,
 )
-from outrider.ops.cuda.rows import TILE, inverse_rms, operand_dtype, saturate, to_int8
-from outrider.ops.sparse import SCALE_GROUP, Rotation, Rows
+from outrider.ops.types import SCALE_GROUP, Norm, Rotation, RowStorage
 
 
 class Stored(NamedTuple):
-    """`Rows` as one kernel argument."""
+    """`RowStorage` as one kernel argument."""
 
     data: Tensor
     scales: Tensor  # for floats, a stand-in: Triton trips over None in a tuple
@@ -41,31 +41,31 @@ class Stored(NamedTuple):
     LIMIT: Any  # the largest value
 
 
-def describe_rows(cache: Rows) -> Stored:
+def describe_rows(cache: RowStorage) -> Stored:
     group = 0 if cache.scales is None else SCALE_GROUP
     limit = torch.finfo(operand_dtype(cache.data)).max
     constants = (cache.width, cache.ratio, cache.ring, group, limit)
     return Stored(cache.data, cache.tensors[-1], cache.fresh, *map(tl.constexpr, constants))
 
 
-def store_rows(x: Tensor, cache: Rows, batch: Batch) -> None:
+def store_rows(x: Tensor, cache: RowStorage, batch: Batch) -> None:
     launch(
         _store_rows, (len(x),), x, batch.kv_slots, describe_rows(cache), describe_shard(cache.shard)
     )
 
 
-def keep_rows(cache: Rows, batch: Batch) -> None:
+def keep_rows(cache: RowStorage, batch: Batch) -> None:
     for rows in cache.tensors:
         arguments = (rows, cache.fresh, *describe_step(batch))
         launch(_keep_rows, (len(batch.tokens),), *arguments, WIDTH=rows.shape[1], RING=cache.ring)
 
 
 def compress(
-    states: Rows,
+    states: RowStorage,
     position_bias: Tensor,
     norm: Norm | None,
     rotation: Rotation,
-    entries: Rows,
+    entries: RowStorage,
     batch: Batch,
 ) -> None:
     pooled = entries.ratio * states.width // (2 * entries.width)
@@ -119,10 +119,10 @@ def load_rows(cache, rows, wanted, FIRST: tl.constexpr, END: tl.constexpr, COLUM
 
 
 @triton.jit
-def _store_row(cache, share, row, x):
+def _store_row(cache, shard, row, x):
     """`x` is [1, a power of two], with zeros past the cache's width."""
-    if holds(share, row):
-        place = held_before(share, row).to(tl.int64)
+    if holds(shard, row):
+        place = held_before(shard, row).to(tl.int64)
         columns = tl.arange(0, x.shape[1])[None, :]
         if cache.GROUP == 0:
             rounded = saturate(x, cache.LIMIT)
@@ -137,13 +137,13 @@ def _store_row(cache, share, row, x):
 
 
 @triton.jit
-def _store_rows(source, kv_slots, cache, share):
+def _store_rows(source, kv_slots, cache, shard):
     token, columns = tl.program_id(0), tl.arange(0, triton.next_power_of_2(cache.WIDTH))[None, :]
     row = tl.load(kv_slots + token)
     if cache.RING > 0:
         row = tl.where(row >= 0, cache.fresh + token, row)
     x = tl.load(source + token.to(tl.int64) * cache.WIDTH + columns, columns < cache.WIDTH, 0.0)
-    _store_row(cache, share, row, x.to(tl.float32))
+    _store_row(cache, shard, row, x.to(tl.float32))
 
 
 @triton.jit(do_not_specialize=["fresh", "num_spans"])
@@ -159,7 +159,7 @@ def _keep_rows(rows, fresh, step, num_spans, WIDTH: tl.constexpr, RING: tl.const
 
 @triton.jit(do_not_specialize=["num_spans"])
 def _compress(
-    position_bias, gains, epsilon, rotation, states, entries, share, step, num_spans,
+    position_bias, gains, epsilon, rotation, states, entries, shard, step, num_spans,
     POOLED: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
@@ -190,10 +190,7 @@ def _compress(
         entry = entry * fade + tl.sum(weights * tl.load(values, inside, 0.0), 0, keep_dims=True)
         peak = new_peak
     entry = tl.where(columns < entries.WIDTH, entry / mass, 0.0)
-
-    if gains is not None:
-        entry *= inverse_rms(entry, epsilon, entries.WIDTH)
-        entry *= tl.load(gains + columns, columns < entries.WIDTH, 0.0)
+    entry = normalize(entry, gains, epsilon, entries.WIDTH)
     entry = rotate(entry, rotation, position + 1 - entries.RATIO)
     row = entry_rows(entries, step, slot, position // entries.RATIO, token < end)
-    _store_row(entries, share, row, entry)
+    _store_row(entries, shard, row, entry)

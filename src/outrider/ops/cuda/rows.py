@@ -1,22 +1,41 @@
-"""Moving rows: gathering, normalising and narrowing them on the way."""
+"""Moving rows, or parts of heads: gathering, normalising, rotating and rounding them on the way."""
 
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from outrider.ops.base import Norm
+from outrider.ops.cuda.elementwise import TILE
 from outrider.ops.cuda.launch import launch
+from outrider.ops.types import HeadPart, Norm, Rotation
 
-TILE = 4096  # elements that one program moves, unless a single row is longer
+
+class Turns(NamedTuple):
+    """A `Rotation` as one kernel argument."""
+
+    table: Tensor
+    PAIRS: Any
+    OFFSET: Any
+    INTERLEAVED: Any
+    INVERSE: Any
+
+
+def describe_rotation(rotation: Rotation | None) -> Turns | None:
+    if rotation is None:
+        return None
+    table, *constants = rotation
+    return Turns(table, *map(tl.constexpr, (table.shape[1] // 2, *constants)))
 
 
 def gather(x: Tensor, indices: Tensor) -> Tensor:
     out = x.new_empty(len(indices), x.shape[1], dtype=torch.float32)
-    place(x, out, indices=indices)
+    _place_part(HeadPart(x), out, indices=indices)
     return out
 
 
@@ -30,19 +49,36 @@ def as_operand(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     if norm is None and x.dtype == dtype:
         return x
     out = torch.empty_like(x, dtype=dtype)
-    place(x, out, norm)
+    _place_part(HeadPart(x, norm=norm), out)
     return out
 
 
-def place(x: Tensor, out: Tensor, norm: Norm | None = None, indices: Tensor | None = None) -> None:
-    """out = norm(x[indices]), where `out` may be some columns of a wider matrix."""
+def place(positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
+    sources = [part.x.unflatten(1, (heads, -1)).flatten(0, 1)[:, part.columns] for part in parts]
+    widths = [source.shape[1] for source in sources]
+    out = sources[0].new_empty(len(sources[0]), sum(widths), dtype=torch.float32)
+    for part, source, target in zip(parts, sources, out.split(widths, dim=1)):
+        _place_part(part._replace(x=source), target, heads, positions)
+    return out.view(-1, heads * sum(widths))
+
+
+def _place_part(
+    part: HeadPart,
+    out: Tensor,
+    heads: int = 1,
+    positions: Tensor | None = None,
+    indices: Tensor | None = None,
+) -> None:
+    """`part.x` and `out` have a row for each head, and may be some columns of wider matrices."""
     rows, width = out.shape
     columns = triton.next_power_of_2(width)
     tile_rows = max(1, TILE // columns)
     launch(
         _place,
         (triton.cdiv(rows, tile_rows),),
-        *(x, indices, *(norm or (None, 0.0)), out, out.stride(0), rows),
+        *(part.x, part.x.stride(0), indices, out, out.stride(0), rows, positions),
+        *(*(part.norm or (None, 0.0)), part.bias, describe_rotation(part.rotation), part.gains),
+        HEADS=heads,
         WIDTH=width,
         ROWS=tile_rows,
         COLUMNS=columns,
@@ -51,8 +87,13 @@ def place(x: Tensor, out: Tensor, norm: Norm | None = None, indices: Tensor | No
 
 
 @triton.jit
-def inverse_rms(x, epsilon, WIDTH: tl.constexpr):
-    return tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + epsilon)
+def normalize(x, weight, epsilon, WIDTH: tl.constexpr):
+    """Rows have zeros past WIDTH. With no weight, there is no norm."""
+    if weight is not None:
+        columns = tl.arange(0, x.shape[1])[None, :]
+        inverse_rms = tl.rsqrt(tl.sum(x * x, axis=1, keep_dims=True) / WIDTH + epsilon)
+        x = x * inverse_rms * tl.load(weight + columns, columns < WIDTH, 0.0)
+    return x
 
 
 @triton.jit
@@ -70,19 +111,47 @@ def to_int8(x):
     return ((levels + 1.5 * 2**23) - 1.5 * 2**23).to(tl.int8), scales
 
 
+@triton.jit
+def rotate(x, turns, positions):
+    """`positions` is a column with one for each row of `x`, or one for all."""
+    columns = tl.arange(0, x.shape[1])[None, :]
+    dims = columns - turns.OFFSET
+    turned = (dims >= 0) & (dims < 2 * turns.PAIRS)
+    if turns.INTERLEAVED:
+        pairs, leads = dims // 2, dims % 2 == 0
+        partners = tl.where(leads, columns + 1, columns - 1)
+    else:
+        pairs, leads = dims % turns.PAIRS, dims < turns.PAIRS
+        partners = tl.where(leads, columns + turns.PAIRS, columns - turns.PAIRS)
+    partner = tl.gather(x, tl.broadcast_to(tl.where(turned, partners, columns), x.shape), axis=1)
+    cosines = turns.table + positions.to(tl.int64) * (2 * turns.PAIRS) + pairs
+    cos, sin = tl.load(cosines, turned, 1.0), tl.load(cosines + turns.PAIRS, turned, 0.0)
+    if turns.INVERSE:
+        sin = -sin
+    return x * cos + partner * tl.where(leads, -sin, sin)
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _place(
-    source, indices, norm_weight, epsilon, out, out_stride, num_rows,
-    WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    source, source_stride, indices, out, out_stride, num_rows, token_positions,
+    gains, epsilon, bias, turns, position_gains,
+    HEADS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
+    """A row is one head of one token."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
     inside = (rows < num_rows) & (columns < WIDTH)
-    taken = rows
-    if indices is not None:
-        taken = tl.load(indices + rows, rows < num_rows, 0).to(tl.int64)
-    x = tl.load(source + taken * WIDTH + columns, inside, 0.0).to(tl.float32)
-    if norm_weight is not None:
-        gains = tl.load(norm_weight + columns, columns < WIDTH, 0.0)
-        x = x * inverse_rms(x, epsilon, WIDTH) * gains
+    taken = rows if indices is None else tl.load(indices + rows, rows < num_rows, 0).to(tl.int64)
+    x = tl.load(source + taken * source_stride + columns, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        x = tl.where(inside, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
+    x = normalize(x, gains, epsilon, WIDTH)
+    if bias is not None:
+        x += tl.load(bias + columns, columns < WIDTH, 0.0)
+    if turns is not None or position_gains is not None:
+        positions = tl.load(token_positions + rows // HEADS, rows < num_rows, 0)
+        if turns is not None:
+            x = rotate(x, turns, positions)
+        if position_gains is not None:
+            x *= tl.load(position_gains + positions)
     tl.store(out + rows * out_stride + columns, x, inside)

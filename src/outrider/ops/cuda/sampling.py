@@ -19,7 +19,7 @@ from outrider.ops.cuda.launch import launch
 CHUNK = 8192
 
 
-def sample(logits: Tensor, draws: NDArray[np.void], picks: Tensor | None) -> Tensor:
+def sample(logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None) -> Tensor:
     # Not blocking, so that the launch is queued while the forward pass still runs.
     fields = torch.from_numpy(draws.view(np.int32)).to(logits.device, non_blocking=True)
     if picks is not None:

@@ -1,16 +1,17 @@
 """Weights as the kernels read them.
 
 A matrix is row-major, [outputs, inputs]. A gated one alternates gate and up rows, so that a tile
-of the product holds both factors of its SwiGLU. 4-bit codes go two to a byte, low nibble first,
+of the product holds both factors of an output. 4-bit codes go two to a byte, low nibble first,
 and all wider ones take a byte.
 """
 
 # ruff: noqa: ANN001, ANN201, ANN202
 # mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import torch
 import triton
@@ -18,21 +19,27 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.rows import gather
+from outrider.ops.types import Activation, Matrix, Stack
 from outrider.quant.quantized import Quantized
 
 
 @dataclass(frozen=True)
-class Matrix:
+class CudaMatrix(Matrix):
     values: Tensor  # floats, or uint8 codes
     scales: Tensor | None
     bias: Tensor | None
-    gated: bool
+    activation: Activation | None
     inputs: int
     bits: int = 0  # of a code
     group_size: int = 0
     floating: bool = False
     offsets: Tensor | None = None
     order: Tensor | None = None  # the input that each column multiplies
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gated
 
     @property
     def operand_dtype(self) -> torch.dtype:
@@ -50,25 +57,37 @@ class Matrix:
         sizes = {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
         return sizes | {"FLOATING": self.floating}
 
+    @property
+    def finish(self) -> dict[str, object]:
+        """The constants of `linear._finish`."""
+        function, gated, limit = self.activation or ("identity", False, math.inf)
+        return {"FUNCTION": function, "GATED": gated, "LIMIT": None if math.isinf(limit) else limit}
 
-class Stack(NamedTuple):
-    """Matrices end to end. So are their orders of inputs, if they have any."""
 
-    joined: Matrix
+@dataclass(frozen=True)
+class CudaStack(Stack):
+    """Matrices end to end. So are their biases and orders of inputs, if they have any."""
+
+    joined: CudaMatrix
     size: int
     outputs: int
 
 
 def pack(
-    weight: Tensor | Quantized, bias: Tensor | None, gated: bool, device: torch.device
+    weight: Tensor | Quantized,
+    bias: Tensor | None,
+    activation: Activation | None,
+    device: torch.device,
 ) -> Matrix:
+    gated = activation is not None and activation.gated
+
     def arrange(rows: Tensor) -> Tensor:
         rows = rows.to(device, copy=True, memory_format=torch.contiguous_format)
         return torch.stack(rows.chunk(2), dim=1).flatten(0, 1) if gated else rows
 
     bias = None if bias is None else arrange(bias)
     if isinstance(weight, Tensor):
-        return Matrix(arrange(weight), None, bias, gated, weight.shape[1])
+        return CudaMatrix(arrange(weight), None, bias, activation, weight.shape[1])
     if weight.bits != 4:
         weight = weight.in_layout(weight.layout._replace(bits=8))
     codes = weight.codes
@@ -77,15 +96,19 @@ def pack(
     layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
     offsets = None if weight.offsets is None else arrange(weight.offsets)
     order = None if weight.order is None else weight.order.to(device, copy=True)
-    return Matrix(arrange(codes), arrange(weight.scales), bias, gated, *layout, offsets, order)
+    return CudaMatrix(
+        arrange(codes), arrange(weight.scales), bias, activation, *layout, offsets, order
+    )
 
 
-def stack(members: list[Matrix]) -> Stack:
+def stack(matrices: Sequence[Matrix]) -> Stack:
     """The members become views of the stack, so that holding on to them costs nothing."""
+    members = cast(Sequence[CudaMatrix], matrices)
     first = members[0]
-    if any(each.layout != first.layout for each in members):
+    if any((each.layout, each.activation) != (first.layout, first.activation) for each in members):
         raise ValueError(
-            "backend 'cuda' needs all experts of a layer in one format; use device 'cpu'"
+            "backend 'cuda' needs all experts of a layer in one format, with one activation; "
+            "use device 'cpu'"
         )
 
     def join(field: str, neutral: Callable[[], Tensor] | None = None) -> Any:
@@ -101,11 +124,20 @@ def stack(members: list[Matrix]) -> Stack:
     values, scales = join("values"), join("scales")
     offsets = join("offsets", lambda: torch.zeros_like(scales[: len(first.values)]))
     order = join("order", lambda: torch.arange(first.inputs, device=values.device).int())
-    joined = replace(first, values=values, scales=scales, offsets=offsets, order=order)
-    return Stack(joined, len(members), len(first.values))
+    bias = join("bias", lambda: torch.zeros(len(first.values), device=values.device))
+    joined = replace(first, values=values, scales=scales, bias=bias, offsets=offsets, order=order)
+    return CudaStack(joined, len(members), len(first.values))
 
 
-def dequantize(matrix: Matrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
+def embed(tokens: Tensor, table: Matrix) -> Tensor:
+    assert isinstance(table, CudaMatrix)
+    if not table.bits:
+        return gather(table.values, tokens)
+    x = dequantize(table, torch.float32, tokens)
+    return x if table.order is None else torch.empty_like(x).index_copy_(1, table.order.long(), x)
+
+
+def dequantize(matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
     """Some rows of a quantised matrix, or all of them, with their columns as stored."""
     rows = len(matrix.values if indices is None else indices)
     out = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import Batch
-from outrider.ops.interface import Ops, PlainKV, row_width
+from outrider.ops.interface import Elementwise, Ops, PlainKV, row_width
 from outrider.ops.reference import formulas
 from outrider.ops.reference.cache import each_token, read_rows, round_into, widened, write_rows
 from outrider.ops.reference.formulas import normalize, rotate
@@ -21,7 +21,6 @@ from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import (
     Activation,
     Attended,
-    Function,
     HeadPart,
     HyperMix,
     KVStorage,
@@ -91,30 +90,14 @@ class ReferenceOps(Ops):
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
 
-    def join(self, *parts: tuple[Tensor, Norm | None]) -> Tensor:
-        return torch.cat([normalize(x, norm) for x, norm in parts], dim=1)
-
-    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
-        return normalize(x, norm, bias)
-
-    def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
-        treated = [formulas.head_part(part, heads, batch.positions) for part in parts]
+    def _place(self, positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
+        treated = [formulas.head_part(part, heads, positions) for part in parts]
         return torch.cat(treated, dim=-1).flatten(1)
 
-    def add(self, x: Tensor, y: Tensor) -> Tensor:
-        return x + y
-
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        return x * y
-
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
-
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
-        return cap * (x / cap).tanh()
-
-    def activate(self, x: Tensor, function: Function) -> Tensor:
-        return formulas.FUNCTIONS[function](x)
+    def _elementwise(self, x: Tensor, formula: Elementwise) -> Tensor:
+        y = formula.outer * formulas.FUNCTIONS[formula.function](formula.inner * x)
+        y = y if formula.factors is None else y * formula.factors
+        return y if formula.addend is None else y + formula.addend
 
     def linear(
         self,
@@ -164,9 +147,8 @@ class ReferenceOps(Ops):
             positions = batch.positions[begin:end]
             length = int(positions[-1]) + 1
             window = softmax.window or length
-            context = torch.arange(
-                max(0, int(positions[0]) + 1 - window), length, device=self.device
-            )
+            oldest = max(0, int(positions[0]) + 1 - window)
+            context = torch.arange(oldest, length, device=self.device)
             blocks = batch.block_tables[slot, context // batch.block_size]
             kv_slots = blocks * batch.block_size + context % batch.block_size
             keys, values = widened(cache.tensors, shard.places(kv_slots), size).unbind(1)
@@ -174,13 +156,10 @@ class ReferenceOps(Ops):
             dots = torch.einsum("qhgd,khd->qhgk", grouped, keys).flatten(1, 2)
             age = positions[:, None, None] - context[shard.holds(kv_slots)]
             weights, log_sum = formulas.weigh(dots, softmax, hidden=(age < 0) | (age >= window))
-            outputs.append(
-                torch.einsum("qhgk,khd->qhgd", weights.unflatten(1, (heads, -1)), values)
-            )
+            weights = weights.unflatten(1, (heads, -1))
+            outputs.append(torch.einsum("qhgk,khd->qhgd", weights, values).flatten(1))
             log_sums.append(log_sum)
-        return Attended(
-            torch.cat(outputs).flatten(1), None if shard == WHOLE else torch.cat(log_sums)
-        )
+        return Attended(torch.cat(outputs), None if shard == WHOLE else torch.cat(log_sums))
 
     def route(
         self,
@@ -300,10 +279,8 @@ class ReferenceOps(Ops):
     ) -> Tensor:
         n, epsilon = streams.shape[1] // update.shape[1], mix.epsilon
         gates = 2 * formulas.mix_logits(mix, 1, slice(n, 2 * n)).sigmoid()
-        matrix = (
-            formulas.mix_logits(mix, 2, slice(2 * n, None)).unflatten(1, (n, n)).softmax(-1)
-            + epsilon
-        )
+        logits = formulas.mix_logits(mix, 2, slice(2 * n, None)).unflatten(1, (n, n))
+        matrix = logits.softmax(-1) + epsilon
         for iteration in range(iterations):
             if iteration:
                 matrix = matrix / (matrix.sum(-1, keepdim=True) + epsilon)

@@ -9,11 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import Batch
-from outrider.ops.types import (
-    SCALE_DTYPE,
-    SCALE_GROUP,
-    RowStorage,
-)
+from outrider.ops.types import SCALE_DTYPE, SCALE_GROUP, RowStorage
 
 
 @dataclass

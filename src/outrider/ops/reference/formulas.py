@@ -7,23 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.ops.types import (
-    Activation,
-    Function,
-    HeadPart,
-    HyperMix,
-    Norm,
-    Rotation,
-    Routing,
-    Softmax,
-)
+from outrider.ops.types import Activation, HeadPart, HyperMix, Norm, Rotation, Routing, Softmax
 
-FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
@@ -74,9 +67,11 @@ def choose(scores: Tensor, routing: Routing) -> Tensor:
     return top(scores, routing.chosen)
 
 
-def head_part(part: HeadPart, heads: int, positions: Tensor) -> Tensor:
+def head_part(part: HeadPart, heads: int, positions: Tensor | None) -> Tensor:
     x = part.x.unflatten(1, (heads, -1))[..., part.columns]
     x = normalize(x, part.norm, part.bias)
+    if positions is None:
+        return x
     x = rotate(x, part.rotation, positions[:, None])
     return x if part.gains is None else x * part.gains[positions, None, None]
 
