@@ -67,13 +67,13 @@ def transformers() -> tuple[float, float]:
 
 def step(engine: Engine, position: int, blocks: list[int]) -> float:
     new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
-    engine.pipeline.submit(Step(0, [Span(0, position, [1], 1, 0, blocks, new_request)]))
-    return engine.pipeline.result().busy_seconds[0]
+    engine.executor.submit(Step(0, [Span(0, position, [1], 1, 0, blocks, new_request)]))
+    return engine.executor.result().busy_seconds[0]
 
 
 def long_context(engine: Engine) -> None:
     """Random entries cost what real ones do, and spare a long prefill."""
-    runner, size = engine.pipeline.first.runner, engine.capacity.block_size
+    runner, size = engine.executor.first.runner, engine.capacity.block_size
     blocks, before = list(range(2 * LONG // size)), psutil.Process().memory_info().rss
     for cache in runner.model.caches(runner.layers):
         if not cache.storage.ring:

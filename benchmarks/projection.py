@@ -11,7 +11,7 @@ import numpy as np
 
 from nodes import COMMON, DRAFT, RECORD, TARGET
 from outrider.config.options import EngineOptions
-from outrider.engine.partition import partition_layers
+from outrider.executor.partition import partition_layers
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
 from simulated import Cluster, Text

@@ -10,7 +10,6 @@ from functools import partial
 from outrider import SamplingParams
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
-from outrider.core.sequence import Sequence
 from outrider.core.spans import Span, SpanResult, Step, StepResult
 from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.executor.stale import LastSamples, is_voided
@@ -143,29 +142,29 @@ class ScriptedDrafter(Drafter):
 
     def __init__(self, cluster: Cluster, seconds: Callable[[int], float]) -> None:
         self._cluster, self._seconds = cluster, seconds
-        self._seen: dict[Sequence, int] = {}
+        self._seen: dict[Request, int] = {}
 
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
-        return Offer([FIRST] + [LATER] * (limit - 1), setup_seconds=self._setup(sequence))
+    def offer(self, request: Request, limit: int) -> Offer:
+        return Offer([FIRST] + [LATER] * (limit - 1), setup_seconds=self._setup(request))
 
-    def round_seconds(self, sequences: int) -> float:
-        return self._seconds(sequences) if sequences else 0.0
+    def round_seconds(self, requests: int) -> float:
+        return self._seconds(requests) if requests else 0.0
 
-    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
         for depth in range(max(orders.values(), default=0)):
             self._cluster.spend(self._seconds(sum(count > depth for count in orders.values())))
         drafts = {}
-        for sequence, count in orders.items():
-            self._cluster.spend(self._setup(sequence))
-            text, start = self._cluster.texts[sequence.noise_key], len(sequence.tokens)
-            self._seen[sequence] = start + count - 1
+        for request, count in orders.items():
+            self._cluster.spend(self._setup(request))
+            text, start = self._cluster.texts[request.noise_key], len(request.tokens)
+            self._seen[request] = start + count - 1
             places = range(start, start + count)
-            drafts[sequence] = [text.tokens[at] + (not text.agrees[at]) for at in places]
+            drafts[request] = [text.tokens[at] + (not text.agrees[at]) for at in places]
         return drafts
 
-    def forget(self, sequence: Sequence) -> None:
-        self._seen.pop(sequence, None)
+    def forget(self, request: Request) -> None:
+        self._seen.pop(request, None)
 
-    def _setup(self, sequence: Sequence) -> float:
-        behind = len(sequence.tokens) - self._seen.get(sequence, 0)
+    def _setup(self, request: Request) -> float:
+        behind = len(request.tokens) - self._seen.get(request, 0)
         return self._seconds(behind) - self._seconds(2) if behind > 2 else 0.0

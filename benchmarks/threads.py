@@ -34,7 +34,7 @@ def main(folder: str) -> None:
         _, timing = (
             time_requests(engine, [prompt], params) for prompt in prompts
         )  # one to warm up
-        rate, ceiling = timing.decode_rate, engine.pipeline.first.ops.read_bandwidth()
+        rate, ceiling = timing.decode_rate, engine.executor.first.ops.read_bandwidth()
         print(
             f"{threads} threads: prefill {512 / timing.first_token_seconds:.0f} tok/s, decode "
             f"{rate:.1f} tok/s, {rate * bytes_per_step(engine) / ceiling:.0%} of the bandwidth",

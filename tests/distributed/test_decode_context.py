@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from outrider.distributed.decode_context import choose_block_size
 from torch.testing import assert_close
 
 from outrider.cache.kinds import Paged, PagedCache, PagedRows, Ring
@@ -12,7 +13,6 @@ from outrider.core.batch import Capacity
 from outrider.core.spans import Span
 from outrider.distributed import mesh
 from outrider.distributed import parallel as plan
-from outrider.distributed.decode_context import choose_block_size
 from outrider.loading.repository import Repository
 from outrider.ops import create_backend
 from outrider.runner.runner import Runner

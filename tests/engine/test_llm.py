@@ -208,7 +208,7 @@ def test_a_closed_llm_keeps_only_its_stats(llama):
 def test_closing_frees_the_weights_at_once(llama, stages):
     llm = cpu_llm(llama, pipeline_parallel_size=stages)
     complete(llm, [1], GREEDY)
-    model = weakref.ref(llm._engine.pipeline.first.runner.model)
+    model = weakref.ref(llm._engine.executor.first.runner.model)
     gc.disable()
     try:
         llm.close()

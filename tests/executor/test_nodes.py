@@ -22,11 +22,11 @@ from network import ADDRESSES, Network
 from outrider import SamplingParams, StageError
 from outrider.config.options import EngineOptions
 from outrider.distributed import link, rendezvous
-from outrider.engine.partition import StageBudget, balance
 from outrider.executor import messages
 from outrider.executor.cluster import joining, machine
 from outrider.executor.cluster.node import Node
 from outrider.executor.messages import Assign, Start
+from outrider.executor.partition import StageBudget, balance
 from support import tiny_gguf, tiny_models
 from support.helpers import NGRAM, complete, cpu_llm, edit_json, eventually, on_results
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from outrider import SamplingParams, StageError, resources
-from outrider.engine.partition import StageBudget, balance
+from outrider.executor.partition import StageBudget, balance
 from outrider.executor.stage import Stage
 from support import tiny_models
 from support.helpers import complete, cpu_llm, draft_model, eventually

@@ -117,7 +117,7 @@ def test_the_ranks_of_a_stage_come_back_too(llama, ranks, monkeypatch):
         on_results(monkeypatch, {3: ranks[0].kill, 12: ranks[2].kill, 20: ranks[1].kill})
         assert texts(llm) == before and len(ranks) == 6
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(llm._engine.pipeline.first.runner, "run", lambda *_: interrupt())
+            patch.setattr(llm._engine.executor.first.runner, "run", lambda *_: interrupt())
             texts(llm)
         assert texts(llm) == before and len(ranks) == 6
 
@@ -147,7 +147,7 @@ def test_requests_fail_when_it_is_overdue_and_later_ones_run(llama, expected, ra
 
 def test_work_that_keeps_killing_a_stage_is_given_up(llama, expected, ranks, monkeypatch):
     with cpu_llm(llama, pipeline_parallel_size=2, **OPTIONS) as llm:
-        first, run = llm._engine.pipeline.first.runner, llm._engine.pipeline.first.runner.run
+        first, run = llm._engine.executor.first.runner, llm._engine.executor.first.runner.run
 
         def poisonous(*arguments):
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -183,12 +183,12 @@ def test_ranks_move_their_shares_and_fail_together(llama, tmp_path, split, saved
         llama, disk(tmp_path), enable_prefix_caching=False, block_size=32, **split
     ) as llm:
         cold, _ = ask(llm)
-        llm._engine.pipeline.flush_stores()
+        llm._engine.executor.flush_stores()
         assert ask(llm) == (cold, 288)
         flip(tmp_path / saved[Pages, 2, 4])
         longer = [*LONG, *[3] * 40]
         outputs, cached = ask(llm, longer)
-        llm._engine.pipeline.flush_stores()
+        llm._engine.executor.flush_stores()
         assert (cached, ask(llm, longer), ask(llm)) == (128, (outputs, 320), (cold, 288))
 
 
@@ -307,7 +307,7 @@ def test_damage_costs_a_recompute_and_is_mended(models, tmp_path, family, faults
             assert ask(llm, longer) == (expected, hit)
             assert llm.stats().store_errors > before.store_errors
             assert llm.stats().accepted_tokens - before.accepted_tokens == alone.accepted_tokens
-            llm._engine.pipeline.flush_stores()
+            llm._engine.executor.flush_stores()
             assert ask(llm, longer) == (expected, 336)
     assert len(warnings(caplog)) == 1
 
@@ -426,9 +426,9 @@ def test_a_request_resumes_from_the_store_after_a_stage_is_lost(models, tmp_path
     with open_llm(llama, disk(tmp_path), pipeline_parallel_size=2, speculative_config=head) as llm:
         ask(llm)
         engine = llm._engine
-        engine.pipeline.flush_stores()
+        engine.executor.flush_stores()
         [request] = engine.make_requests(LONG, NOISY)
-        victim = engine.pipeline.supervisor.host._ranks[1, 0]
+        victim = engine.executor.supervisor.host._ranks[1, 0]
         for _ in engine.run([request]):
             if request.num_generated and victim:
                 victim._process.kill()

@@ -93,22 +93,22 @@ class FakeDrafter(Drafter):
         self.spent = 0.0
         self.known = set()
 
-    def offer(self, sequence, limit):
-        self.known.add(sequence)
+    def offer(self, request, limit):
+        self.known.add(request)
         return Offer([Kind("fake", 0.6)] * limit)
 
-    def round_seconds(self, sequences):
-        return self.seconds if sequences else 0.0
+    def round_seconds(self, requests):
+        return self.seconds if requests else 0.0
 
     def propose(self, orders):
         self.spent += self.seconds * max(orders.values(), default=0)
         return {
-            sequence: [
+            request: [
                 (token + (self.random.random() >= self.accuracy)) % VOCAB
-                for token in continuation(sequence.tokens, sequence.noise_key, count)
+                for token in continuation(request.tokens, request.noise_key, count)
             ]
-            for sequence, count in orders.items()
+            for request, count in orders.items()
         }
 
-    def forget(self, sequence):
-        self.known.discard(sequence)
+    def forget(self, request):
+        self.known.discard(request)

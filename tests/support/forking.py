@@ -11,7 +11,7 @@ from outrider.distributed import link
 from outrider.executor import child as worker
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["outrider.executor.worker", "outrider.ops.cpu.sparse", "pytest"])
+context.set_forkserver_preload(["outrider.executor.worker", "outrider.ops.cpu.backend", "pytest"])
 
 
 def set_heartbeat(seconds, assign=setattr):

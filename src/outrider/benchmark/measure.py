@@ -8,6 +8,7 @@ from typing import Any
 
 from outrider.core.spans import NewRequest, Span, Step
 from outrider.engine.engine import Engine
+from outrider.layers.weights import bytes_read
 from outrider.sampling_params import SamplingParams
 
 ROWS = (1, 2, 3, 4, 6, 8, 16)
@@ -45,9 +46,11 @@ def step_seconds(engine: Engine, repeats: int) -> dict[int, float]:
         for rows in sizes:  # in turn, so that a slow moment does not fall on one size
             blocks = list(range(-(-rows // capacity.block_size)))
             new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
+            span = Span(0, 0, [0] * rows, rows, 0, blocks, new_request)
+            span.new_window_blocks = [block % (capacity.window_blocks or 1) for block in blocks]
             started = time.perf_counter()
-            engine.pipeline.submit(Step(-1, [Span(0, 0, [0] * rows, rows, 0, blocks, new_request)]))
-            engine.pipeline.result()
+            engine.executor.submit(Step(-1, [span]))
+            engine.executor.result()
             times[rows].append(time.perf_counter() - started)
     return {rows: median(seconds[1:]) for rows, seconds in times.items()}
 
@@ -60,8 +63,8 @@ def random_prompt(engine: Engine, length: int, random: Random) -> list[int]:
 def bytes_per_step(engine: Engine) -> int:
     """The weights that a step reads. An embedding that is not also the head is only looked up."""
     model = engine.source.declare()
-    weights = [each for index in model.all_layers for each in model.layer_weights(index)]
-    return engine.source.precision.bytes_read([*weights, model.head])
+    weights = [each for scope in model.scopes for each in scope.weights]
+    return bytes_read([*weights, model.lm_head.whole], engine.source.precision)
 
 
 @dataclass
@@ -83,7 +86,7 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
         ).first_token_seconds
         for _ in range(work.repeats)
     )
-    stats, ceiling = engine.scheduler.stats, engine.pipeline.first.ops.read_bandwidth()
+    stats, ceiling = engine.scheduler.stats, engine.executor.first.ops.read_bandwidth()
     read = bytes_per_step(engine) / engine.options.tensor_parallel_size  # by one rank, like that
     decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
     by_position = zip(stats.accepted_tokens_by_position, stats.draft_tokens_by_position)
@@ -97,10 +100,10 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
     ]
     return {
         "model": engine.options.model,
-        "devices": [stage.device for stage in engine.stages],
-        "threads": [stage.threads for stage in engine.stages],
+        "devices": [spec.device for spec in engine.ranks if spec.rank == 0],
+        "threads": [spec.threads for spec in engine.ranks if spec.rank == 0],
         "ranks_per_stage": engine.options.ranks_per_stage,
-        "layers": [stage.num_layers for stage in engine.stages],
+        "layers": list(engine.plan.layer_counts),
         "prefill": {
             "prompt_tokens": length,
             "tokens_per_second": length / first_token,

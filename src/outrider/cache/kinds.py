@@ -1,28 +1,35 @@
-"""What a layer says that it must remember. Memory is sized from these alone."""
+"""What every kind of cache provides. Nothing outside this package asks which kind a cache is."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
+from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity
-from outrider.ops import regions
-from outrider.ops.base import SCALE_DTYPE, Backend, Cache
-from outrider.ops.regions import Bytes, Indices, Region
-from outrider.ops.shard import WHOLE, Shard
-from outrider.ops.sparse import SCALE_GROUP, Rows, SparseBackend
+from outrider.core.spans import CacheGroup
+from outrider.ops.interface import Ops
+from outrider.ops.regions import Bytes
+from outrider.ops.types import SCALE_DTYPE, SCALE_GROUP
+
+FAST_BLOCK = 16  # the CPU's kernels read keys in tiles of this many, and gather smaller blocks
 
 
-class Storage(NamedTuple):
-    """How caches are kept."""
-
+class CacheFormat(NamedTuple):
     dtype: torch.dtype
     block_size: int
     ring_slack: int  # rows for the drafts that a request can have in flight
     alignment: int = 1  # rows are padded to a multiple of this
+
+    @classmethod
+    def of(cls, options: EngineOptions, auto: torch.dtype, alignment: int = 1) -> "CacheFormat":
+        dtype = auto if options.kv_cache_dtype == "auto" else getattr(torch, options.kv_cache_dtype)
+        speculation = options.speculation()
+        # A span of drafts for each stage, and a head's own drafts beyond those.
+        span = speculation.num_speculative_tokens + 1 if speculation else 0
+        return cls(dtype, options.tokens_per_block, (options.num_stages + 1) * span, alignment)
 
     def row_bytes(
         self, width: int, dtype: torch.dtype | None = None, group: int = SCALE_GROUP
@@ -33,121 +40,66 @@ class Storage(NamedTuple):
         return (width + -width % self.alignment) * dtype.itemsize + scales * SCALE_DTYPE.itemsize
 
 
-class Declaration:
-    def bytes_per_token(self, storage: Storage) -> float:
-        return 0
+class Footprint(NamedTuple):
+    """In bytes."""
 
-    def bytes_per_slot(self, storage: Storage) -> int:
-        return 0
+    per_token: float = 0
+    per_window_token: float = 0  # for as long as the token is in the sliding window
+    per_slot: int = 0
+
+    @classmethod
+    def total(cls, footprints: Iterable["Footprint"]) -> "Footprint":
+        return cls(*map(sum, zip(*footprints)))
 
 
-class Paged(Declaration, ABC):
-    """A block's bytes fit any other block, given the same backend, dtype, block size and shard."""
+class Cache(ABC):
+    """What one layer remembers. It is declared with the layer, and allocated once all are sized.
 
-    shard: Shard = WHOLE  # sizes and contents are this share's alone
+    Its contents are in *places*: blocks, or slots for the group "state". What `read` gives of one
+    place fits any other, given the same backend, format and shard.
+    """
 
-    @abstractmethod
-    def bytes_per_block(self, storage: Storage) -> int: ...
-
-    def bytes_per_token(self, storage: Storage) -> float:
-        return self.bytes_per_block(storage) / storage.block_size
-
-    def read_blocks(self, blocks: Sequence[int]) -> Bytes:
-        """A copy of each block, as a row of `bytes_per_block`."""
-        return regions.read(self._locate(np.array(blocks, np.int64)))
-
-    def write_blocks(self, blocks: Sequence[int], contents: Bytes) -> None:
-        regions.write(self._locate(np.array(blocks, np.int64)), contents)
-
-    def populate_blocks(self, blocks: Sequence[int]) -> None:
-        for region in self._locate(np.array(blocks, np.int64)):
-            region.populate()
+    group: ClassVar[CacheGroup]
+    window = 0  # in the group "window": how many positions it needs
+    tokens_per_row = 1
+    block_multiple = 1  # of which the block size must be one
 
     @abstractmethod
-    def _locate(self, blocks: Indices) -> list[Region]: ...
+    def footprint(self, form: CacheFormat) -> Footprint: ...
+
+    @abstractmethod
+    def allocate(self, ops: Ops, capacity: Capacity, form: CacheFormat) -> None: ...
+
+    @abstractmethod
+    def copy_slot(self, source: int, target: int) -> None:
+        """Takes or restores a snapshot of whatever it keeps outside blocks."""
+
+    @abstractmethod
+    def place_bytes(self, form: CacheFormat) -> int:
+        """What `read` gives for one place."""
+
+    @abstractmethod
+    def read(self, places: Sequence[int], position: int) -> Bytes:
+        """A row of bytes for each place. A slot's is what a span from `position` on needs."""
+
+    @abstractmethod
+    def write(self, places: Sequence[int], position: int, contents: Bytes) -> None: ...
+
+    def populate(self, places: Sequence[int]) -> None:
+        """A hint that they are about to be written for the first time."""
 
 
-@dataclass(eq=False)
-class PagedCache(Paged):
-    """A key and a value for each token and head, kept for as long as the request lives."""
-
-    heads: int
-    head_size: int
-    storage: Cache = None
-
-    def bytes_per_block(self, storage: Storage) -> int:
-        head = storage.row_bytes(self.head_size, group=self.head_size)
-        return storage.block_size // self.shard.size * 2 * self.heads * head
-
-    def allocate(self, ops: Backend, capacity: Capacity, storage: Storage) -> None:
-        self._ops, self._kv_slots = ops, capacity.block_size // self.shard.size
-        kv_slots = capacity.blocks * self._kv_slots
-        self.storage = ops.allocate_cache(kv_slots, self.heads, self.head_size, storage.dtype)
-
-    def _locate(self, blocks: Indices) -> list[Region]:
-        return self._ops.locate_blocks(self.storage, blocks, self._kv_slots)
-
-
-@dataclass(eq=False)
-class PagedRows(Paged):
-    """A row that all heads share for every `ratio` tokens, kept as long as the request lives."""
-
-    width: int
-    ratio: int = 1
-    indexes: bool = False  # an indexer's keys, all of which every rank must see
-
-    def bytes_per_block(self, storage: Storage) -> int:
-        return self._per_block(storage) * storage.row_bytes(self.width)
-
-    def allocate(self, ops: SparseBackend, capacity: Capacity, storage: Storage) -> None:
-        self._rows = self._per_block(storage)
-        count = capacity.blocks * self._rows
-        self.storage: Rows = ops.allocate_rows(
-            count, storage.dtype, self.width, self.ratio, 0, 0, self.shard
+def choose_block_size(caches: Sequence[Cache], options: EngineOptions) -> int:
+    """Unless one is given: the smallest that suits every cache, wastes no row, and is fast."""
+    size, given = options.decode_context_parallel_size, options.block_size
+    multiple = math.lcm(*(cache.block_multiple for cache in caches))
+    if given is None:
+        return math.lcm(multiple, FAST_BLOCK * size, *(cache.tokens_per_row for cache in caches))
+    if given % multiple:
+        raise ValueError(
+            f"block_size {given} does not divide among decode_context_parallel_size {size} ranks "
+            f"with cp_kv_cache_interleave_size {options.cp_kv_cache_interleave_size}; leave it "
+            f"unset, or use {multiple}, {2 * multiple}, {3 * multiple} or another multiple of "
+            f"{multiple}"
         )
-
-    def _locate(self, blocks: Indices) -> list[Region]:
-        return regions.whole_blocks(self.storage.tensors, blocks, self._rows)
-
-    def _per_block(self, storage: Storage) -> int:
-        return -(-storage.block_size // self.ratio) // self.shard.size
-
-
-@dataclass(eq=False)
-class Ring(Declaration):
-    """A row for each of a request's last `live` tokens. The slack keeps a rejected draft from
-    overwriting a row that is still needed, so rolling back copies nothing."""
-
-    width: int
-    live: int
-    dtype: torch.dtype | None = None
-
-    def bytes_per_slot(self, storage: Storage) -> int:
-        return (self.live + storage.ring_slack) * storage.row_bytes(self.width, self.dtype)
-
-    def allocate(self, ops: SparseBackend, capacity: Capacity, storage: Storage) -> None:
-        ring, dtype = self.live + storage.ring_slack, self.dtype or storage.dtype
-        fresh = (capacity.slots + capacity.snapshots) * ring
-        count = fresh + capacity.tokens
-        self.storage: Rows = ops.allocate_rows(count, dtype, self.width, 1, ring, fresh)
-
-    def live_bytes(self, storage: Storage) -> int:
-        return self.live * storage.row_bytes(self.width, self.dtype)
-
-    def read_live(self, slot: int, position: int) -> Bytes:
-        """The `live_bytes` that a span from `position` on needs, whatever the slack: the rows
-        before it, oldest first, after zeros where there are too few."""
-        rows = regions.read(self._locate(slot, position))
-        return np.pad(rows, ((self.live - len(rows), 0), (0, 0))).reshape(-1)
-
-    def write_live(self, slot: int, position: int, contents: Bytes) -> None:
-        rows = contents.reshape(self.live, -1)[max(0, self.live - position) :]
-        regions.write(self._locate(slot, position), rows)
-
-    def _locate(self, slot: int, position: int) -> list[Region]:
-        ring = self.storage.ring
-        rows = slot * ring + np.arange(max(0, position - self.live), position) % ring
-        return [Region(tensor, (rows,)) for tensor in self.storage.tensors]
-
-
-AnyCache = PagedCache | PagedRows | Ring
+    return given

@@ -1,19 +1,7 @@
 """Which blocks are in use, and which hold a prefix that others may reuse."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
-
-
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a block by its tokens and all before them. A collision would serve the wrong text."""
-    return hashlib.sha256(parent + array("q", tokens).tobytes()).digest()
-
-
-def salted(parent: bytes, kind: bytes, salt: bytes | memoryview) -> bytes:
-    """A parent for a first block. No choice of salt makes it the key of some other block."""
-    return hashlib.sha256(b"salted by " + kind + parent + hashlib.sha256(salt).digest()).digest()
 
 
 class BlockPool:
@@ -42,6 +30,12 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
+    def extend(self, table: list[int], rows: int, block_size: int) -> int:
+        """Adds free blocks for up to `rows` rows. Returns how many of those there is room for."""
+        while len(table) * block_size < rows and self.num_free:
+            table.append(self.allocate())
+        return min(rows, len(table) * block_size)
+
     def release(self, blocks: list[int]) -> None:
         # A prefix is no use without its start, so its end is the first to be evicted.
         for block in reversed(blocks):
@@ -66,6 +60,9 @@ class BlockPool:
                 break
             found.append(self._block_of[key])
         return found
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
 
     def count_unheld(self, blocks: list[int]) -> int:
         return sum(block not in self._holders for block in blocks)

@@ -1,10 +1,13 @@
-"""Copies of a request's rings at block boundaries. A model with rings can resume only from one."""
+"""Copies of a request's state at block boundaries. A model with state can resume only from one."""
 
 from collections import Counter, OrderedDict
 
+# Besides its last block boundary, a prompt can be resumed from every multiple of about this.
+SNAPSHOT_INTERVAL = 2048
+
 
 class SnapshotPool:
-    """A snapshot sits in a spare slot's rings. It counts as taken as soon as a span is told to
+    """A snapshot sits in a spare slot. It counts as taken as soon as a span is told to
     take it, since any step that restores it passes each stage later."""
 
     def __init__(self, places: range) -> None:

@@ -1,4 +1,4 @@
-"""Caches that outlive an engine. docs/kv-stores.md describes them, and their format."""
+"""The released import path of `Connector`."""
 
 from outrider.kv_transfer.connector import Connector
 

@@ -43,7 +43,7 @@ def with_flags(command: Command) -> Command:
             SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
         options = settle_nodes(EngineOptions(model=model, **_given(values, engine_fields)), True)
         if options.node_rank and command.__name__ != "plan":
-            from outrider.engine.startup import serve_as_node  # slow
+            from outrider.executor.cluster.node import serve_as_node  # slow
 
             serve_as_node(options)  # prompts and ports are for node 0
         else:

@@ -31,7 +31,7 @@ def train_drafter(
         raise ValueError("training needs the model's own tokenizer and weights")
 
     # These are slow, so they come after the checks.
-    from outrider.engine.startup import open_tokenizer
+    from outrider.engine.tokenizer import open_tokenizer
     from outrider.loading.repository import Repository
     from outrider.training.run import Budget, TrainingRun
 

@@ -19,14 +19,14 @@ class SpeculativeConfig(Settings, kw_only=True):
     quantization: Quantization | None = None  # the target's, if unset
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
-    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # the layers whose inputs are tapped
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None  # the layers whose inputs it reads
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.method in ("draft_model", "eagle3") and self.model is None:
             raise ValueError(f"speculative_config: the method {self.method!r} needs a 'model'")
         if self.method != "eagle3" and self.eagle_aux_hidden_state_layer_ids:
-            raise ValueError("speculative_config: only the method 'eagle3' taps hidden states")
+            raise ValueError("speculative_config: only the method 'eagle3' reads hidden states")
         if self.method == "ngram" and (self.model or self.revision or self.quantization):
             raise ValueError(
                 "speculative_config: the method 'ngram' uses no model; "

@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from outrider.cache.pool import block_key
-from outrider.core.sequence import Sequence
+from outrider.core.block_keys import block_key
+from outrider.core.spans import NewRequest
 from outrider.core.text import Transcript
 from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from outrider.sampling_params import SamplingParams
 
 
-class Request(Sequence):
+class Request:
     """The scheduler keeps `computed <= sent <= len(tokens)`, all counted in cache rows."""
 
     def __init__(
@@ -23,8 +23,11 @@ class Request(Sequence):
         context: int,
         transcript: Transcript | None = None,
     ) -> None:
-        stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
-        super().__init__(prompt, params, noise_key, stop_ids)
+        self.params, self.noise_key = params, noise_key
+        self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_ids)}
+        self.prompt_length = len(prompt)
+        self.tokens = list(prompt)  # the accepted tokens, then the drafts in flight
+        self.length = len(prompt)  # how many are accepted
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.transcript = transcript
         self.logprobs: list[TokenLogprobs] = []
@@ -37,13 +40,26 @@ class Request(Sequence):
         self.sent = 0  # in spans that have left
         self.computed = 0  # from accepted tokens, in steps whose results are back
         self.prefill_end = 0  # the length at admission
-        self.blocks_sent = 0
+        self.slot = -1
+        self.blocks: list[int] = []
+        self.block_keys: list[bytes] = []  # of the leading blocks that accepted tokens fill
+        self.window_blocks: list[int] = []  # it holds only those from `window_start` on
+        self.window_start = 0
+        self.blocks_sent = self.window_blocks_sent = 0
         self.shared_until = 0  # how far its prompt was found in published blocks
         self.restore: int | None = None  # the snapshot that its first span starts from
         self.embeddings: np.ndarray | None = None  # of its prompt, if that was given so
         self.salt = b""  # keeps its blocks apart from others with the same token ids
-        self.first_bad_block: int | None = None  # from which the store has let it down
+        self.first_bad_block: int | None = None  # the first that failed to load from the store
         self.epoch = 0  # rises whenever the spans in flight become void
+
+    @property
+    def num_generated(self) -> int:
+        return self.length - self.prompt_length
+
+    @property
+    def num_drafts(self) -> int:
+        return len(self.tokens) - self.length
 
     @property
     def is_prefilling(self) -> bool:
@@ -53,6 +69,12 @@ class Request(Sequence):
     def needs_prompt_scores(self) -> bool:
         wanted = self.params.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def new_request(self, **changes: object) -> NewRequest:
+        # The key stands for the seed, which may be too long to encode; text is no stage's concern.
+        params = self.params.replace(seed=None, stop=None, **changes)
+        accepted = self.tokens[: self.length]
+        return NewRequest(params, self.noise_key, accepted, self.prompt_length, list(self.stop_ids))
 
     def extend_keys(self, keys: list[bytes], block_size: int, lookahead: int) -> list[bytes]:
         """Adds those of the blocks that accepted tokens fill, with `lookahead` more after them."""

@@ -1,5 +1,7 @@
 """What the scheduler asks of the stages, and what the last one answers."""
 
+from typing import Literal
+
 import msgspec
 
 from outrider.outputs import TokenLogprobs
@@ -21,42 +23,29 @@ class NewRequest(msgspec.Struct):
     stop_ids: list[int]
 
 
-# Whose caches a piece is of
-TARGET, HEAD = 0, 1
+# How the cache manager tracks a cache: in blocks that last as long as the request, in blocks that
+# last while they are in the attention window, or as a fixed amount for each slot.
+CacheGroup = Literal["paged", "window", "state"]
 
 
 class Run(msgspec.Struct, array_like=True, frozen=True):
-    """The blocks of a prompt, from `first` up to `stop`, that a store keeps together."""
+    """The blocks of a prompt, from `first` up to `stop`, that a store keeps in one entry."""
 
     first: int
     stop: int
     key: bytes  # of the last
 
 
-class Pages(msgspec.Struct, array_like=True, tag=0):
-    """Some or all of a run, and the cache blocks that it is in."""
+class Piece(msgspec.Struct, array_like=True):
+    """Some or all of a stored run, and where it is in the caches of one group. State is stored as
+    it stands after a run's last block, and its one place is a slot."""
 
-    model: int
+    model: int  # 0 is the target, and 1 its drafter
+    group: CacheGroup
     run: Run
     first_block: int
-    blocks: list[int]
-    keys: list[bytes] = []  # of each block, for a save
-
-
-class Rings(msgspec.Struct, array_like=True, tag=1):
-    """A slot's rings as they are after `stop` blocks."""
-
-    model: int
-    stop: int
-    key: bytes  # of the last of those
-    slot: int
-
-    @property
-    def first_block(self) -> int:
-        return self.stop - 1
-
-
-Piece = Pages | Rings
+    places: list[int]
+    keys: list[bytes] = []  # of each block, if a save is to record which run holds them
 
 
 class Transfer(msgspec.Struct, array_like=True):
@@ -64,7 +53,7 @@ class Transfer(msgspec.Struct, array_like=True):
 
     loads: list[Piece]
     saves: list[Piece]
-    waits: bool = False  # the prompt's first token is to mean that its saves have arrived
+    waits: bool = False  # the prompt's first token is held back until its saves have arrived
     first_bad: int | None = None  # the first block that some stage could not load
 
     def fail(self, block: int) -> None:
@@ -86,10 +75,12 @@ class Span(msgspec.Struct, array_like=True):
     new_blocks: list[int]
     new_request: NewRequest | None = None
     drafts_wanted: int = 0  # for a drafter on the last stage to make, after the last sample
-    restore: int | None = None  # a snapshot to fill the slot's rings from, before the span
-    snapshot: int | None = None  # where to copy them after it
+    restore: int | None = None  # a snapshot to fill the slot's state from, before the span
+    snapshot: int | None = None  # where to copy the state after it
     embeddings: bytearray | None = None  # float32 rows that stand in for the leading tokens
     transfer: Transfer | None = None
+    first_new_window_block: int = 0  # sliding-window layers have a block table of their own
+    new_window_blocks: list[int] = []
 
     @property
     def end(self) -> int:
@@ -97,7 +88,7 @@ class Span(msgspec.Struct, array_like=True):
 
     @property
     def may_wait(self) -> bool:
-        """For the store, so that its step's time says little of what computing costs."""
+        """Whether it may wait for the store. If so, its time is not a measure of computing."""
         return bool(self.transfer and (self.transfer.loads or self.flushes))
 
     @property
@@ -113,17 +104,17 @@ class SpanResult(msgspec.Struct, array_like=True):
     prompt_logprobs: list[TokenLogprobs] = []
     error: str | None = None  # why the request's grammar has no way on after `tokens`
     drafts: list[int] = []
-    first_bad: int | None = None  # as its transfer came to say; the rest is then void
+    first_bad: int | None = None  # the first block that failed to load, which voids this result
 
 
 class Step(msgspec.Struct, array_like=True):
-    """One with no spans has each stage wait for its saves to reach the store."""
+    """The spans that pass through the stages together. An empty step flushes their KV stores."""
 
     number: int
     spans: list[Span]
     busy_seconds: list[float] = []  # each stage adds its own
     ahead: bool = False  # it holds only drafts, and may be dropped once they are known to be wrong
-    voids: list[int] = []  # earlier such steps that are now known to be
+    voids: list[int] = []  # the numbers of earlier `ahead` steps whose drafts proved wrong
     store_errors: list[str] = []  # each stage adds its own
 
     @property
@@ -135,5 +126,5 @@ class StepResult(msgspec.Struct, array_like=True):
     number: int
     spans: list[SpanResult]
     busy_seconds: list[float]
-    draft_rounds: list[tuple[int, float]] = []  # their requests, and their share of the busy time
+    draft_rounds: list[tuple[int, float]] = []  # the requests and the seconds of each round
     store_errors: list[str] = []

@@ -29,8 +29,6 @@ class Collectives(Protocol):
 
     def all_gather(self, x: Tensor, out: Tensor) -> None: ...
 
-    def reduce_scatter(self, x: Tensor, out: Tensor) -> None: ...
-
     def abort(self) -> None: ...
 
 
@@ -57,14 +55,14 @@ class SharedMemory:
         ranks = self._mesh.size
         if ranks > 2 and x.nbytes >= SCATTER_BYTES and x.numel() % ranks == 0:
             parts = x.view(ranks, -1)
-            self.reduce_scatter(parts, parts[self._mesh.rank])
+            self._reduce_scatter(parts, parts[self._mesh.rank])
             self.all_gather(parts[self._mesh.rank], parts)
             return
         values = x.view(1, -1).numpy()
         for where, outboxes in self._rounds(values):
             _add([outbox[0] for outbox in outboxes], values[0, where])
 
-    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
+    def _reduce_scatter(self, x: Tensor, out: Tensor) -> None:
         results = out.view(-1).numpy()
         for where, outboxes in self._rounds(x.view(len(x), -1).numpy()):
             _add([outbox[self._mesh.rank] for outbox in outboxes], results[where])
@@ -108,9 +106,6 @@ class ProcessGroup:
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
         self._group._allgather_base(out.view(-1), x.view(-1)).wait()
-
-    def reduce_scatter(self, x: Tensor, out: Tensor) -> None:
-        self._group._reduce_scatter_base(out.view(-1), x.view(-1)).wait()
 
     def abort(self) -> None:
         self._group.abort()

@@ -78,7 +78,7 @@ class Group:
         finally:
             self._root._is_dry_run = False
 
-    def share(self, message: bytearray | None) -> bytearray:
+    def broadcast(self, message: bytearray | None) -> bytearray:
         """Rank 0's message. The others pass None, and sleep until it comes."""
         if self.rank:
             with self._connected() as connection:
@@ -114,15 +114,6 @@ class Group:
         out = x.new_empty(self.size, *x.shape)
         with self._connected() as connection:
             connection.collectives.all_gather(x.contiguous(), out)
-        return out
-
-    def reduce_scatter(self, x: Tensor) -> Tensor:
-        """The sum of what every rank has for this one, in its tensor of [ranks, ...]."""
-        if not self._needs_peers(x):
-            return x[self.rank].clone()
-        out = x.new_empty(x.shape[1:])
-        with self._connected() as connection:
-            connection.collectives.reduce_scatter(x.contiguous(), out)
         return out
 
     def confirm(self) -> None:

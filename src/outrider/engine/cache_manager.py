@@ -5,18 +5,16 @@ from collections import deque
 from collections.abc import Callable
 
 from outrider.cache.pool import BlockPool
-from outrider.cache.snapshots import SnapshotPool
+from outrider.cache.snapshots import SNAPSHOT_INTERVAL, SnapshotPool
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
+from outrider.engine.windows import WindowBlocks
 from outrider.kv_transfer.scheduler import Transfers
 from outrider.outputs import Stats
 
-# Besides its last block boundary, a prompt can be resumed from every multiple of about this.
-SNAPSHOT_INTERVAL = 2048
-
 
 class CacheManager:
-    """First come, first served: the newest resident is the one to lose its place."""
+    """First come, first served: the newest running request is the one to lose its place."""
 
     def __init__(
         self,
@@ -27,7 +25,8 @@ class CacheManager:
         on_leave: Callable[[Request], None],
         transfers: Transfers | None = None,
     ) -> None:
-        self.pool = BlockPool(capacity.blocks)
+        self._capacity = capacity
+        self.forget_prefixes()
         self.running: dict[Request, None] = {}  # oldest first
         self.waiting: deque[Request] = deque()
         self._block_size = capacity.block_size
@@ -39,10 +38,15 @@ class CacheManager:
         self.snapshots = SnapshotPool(places) if places else None
         self._on_leave = on_leave
         self._transfers = transfers
-        self._takes_snapshots = bool(places or (transfers and transfers.saves_rings))
+        self._takes_snapshots = bool(places or (transfers and transfers.saves_snapshots))
+
+    def forget_prefixes(self) -> None:
+        """While nothing runs."""
+        self.pool = BlockPool(self._capacity.blocks)
+        self.windows = WindowBlocks(self._capacity) if self._capacity.window else None
 
     def admit_next(self) -> Request | None:
-        """Slots the first waiting request if there are blocks for all its tokens."""
+        """Gives the first waiting request a slot, if there are blocks for all its tokens."""
         if not (self.waiting and self._free_slots):
             return None
         request = self.waiting[0]
@@ -57,6 +61,8 @@ class CacheManager:
         start, is_local = self._resume_point(request, len(hits))
         del hits[start:]
         if needed - len(hits) + self.pool.count_unheld(hits) > self.pool.num_free:
+            return None
+        if self.windows and not self.windows.admit(request, start, is_local):
             return None
         self.pool.hold(hits)
         if self.snapshots and hits and is_local:
@@ -76,16 +82,23 @@ class CacheManager:
         return request
 
     def count_hit(self, request: Request, tokens: int) -> None:
-        """Not what it finds of its own after a preemption."""
+        """Only the first time: after a preemption, it would count its own blocks."""
         if request.num_cached_tokens is None:
             request.num_cached_tokens = tokens
             self._stats.cached_tokens += tokens
 
     def reserve(self, request: Request, rows: int) -> int:
         """Takes free blocks for up to `rows` rows. Returns how many of them there is room for."""
-        while len(request.blocks) < self._blocks_for(rows) and self.pool.num_free:
-            request.blocks.append(self.pool.allocate())
-        return min(rows, len(request.blocks) * self._block_size)
+        rows = self.pool.extend(request.blocks, rows, self._block_size)
+        return self.windows.reserve(request, rows) if self.windows else rows
+
+    def slide_prompts(self) -> None:
+        """A prompt gets its window blocks as it goes, and before newer requests get any."""
+        for request in list(self.running) if self.windows else ():
+            if self.windows and request in self.running and request.is_prefilling:
+                self.reserve(request, self.windows.prompt_rows(request))
+                if request.computed == request.sent:  # so no result is coming to free a block
+                    self.make_room(request, request.sent + 1)
 
     def make_room(self, request: Request, rows: int) -> None:
         """Preempts for the sake of `rows` rows; in the end, the request itself."""
@@ -105,14 +118,14 @@ class CacheManager:
         self.restart(request)
 
     def next_pause(self, request: Request) -> int:
-        """Where its next prompt chunk has to end at the latest. By the time a position is known
-        to be accepted the rings have moved on, so a chunk stops where a snapshot is due."""
+        """Where its next prompt chunk has to end at the latest. State can only be copied between
+        spans, so a chunk stops where a snapshot is due."""
         return self._next_snapshot(request, request.sent + 1) or request.prefill_end
 
     def snapshot_moves(self, request: Request, end: int) -> tuple[int | None, int | None]:
         """The snapshot that a span now leaving restores, and the one that it takes."""
         restore, take = request.restore, None
-        # Others may restore a snapshot at once, so none is taken of what a load may have spoilt.
+        # Others may restore a snapshot at once, so none is taken until a load has succeeded.
         is_sound = not (self._transfers and self._transfers.is_loading(request))
         if self.snapshots and is_sound and self.snapshot_is_due(request, end):
             take = self.snapshots.claim(request.block_keys[end // self._block_size - 1])
@@ -141,10 +154,12 @@ class CacheManager:
         """Publishes the blocks that are now full of accepted tokens' rows."""
         full = range(request.computed // self._block_size, computed // self._block_size)
         request.computed = computed
-        if full and self._share_prefixes:
+        if published := full if self._share_prefixes else range(0):
             self._extend_keys(request)
-            for index in full:
-                self.pool.publish(request.blocks[index], request.block_keys[index])
+        for index in published:
+            self.pool.publish(request.blocks[index], request.block_keys[index])
+        if self.windows:
+            self.windows.advance(request, published)
 
     def remove(self, request: Request) -> None:
         """Steps pass each stage in order, so those in flight cannot harm the blocks' next user."""
@@ -158,6 +173,8 @@ class CacheManager:
         del self.running[request]
         request.void_spans_in_flight()
         self.pool.release(request.blocks)
+        if self.windows:
+            self.windows.release(request)
         self._free_slots.append(request.slot)
         request.blocks = []
 
@@ -181,9 +198,11 @@ class CacheManager:
 
     def _resume_point(self, request: Request, hits: int) -> tuple[int, bool]:
         """How many blocks it need not compute, and whether that takes nothing from the store."""
-        shared, local, stored = hits, hits, 0
-        while self.snapshots and local and request.block_keys[local - 1] not in self.snapshots:
-            local -= 1
+        keys, shared, stored = request.block_keys[:hits], hits, 0
+        stops = self.windows.stops(keys) if self.windows else range(1, hits + 1)
+        local = max(
+            (n for n in stops if not self.snapshots or keys[n - 1] in self.snapshots), default=0
+        )
         if self._transfers:
             pages, stored = self._transfers.reach(request)
             shared = max(shared, pages)

@@ -4,10 +4,10 @@ import logging
 import math
 from typing import NamedTuple
 
+from outrider.cache.kinds import Footprint
 from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity, max_outputs
 from outrider.executor.messages import Loaded
-from outrider.layers.rope import Rope
 
 logger = logging.getLogger("outrider")
 
@@ -15,35 +15,29 @@ MAX_KV_SLOTS = 2**30  # kernels count them in 32 bits
 MAX_SNAPSHOTS = 32
 
 
-def wanted_context(rope: Rope, options: EngineOptions) -> int:
-    if (options.max_model_len or 0) > rope.max_context:
-        raise ValueError(
-            f"max_model_len is {options.max_model_len}, but the model has only "
-            f"{rope.max_context} positions; lower it, or stretch RoPE with hf_overrides"
-        )
-    return options.max_model_len or rope.default_context
-
-
 def plan_capacity(
-    context: int, stages: list[tuple[str, Loaded]], options: EngineOptions
+    context: int, window: int, stages: list[tuple[str, Loaded]], options: EngineOptions
 ) -> Capacity:
     """`stages` pairs each rank's device with its report. Ranks on one device share it."""
     size, devices = options.tokens_per_block, _devices(stages)
-    # Rings may take half of a cache. Of those, a fifth hold snapshots.
-    rings = min(
-        (device.budget // 2 // device.per_slot for device in devices if device.per_slot),
-        default=None,
-    )
+    # State may take half of a cache. Of its slots, a fifth hold snapshots.
+    states = [each.budget // 2 // each.needs.per_slot for each in devices if each.needs.per_slot]
     slots, snapshots = options.max_num_seqs, 0
-    if rings is not None:
+    if states:
         if options.enable_prefix_caching:
-            snapshots = min(max(1, rings // 5), MAX_SNAPSHOTS)
-        slots = min(slots, max(1, rings - snapshots))
-    blocks = min(MAX_KV_SLOTS, *(device.kv_slots(slots + snapshots) for device in devices)) // size
+            snapshots = min(max(1, min(states) // 5), MAX_SNAPSHOTS)
+        slots = min(slots, max(1, min(states) - snapshots))
+    left = [
+        Device(budget - (slots + snapshots) * needs.per_slot, needs) for budget, needs in devices
+    ]
+    # A window may lie across a block more than it fills, and a load from a store needs another.
+    least = (-(-window // size) + 2) * size
+    tokens, window_tokens = _divide(left, context, least, slots, options)
+    blocks = tokens // size
     if blocks * size < context:
         if options.max_model_len or blocks * size < 2:
-            kv_slots = -(-(options.max_model_len or 2) // size) * size
-            needed = max(device.bytes_for(kv_slots) for device in devices)
+            tokens = -(-(options.max_model_len or 2) // size) * size
+            needed = max(each.bytes_for(tokens, min(tokens, least)) for each in devices)
             culprit = "max_model_len" if blocks else f"the block size, which is {size} here"
             raise ValueError(
                 f"the cache holds only {blocks * size} tokens; lower {culprit}, "
@@ -58,34 +52,54 @@ def plan_capacity(
         context = blocks * size
     slots = min(slots, blocks)
     tokens = min(options.max_num_batched_tokens, slots * context)
-    return Capacity(
-        tokens, slots, max_outputs(tokens, slots, options), blocks, size, context, snapshots
-    )
+    outputs, window_blocks = max_outputs(tokens, slots, options), window_tokens // size
+    return Capacity(tokens, slots, outputs, blocks, size, context, snapshots, window, window_blocks)
 
 
 class Device(NamedTuple):
     budget: int
-    per_token: float
-    per_slot: int
+    needs: Footprint
 
-    def kv_slots(self, rings: int) -> int:
-        left = self.budget - rings * self.per_slot
-        if left < 0:
+    def fitting(self, each: float, taken: float = 0) -> int:
+        """How many tokens of `each` bytes fit beside `taken` bytes."""
+        if taken > self.budget:
             return 0
-        return int(left / self.per_token) if self.per_token else MAX_KV_SLOTS
+        return min(MAX_KV_SLOTS, int((self.budget - taken) / each)) if each else MAX_KV_SLOTS
 
-    def bytes_for(self, kv_slots: int) -> int:
-        pages = math.ceil(kv_slots * self.per_token)
-        return pages + max(pages, 2 * self.per_slot) if self.per_slot else pages
+    def bytes_for(self, tokens: int, window_tokens: int) -> int:
+        per_token, per_window_token, per_slot = self.needs
+        blocks = math.ceil(tokens * per_token + window_tokens * per_window_token)
+        return blocks + max(blocks, 2 * per_slot) if per_slot else blocks
+
+
+def _divide(
+    devices: list[Device], context: int, least: int, slots: int, options: EngineOptions
+) -> tuple[int, int]:
+    """How many tokens the paged layers can hold, and how many the window layers. `least` is what
+    one window takes."""
+    even = min(each.fitting(each.needs.per_token + each.needs.per_window_token) for each in devices)
+    if not any(each.needs.per_window_token for each in devices):
+        return even, 0
+    if even < least:  # no request will outgrow its window
+        return even, even
+    size = options.tokens_per_block
+    # Windows get enough for every slot, with some over for cached prefixes.
+    windows = min(even, max(slots * (least + options.max_num_batched_tokens), even // 4))
+    if not any(each.needs.per_token for each in devices):
+        windows = even
+    # They give way to the context: wholly if it was asked for, and otherwise by up to half.
+    paged = -(-context // size) * size
+    spare = min(x.fitting(x.needs.per_window_token, paged * x.needs.per_token) for x in devices)
+    floor = max(least, 0 if options.max_model_len else windows // 2)
+    windows = max(floor, min(windows, spare)) // size * size
+    tokens = min(x.fitting(x.needs.per_token, windows * x.needs.per_window_token) for x in devices)
+    # Blocks that hold no rows still cost bookkeeping, so there are no more than windows can end.
+    return min(tokens, (windows // least + 1) * max(paged, least)), windows
 
 
 def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
-    devices = []
-    for name in {name for name, _ in stages}:
-        reports = [report for where, report in stages if where == name]
-        budget = min(each.cache_budget for each in reports)
-        per_token = sum(each.cache_bytes_per_token for each in reports)
-        devices.append(
-            Device(budget, per_token, sum(each.cache_bytes_per_slot for each in reports))
-        )
-    return devices
+    by_name = [[report for where, report in stages if where == name] for name in dict(stages)]
+    return [
+        Device(min(x.cache_budget for x in own), Footprint.total(x.footprint for x in own))
+        for own in by_name
+    ]

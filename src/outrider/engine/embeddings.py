@@ -29,7 +29,7 @@ def checked_embeddings(given: Any, width: int) -> Tensor:
 
 def nearest_tokens(embeddings: Tensor, source: ModelSource) -> list[int]:
     """For what cannot do without token ids: routing by token, and the repetition penalty."""
-    [(name, shape)] = source.declare().embedding.shapes().items()
+    [(name, shape)] = source.declare().embedding.whole.shapes().items()
     table, candidates = TensorReader(source.index).read(name, shape), []
     for rows in table.split(VOCABULARY_ROWS_AT_A_TIME):
         candidates.append(torch.cdist(embeddings, rows.float()).min(dim=1))

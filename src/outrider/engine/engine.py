@@ -1,94 +1,103 @@
 """The step loop. Start reading at `Engine.step`."""
 
+import logging
 import sys
 import threading
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
+from msgspec.structs import replace
 from torch import Tensor
 
-from outrider.cache.pool import salted
 from outrider.config.kv_transfer import Salt
 from outrider.config.nodes import settle_nodes
 from outrider.config.options import EngineOptions
+from outrider.core.block_keys import salted
 from outrider.core.request import Request
 from outrider.core.text import Transcript
-from outrider.engine import startup, stores
+from outrider.engine import startup
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
-from outrider.engine.scheduler import Scheduler
-from outrider.engine.tokenizer import Encoded, Tokenizer
+from outrider.engine.tokenizer import Encoded, Tokenizer, has_tokenizer, open_tokenizer
 from outrider.errors import StageError
+from outrider.executor.cluster.node import serve_as_node
 from outrider.executor.connections import ConnectionLost
+from outrider.executor.local import Executor
 from outrider.executor.pipeline import Pipeline
+from outrider.executor.plan import make_plan
 from outrider.kv_transfer.scheduler import Transfers
+from outrider.kv_transfer.setup import check_store
 from outrider.loading.config import read_generation_config
 from outrider.loading.repository import Repository
+from outrider.modeling.decoder import Exports
 from outrider.outputs import RequestOutput, TokenLogprobs
+from outrider.runner.families import parse_family
 from outrider.runner.source import open_model
 from outrider.sampling.grammar import to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.validation import Count, checked
 
+logger = logging.getLogger("outrider")
+
 # A stage that is lost this often, before a request gets its next token, is being killed by it.
 MAX_SETBACKS = 3
 
 
 class Engine:
-    def __init__(self, options: EngineOptions, taps: Sequence[int] = ()) -> None:
+    def __init__(self, options: EngineOptions, aux_layers: Sequence[int] = ()) -> None:
         """On any node but node 0, this runs that node's stages, and then exits the program."""
         options = settle_nodes(options)
-        if taps and options.kv_transfer_config:
+        if aux_layers and options.kv_transfer_config:
             raise ValueError(
                 "kv_transfer_config: a store keeps no hidden states to train on; remove it"
             )
-        stores.check(options.kv_transfer())
+        check_store(options.kv_transfer())
         if options.node_rank:
-            startup.serve_as_node(options)
+            serve_as_node(options)
             sys.exit()
         repository = Repository(options.model, options.revision)
         self.source = open_model(repository, options)
-        self.options = startup.settle_options(self.source, options)
-        self.source.taps = list(taps)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
-        self.tokenizer = startup.open_tokenizer(repository, options)
-        draft = startup.open_drafter(self.source, self.options, self.tokenizer)
-        self.pipeline = Pipeline(options)
+        self.tokenizer = open_tokenizer(repository, options)
+        self.options = options
+        self.plan = make_plan(self.source, options, check_tokenizer=self._check_draft_tokenizer)
+        if aux_layers:
+            self.plan = replace(self.plan, exports=Exports(tuple(aux_layers)))
+        is_alone = options.num_stages == options.ranks_per_stage == 1
+        self.executor = Executor(options) if is_alone else Pipeline(options)
         try:
-            self._start(draft)
+            self._start()
         except BaseException as error:
-            self.pipeline.close(str(error) or type(error).__name__)
+            self.executor.close(str(error) or type(error).__name__)
             raise
         self._stepping = threading.Lock()
         self.close = weakref.finalize(
-            self, _close, self.pipeline, self.scheduler.transfers, self._stepping
+            self, _close, self.executor, self.scheduler.transfers, self._stepping
         )
         self._is_cut_off = False
         self._setbacks: dict[Request, int] = {}  # since each one's last token
 
-    def _start(self, draft: startup.Draft) -> None:
-        options, pipeline = self.options, self.pipeline
-        specs = startup.plan_stages(self.source, draft, options, pipeline.supervisor.gather())
-        self.stages = specs[:: options.ranks_per_stage]
-        pipeline.place(specs)
-        self._vocab_size = pipeline.first.runner.model.vocab_size
+    def _check_draft_tokenizer(self, draft: Repository) -> None:
+        if self.tokenizer and has_tokenizer(draft):
+            self.tokenizer.check_same_ids(draft, self.options.trust_remote_code)
+
+    def _start(self) -> None:
+        family, placements = parse_family(self.source.config), self.executor.placements()
+        if self.options.kv_cache_dtype == "int8" and (caveat := family.int8_cache_caveat):
+            logger.warning("%s; compare the answers with kv_cache_dtype 'auto'", caveat)
+        self.plan = startup.fit_to_machines(self.plan, placements)
+        self.options, self.ranks = self.plan.options, startup.place_ranks(self.plan, placements)
+        self._vocab_size = family.vocab_size
         self._eos_ids = self.generation.eos_ids | (
             self.tokenizer.eos_ids if self.tokenizer else set()
         )
         self.grammars = (
             self.tokenizer.grammars(self._vocab_size, self._eos_ids) if self.tokenizer else None
         )
-        self.capacity, speculation, storing = startup.start(
-            pipeline, specs, draft, options, self.grammars
-        )
-        self.scheduler = Scheduler(
-            self.capacity,
-            options.num_stages,
-            options.enable_prefix_caching,
-            speculation,
-            storing=storing,
-            is_asynchronous=pipeline.first.is_asynchronous,
+        self.capacity, self.scheduler = startup.start(
+            self.executor, self.plan, self.ranks, self.grammars
         )
 
     def step(self) -> list[Request]:
@@ -97,27 +106,27 @@ class Engine:
             return []
         try:
             with self._stepping:
-                while not self.pipeline.has_result() and (step := self.scheduler.plan()):
-                    self.pipeline.submit(step)
-                if not self.pipeline.has_result() and self.scheduler.await_store():
+                while not self.executor.has_result() and (step := self.scheduler.plan()):
+                    self.executor.submit(step)
+                if not self.executor.has_result() and self.scheduler.await_store():
                     return []
-                result = self.pipeline.result()
+                result, arrived_at = self.executor.result()
         except ConnectionLost:
             self._is_cut_off, running = True, self.scheduler.cache_manager.running
             self._setbacks = {each: self._setbacks.get(each, 0) + 1 for each in running}
             self.scheduler.start_over()
             return []
-        grown = self.scheduler.apply(result, self.pipeline.arrived_at)
+        grown = self.scheduler.apply(result, arrived_at)
         for request in grown if self._setbacks else ():
             self._setbacks.pop(request, None)
         return grown
 
     def _recover(self) -> bool:
         """Requests resume from their accepted tokens, and keyed sampling gives the same text."""
-        self._is_cut_off = not self.pipeline.reconnect()
+        self._is_cut_off = not self.executor.reconnect()
         if not self._is_cut_off and MAX_SETBACKS in self._setbacks.values():
             raise StageError(
-                f"{self.pipeline.supervisor.last_loss}; a request has now been cut off "
+                f"{self.executor.last_loss}; a request has now been cut off "
                 f"{MAX_SETBACKS} times in a row, so those that are open are given up"
             )
         return not self._is_cut_off
@@ -137,7 +146,7 @@ class Engine:
 
     def check_health(self) -> None:
         """Raises StageError while a stage is missing, even while idle. Any thread may ask."""
-        self.pipeline.check()
+        self.executor.check()
 
     def encode(self, prompt: Any) -> Encoded:
         if isinstance(prompt, Mapping):  # `salt_of` reads that
@@ -171,7 +180,7 @@ class Engine:
         if embeddings is not None:
             if params.prompt_logprobs is not None:
                 raise ValueError("prompt_logprobs: a prompt of embeddings has no tokens to score")
-            if self.pipeline.first.runner.model.routes_by_token or params.repetition_penalty != 1:
+            if self.executor.first.runner.model.routes_by_token or params.repetition_penalty != 1:
                 prompt = nearest_tokens(embeddings, self.source)
         requests = [
             Request(
@@ -258,9 +267,15 @@ def salt_of(prompt: Any) -> str | None:
     return checked("cache_salt", given, Salt | None)
 
 
-def _close(pipeline: Pipeline, transfers: Transfers | None, stepping: threading.Lock) -> None:
+def _close(executor: Executor, transfers: Transfers | None, stepping: threading.Lock) -> None:
+    """Lets queued saves finish, before the stages are stopped. Only an idle engine can ask them."""
     try:
-        if transfers and pipeline.is_ours:
-            stores.close(pipeline, transfers, is_idle=not stepping.locked())
+        if transfers and executor.is_ours:
+            errors: list[str] = []
+            with suppress(StageError):
+                errors = [] if stepping.locked() else executor.flush_stores()
+            if executor.first.transfers:
+                executor.first.transfers.store.close()
+            transfers.close(errors)
     finally:
-        pipeline.close()
+        executor.close()

@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
-from outrider.cache.pool import BlockPool
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
-from outrider.core.sequence import Sequence
 from outrider.core.spans import MAX_SCORED_ROWS, PENDING, Span, SpanResult, Step, StepResult
 from outrider.engine.cache_manager import CacheManager
 from outrider.engine.chunks import ChunkSizer
-from outrider.kv_transfer.scheduler import Storing, Transfers
+from outrider.kv_transfer.scheduler import OpenStore, Transfers
 from outrider.outputs import Stats
 from outrider.speculation.speculator import Drafts, Speculator
 
@@ -45,7 +43,7 @@ class SentStep(NamedTuple):
     step: Step
     spans_sent: list[SentSpan]
     at: float
-    had_clear_run: bool  # no step was in front of it
+    was_alone: bool  # no step was in front of it
 
     @property
     def is_stale(self) -> bool:
@@ -53,7 +51,7 @@ class SentStep(NamedTuple):
 
 
 @dataclass
-class Plan:
+class StepPlan:
     """A step in the making."""
 
     budget: int
@@ -70,7 +68,7 @@ class Scheduler:
         share_prefixes: bool,
         speculation: Speculation | None = None,
         clock: Callable[[], float] = time.perf_counter,
-        storing: Storing | None = None,
+        store: OpenStore | None = None,
         is_asynchronous: bool = False,
     ) -> None:
         """`is_asynchronous` says that the first stage runs a step while the caller goes on."""
@@ -81,7 +79,7 @@ class Scheduler:
             stage_busy_seconds=[0.0] * stages,
         )
         lookahead = speculation.lookahead if speculation else 0
-        self.transfers = Transfers(storing, self.stats) if storing else None
+        self.transfers = Transfers(store, self.stats) if store else None
         self.cache_manager = CacheManager(
             capacity, share_prefixes, lookahead, self.stats, self._forget, self.transfers
         )
@@ -113,7 +111,8 @@ class Scheduler:
         """The next step, if there is room and work for one. Decodes come first."""
         if len(self._in_flight) >= self._depth():
             return None
-        plan = Plan(self._max_tokens)
+        plan = StepPlan(self._max_tokens)
+        self.cache_manager.slide_prompts()
         self._add_decodes(plan)
         self._add_prompt_chunks(plan)
         spans_sent = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
@@ -145,7 +144,7 @@ class Scheduler:
     def start_over(self) -> None:
         """After a stage was lost, and its cache with it."""
         self.abandon_steps()
-        self.cache_manager.pool = BlockPool(self.cache_manager.pool.size)
+        self.cache_manager.forget_prefixes()
 
     def apply(self, result: StepResult, arrived_at: float = 0.0) -> list[Request]:
         """Takes in the oldest step's result. Returns the requests that grew or ended."""
@@ -185,7 +184,7 @@ class Scheduler:
         if self.transfers and any(span.may_wait for span in sent.step.spans):
             return
         busy = result.busy_seconds
-        if sent.had_clear_run:  # so the time that no stage accounts for went to the links
+        if sent.was_alone:  # so the time that no stage accounts for went to the links
             self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
         verifying = sum(busy) - sum(seconds for _, seconds in result.draft_rounds)
         if all(each.span.end <= each.request.prefill_end for each in sent.spans_sent):
@@ -195,7 +194,7 @@ class Scheduler:
             speculator.observe(sent.step.num_tokens, verifying + self._link_seconds, busy[0])
             speculator.drafter.observe_rounds(result.draft_rounds)
 
-    def _add_decodes(self, plan: Plan) -> None:
+    def _add_decodes(self, plan: StepPlan) -> None:
         decoding = [each for each in self.cache_manager.running if not each.is_prefilling]
         # An even share: one big step would leave the other stages idle.
         rows_each, speculation = 1, self._speculation
@@ -221,7 +220,7 @@ class Scheduler:
             request.tokens.append(PENDING)
         return goes_on and request.num_drafts > 0
 
-    def _add_prompt_chunks(self, plan: Plan) -> None:
+    def _add_prompt_chunks(self, plan: StepPlan) -> None:
         prefilling = [each for each in self.cache_manager.running if each.is_prefilling]
         pending = sum(each.prefill_end - each.sent for each in prefilling)
         while pending < self._stages * self._max_tokens and (
@@ -237,12 +236,13 @@ class Scheduler:
             if request.needs_prompt_scores:
                 size = min(size, scores)
                 scores -= size
+            size = self.cache_manager.reserve(request, request.sent + size) - request.sent
             if size:
                 plan.chunks[request] = size
                 share -= size
                 plan.budget -= size
 
-    def _speculate(self, plan: Plan) -> list[SentSpan]:
+    def _speculate(self, plan: StepPlan) -> list[SentSpan]:
         """The step's decodes with their drafts. An empty step may run ahead on drafts alone."""
         if self._speculation is None:
             return [self._decode(request, []) for request in plan.decodes]
@@ -254,7 +254,7 @@ class Scheduler:
                 for each in self.cache_manager.running
                 if each.num_generated and not each.is_prefilling
             ]
-        limits: dict[Sequence, int] = {}
+        limits: dict[Request, int] = {}
         for index, request in enumerate(candidates):
             fair_share = -(-plan.budget // (len(candidates) - index))
             most, start = min(self._speculation.max_drafts, fair_share), len(request.tokens)
@@ -270,7 +270,7 @@ class Scheduler:
             if rows or drafts.get(request)
         ]
 
-    def _draft(self, speculator: Speculator, limits: dict[Sequence, int], rows: int) -> Drafts:
+    def _draft(self, speculator: Speculator, limits: dict[Request, int], rows: int) -> Drafts:
         if rows:
             return speculator.draft(limits, rows)
         oldest = self._in_flight[0]
@@ -304,11 +304,14 @@ class Scheduler:
             drafts_wanted,
             *self.cache_manager.snapshot_moves(request, start + size),
         )
+        span.first_new_window_block = request.window_blocks_sent
+        span.new_window_blocks = request.window_blocks[request.window_blocks_sent :]
         if request.embeddings is not None:
             span.embeddings = bytearray(request.embeddings[start : span.end].tobytes()) or None
         request.sent = span.end
-        if num_drafts < size:  # a span sent ahead may be dropped, so the next repeats its news
+        if num_drafts < size:  # a span sent ahead may be dropped, so its new blocks go again
             request.blocks_sent = len(request.blocks)
+            request.window_blocks_sent = len(request.window_blocks)
         return SentSpan(request, request.epoch, span, num_drafts)
 
     def _order_drafts(self, request: Request, end: int) -> int:

@@ -1,176 +1,128 @@
-"""From options to a running pipeline and a scheduler for it."""
+"""From a plan to running stages and a scheduler for them."""
 
 import logging
 from itertools import pairwise
 
-from outrider.config.options import EngineOptions
+from outrider.cache.kinds import Footprint
+from outrider.config.nodes import node_of
 from outrider.core.batch import Capacity
 from outrider.distributed.device_link import can_link
-from outrider.distributed.parallel import settle, shard_name
-from outrider.engine import stores
-from outrider.engine.capacity import plan_capacity, wanted_context
-from outrider.engine.partition import partition_layers
-from outrider.engine.scheduler import Speculation
-from outrider.engine.tokenizer import Tokenizer, has_tokenizer
+from outrider.engine.capacity import plan_capacity
+from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.executor.cluster.machine import Placement
-from outrider.executor.cluster.node import Node
+from outrider.executor.local import Executor
 from outrider.executor.messages import Loaded, RankSpec
-from outrider.executor.pipeline import Pipeline
-from outrider.kv_transfer.scheduler import Storing
-from outrider.loading.repository import Repository
+from outrider.executor.plan import Plan
+from outrider.kv_transfer.catalog import Catalog
+from outrider.kv_transfer.identity import model_id
+from outrider.kv_transfer.scheduler import OpenStore
+from outrider.kv_transfer.setup import list_parts, open_store
+from outrider.kv_transfer.worker import StoreKeys
 from outrider.progress import progress_bar
-from outrider.runner.runner import Runner
-from outrider.runner.source import ModelSource, describe_model, open_model
 from outrider.sampling.grammar import Grammars
 from outrider.speculation.adaptive import AdaptiveSpeculator
-from outrider.speculation.draft_model import ModelDrafter
-from outrider.speculation.drafter import Drafter
-from outrider.speculation.eagle3 import open_eagle3
-from outrider.speculation.mtp import HeadSource, open_mtp
+from outrider.speculation.method import DraftWorker
 from outrider.speculation.ngram import NgramDrafter
-from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.speculator import FixedSpeculator
 
 logger = logging.getLogger("outrider")
 
-Draft = ModelSource | HeadSource | None
 
-
-def serve_as_node(options: EngineOptions) -> None:
-    """What node 0 refuses before it listens is refused here too, or this would wait for ever."""
-    settle_options(describe_model(Repository(options.model, options.revision), options), options)
-    Node(options).serve()
-
-
-def open_tokenizer(repository: Repository, options: EngineOptions) -> Tokenizer | None:
-    if options.skip_tokenizer_init:
-        return None
-    source = Repository(options.tokenizer) if options.tokenizer else repository
-    return Tokenizer(source, options.trust_remote_code)
-
-
-def open_drafter(target: ModelSource, options: EngineOptions, tokenizer: Tokenizer | None) -> Draft:
-    config = options.speculation()
-    if config and config.method == "mtp":
-        return open_mtp(config, target)
-    if config is None or config.model is None:
-        return None
-    if config.method == "eagle3":
-        return open_eagle3(config, target, options)
-    repository = Repository(config.model, config.revision)
-    if tokenizer and has_tokenizer(repository):
-        tokenizer.check_same_ids(repository, options.trust_remote_code)
-    quantization = config.quantization or options.quantization
-    return open_model(repository, options.replace(hf_overrides=None, quantization=quantization))
-
-
-def settle_options(source: ModelSource, options: EngineOptions) -> EngineOptions:
-    """Fills in what was left to the model."""
-    model = source.declare()
-    wanted_context(model.rope, options)  # refused now, and not after the load
-    if options.kv_cache_dtype == "int8" and source.config["model_type"] == "qwen2":
-        logger.warning(
-            "Qwen2's keys have a bias, and a large one costs an int8 cache much of its precision; "
-            "compare the answers with kv_cache_dtype 'auto'"
-        )
-    return settle(model, options)
-
-
-def plan_stages(
-    source: ModelSource, draft: Draft, options: EngineOptions, placements: list[Placement]
-) -> list[RankSpec]:
-    """One for each rank."""
-    budgets = [each.room for each in placements if each.room]
-    cuts = partition_layers(source, draft, options, budgets)
-    specs = [
-        RankSpec(rank, layers.start, len(layers), device, threads, source, options, member=member)
-        for rank, (layers, placement) in enumerate(zip(cuts, placements))
-        for member, (device, threads) in enumerate(zip(placement.devices, placement.threads))
-    ]
-    last = specs[-options.ranks_per_stage]
-    last.head = draft if isinstance(draft, HeadSource) else None
-    for before, after in pairwise(specs[:: options.ranks_per_stage]):
-        # Between machines the network sets the pace, and gloo knows which interface to use.
-        if before.node == after.node and can_link(before.device, after.device):
-            before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
-    if budgets:
+def fit_to_machines(plan: Plan, placements: list[Placement]) -> Plan:
+    if budgets := [each.budget for each in placements if each.budget]:
+        plan = plan.partitioned(budgets)
         shares = (
-            f"{len(layers)} ({room.speed / 1e9:.1f} G weights/s, {room.memory / 1e9:.1f} GB free)"
-            for layers, room in zip(cuts, budgets)
+            f"{count} ({each.speed / 1e9:.1f} G weights/s, {each.memory / 1e9:.1f} GB free)"
+            for count, each in zip(plan.layer_counts, budgets)
         )
         logger.info("Layers in each stage: %s", ", ".join(shares))
-    kinds = sorted({placement.arithmetic for placement in placements})
-    if len(kinds) > 1 and not options.pipeline_layer_partition:
+    kinds = sorted({each.arithmetic for each in placements})
+    if len(kinds) > 1 and not plan.options.pipeline_layer_partition:
         logger.warning(
             "The stages round differently (%s), so a seed's text depends on the partition; "
             "set pipeline_layer_partition to %s to keep this one",
             ", ".join(kinds),
-            [len(layers) for layers in cuts],
+            list(plan.layer_counts),
         )
+    return plan
+
+
+def place_ranks(plan: Plan, placements: list[Placement]) -> list[RankSpec]:
+    options, specs = plan.options, []
+    for stage, (layers, placement) in enumerate(zip(plan.stages, placements)):
+        node, name = node_of(options, stage), f"pipeline stage {stage}"
+        name += f" (layers {layers[0]} to {layers[-1]})"
+        name += f" on node {node}" if options.num_nodes > 1 else ""
+        for rank, (device, threads) in enumerate(zip(placement.devices, placement.threads)):
+            own = f"rank {rank} of {name}" if options.ranks_per_stage > 1 else name
+            specs.append(RankSpec(stage, rank, node, device, threads, own))
+    for before, after in pairwise(specs[:: options.ranks_per_stage]):
+        # Between machines the network sets the pace, and gloo knows which interface to use.
+        if before.node == after.node and can_link(before.device, after.device):
+            before.direct_links, after.direct_links = (before.direct_links[0], True), (True, False)
     return specs
 
 
 def start(
-    pipeline: Pipeline,
-    specs: list[RankSpec],
-    draft: Draft,
-    options: EngineOptions,
-    grammars: Grammars | None,
-) -> tuple[Capacity, Speculation | None, Storing | None]:
+    executor: Executor, plan: Plan, specs: list[RankSpec], grammars: Grammars | None
+) -> tuple[Capacity, Scheduler]:
     """Loads all weights, and gives the caches the memory that is left."""
-    model = pipeline.first.runner.model
-    total, drafting = sum(spec.weight_bytes for spec in specs), None
-    if isinstance(draft, ModelSource):
-        total += draft.weight_bytes()
-        drafting = Runner(draft, None, pipeline.first.ops, options)
+    options, ranks = plan.options, range(plan.options.ranks_per_stage)
+    total = sum(each.weight_bytes for rank in ranks for each in plan.rank_models(rank))
     with progress_bar("Loading", total) as advance:
-        pipeline.load(advance)
-        if drafting:
-            drafting.load(advance)
-        reports = pipeline.memory_reports()
-    if drafting:
-        reports[0].cache_bytes_per_token += drafting.cache_bytes_per_token
-        reports[0].cache_bytes_per_slot += drafting.cache_bytes_per_slot
-    # A size that was given is each member's own. Free memory has to be shared.
+        reports = executor.load(plan, specs, advance)
+    # A size that was given is each rank's own. Free memory has to be shared.
     own = options.kv_cache_memory_bytes is not None
-    stages = [
-        (f"{spec.node}/{spec.device}/{spec.member if own else 0}", report)
-        for spec, report in zip(specs, reports)
-    ]
-    capacity = plan_capacity(wanted_context(model.rope, options), stages, options)
-    storing = _start_stages(pipeline, specs, reports, capacity, grammars)
-    config = options.speculation()
-    if config is None:
-        return capacity, None, storing
-    most = config.num_speculative_tokens
-    drafters: list[Drafter] = [NgramDrafter(config.lookup_sizes)]
-    if drafting:
-        assert isinstance(draft, ModelSource)
-        storing = storing and stores.add_draft_model(storing, draft, drafting, capacity)
-        kept = storing.draft if storing else None
-        drafters.insert(0, ModelDrafter(drafting, capacity, model.vocab_size, grammars, kept))
-    elif draft:
-        drafters.insert(0, RemoteDrafter(first_order=1 if config.adaptive else most))
-    lookahead = int(isinstance(draft, HeadSource))
-    fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if lookahead else None)
-    speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
-    return capacity, Speculation(speculator, most, config.run_ahead, lookahead), storing
+    devices = [f"{spec.node}/{spec.device}/{spec.rank if own else 0}" for spec in specs]
+    capacity = plan_capacity(plan.context, plan.window, list(zip(devices, reports)), options)
+    worker = None if plan.drafter and plan.drafter.on_last_stage else executor.first.drafter
+    store = None
+    if config := options.kv_transfer():
+        catalogs, keys = _name_entries(plan, reports, capacity)
+        executor.start(capacity, grammars, keys)
+        # Prefill-context ranks hold the same caches, and only the first saves them.
+        saving = [x for spec, x in zip(specs, reports) if plan.peers(spec.rank).prefill.rank == 0]
+        lagging = worker.runner if worker and len(catalogs) > 1 else None
+        store = open_store(config, catalogs, Footprint.total(x.footprint for x in saving), lagging)
+    else:
+        executor.start(capacity, grammars, None)
+    return capacity, Scheduler(
+        capacity,
+        options.num_stages,
+        options.enable_prefix_caching,
+        _speculation(plan, worker, store),
+        store=store,
+        is_asynchronous=executor.first.is_asynchronous,
+    )
 
 
-def _start_stages(
-    pipeline: Pipeline,
-    specs: list[RankSpec],
-    reports: list[Loaded],
-    capacity: Capacity,
-    grammars: Grammars | None,
-) -> Storing | None:
-    if (config := specs[0].options.kv_transfer()) is None:
-        pipeline.start(capacity, grammars)
+def _name_entries(
+    plan: Plan, reports: list[Loaded], capacity: Capacity
+) -> tuple[list[Catalog], StoreKeys]:
+    """A layer's rows depend on all layers before it, wherever they run."""
+    model, ranks = plan.declare(), range(plan.options.ranks_per_stage)
+    target, worker = plan.rank_model(model, model.all_layers)
+    shards = [*dict.fromkeys(plan.peers(rank).cache_shard for rank in ranks)]
+    fingerprints = {name: x for report in reports for name, x in report.fingerprints.items()}
+    target_id = model_id(plan.source, model, fingerprints, capacity, shards)
+    catalogs = [Catalog(0, target_id, capacity, list_parts(target, shards))]
+    if (method := plan.drafter) and worker:
+        [own] = [report.draft_fingerprints for report in reports if report.draft_fingerprints]
+        if draft_id := method.store_id(target_id, own, capacity):
+            parts = list_parts(worker.runner, [""])
+            catalogs.append(Catalog(1, draft_id, capacity, parts, method.lookahead))
+    return catalogs, StoreKeys([each.model for each in catalogs], fingerprints)
+
+
+def _speculation(
+    plan: Plan, worker: DraftWorker | None, store: OpenStore | None
+) -> Speculation | None:
+    if not ((method := plan.drafter) and (config := plan.options.speculation())):
         return None
-    catalogs, keys = stores.plan_catalogs(specs, reports, capacity)
-    pipeline.start(capacity, grammars, keys)
-    shards = {  # several ranks may hold the same one
-        (spec.rank, shard_name(spec.member, spec.options)): report
-        for spec, report in zip(specs, reports)
-    }
-    return stores.open_store(config, catalogs, list(shards.values()))
+    drafters = [method.drafter(config, worker, store.draft if store else None)]
+    if not isinstance(drafters[0], NgramDrafter):  # which costs nothing, so it always stands by
+        drafters.append(NgramDrafter(config.lookup_sizes))
+    fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if method.on_last_stage else None)
+    speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
+    most = config.num_speculative_tokens
+    return Speculation(speculator, most, config.run_ahead, method.lookahead)

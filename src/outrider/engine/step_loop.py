@@ -137,7 +137,7 @@ class StepLoop:
         """New requests may wait for a missing stage as long as the others do."""
         if self._failure:
             raise StageError(self._failure)
-        self.engine.pipeline.check_overdue()
+        self.engine.executor.check_overdue()
 
     @contextlib.contextmanager
     def stream(self, requests: list[Request], arrived_at: float | None = None) -> Iterator[Stream]:

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from outrider.config.options import EngineOptions
 from outrider.core.text import Decode
 from outrider.loading.repository import Repository
 from outrider.sampling.grammar import Grammars, Vocabulary
@@ -28,6 +29,13 @@ class Encoded(NamedTuple):
     text: str | None
     token_ids: list[int]
     embeddings: Any = None  # a tensor with a row for each token, which is then only a stand-in
+
+
+def open_tokenizer(repository: Repository, options: EngineOptions) -> "Tokenizer | None":
+    if options.skip_tokenizer_init:
+        return None
+    files = Repository(options.tokenizer) if options.tokenizer else repository
+    return Tokenizer(files, options.trust_remote_code)
 
 
 def has_tokenizer(repository: Repository) -> bool:

@@ -1,4 +1,5 @@
-"""One rank's connections to the others, for one epoch."""
+"""One rank's connections to the others. They last for one *incarnation* of the pipeline: from a
+`Start` order until some rank is lost."""
 
 import queue
 import threading
@@ -30,7 +31,7 @@ from outrider.executor.stale import is_voided
 
 
 class ConnectionLost(StageError):
-    """The epoch is over. Whoever ended it reports why."""
+    """A rank has been lost. Whoever noticed reports why."""
 
 
 class Connections:
@@ -53,30 +54,30 @@ class Connections:
         return self._is_connected and not self._is_cut.is_set()
 
     def connect(self) -> None:
-        spec, stages = self._stage.spec, self._stage.spec.options.num_stages
+        spec, stages = self._stage.spec, self._stage.options.num_stages
         self.check()
         try:
             if group := self._stage.group:
-                folder = Path(self._start.folder, str(spec.rank))
+                folder = Path(self._start.folder, str(spec.stage))
                 folder.mkdir(exist_ok=True)
                 group.connect(str(folder))
-            if spec.member == 0 and stages > 1:
+            if spec.rank == 0 and stages > 1:
                 # Each waits for the stage before it, so the first has to begin with the next.
-                for outgoing in (True, False) if spec.rank == 0 else (False, True):
+                for outgoing in (True, False) if spec.stage == 0 else (False, True):
                     self._links.append(self._link(outgoing))
-                self._onward = self._links[spec.rank > 0]
+                self._onward = self._links[spec.stage > 0]
                 self._connect_cards()
         except (RuntimeError, OSError) as error:
             self.break_off(f"{spec} could not connect: {error}")
         self.check()
         self._is_connected = True
-        self._report(Connected(self._start.epoch))
+        self._report(Connected(self._start.incarnation))
 
     def run(self, step: Step, received: Intermediates) -> None:
         """Runs a step on this stage, and passes on what comes of it."""
         stage = self._stage
         self.check()
-        if stage.is_last and stage.spec.rank == 0:
+        if stage.is_last and stage.spec.stage == 0:
             self._settle()
             self._running = stage.begin(step, received)
         elif stage.is_last:
@@ -115,7 +116,7 @@ class Connections:
 
     def break_off(self, reason: str) -> None:
         if not self._is_cut.is_set():
-            self._report(Disconnected(self._start.epoch, reason))
+            self._report(Disconnected(self._start.incarnation, reason))
             self.cut()
 
     def cut(self) -> None:
@@ -139,7 +140,7 @@ class Connections:
         self._is_closed.set()
 
     def retire(self) -> None:
-        """For any other thread. The group outlives epochs, so a connect that began just after
+        """For any other thread. The group outlives incarnations, so a connect that began just after
         the cut has to be called off as well."""
         self.cut()
         while self._stage.group and not self._is_closed.wait(POLL_SECONDS):
@@ -151,13 +152,13 @@ class Connections:
 
     def _link(self, outgoing: bool) -> Link:
         spec, start = self._stage.spec, self._start
-        peer = (spec.rank + (1 if outgoing else -1)) % spec.options.num_stages
-        node = node_of(spec.options, peer)
+        peer = (spec.stage + (1 if outgoing else -1)) % self._stage.options.num_stages
+        node = node_of(self._stage.options, peer)
         if node == spec.node:
             rendezvous = Rendezvous(file_store(f"{start.folder}/links"), start.key)
         else:
-            assert spec.options.master_port
-            store = join_store(start.addresses[0], spec.options.master_port)
+            assert self._stage.options.master_port
+            store = join_store(start.addresses[0], self._stage.options.master_port)
             rendezvous = Rendezvous(store, start.key, address_towards(start.addresses[node]), True)
         rendezvous.called_off = self._is_cut
         where = f" on node {node}" if rendezvous.is_remote else ""
@@ -167,20 +168,20 @@ class Connections:
             0 if outgoing else self._stage.max_message_bytes,
             MISSED_HEARTBEATS + 1,  # node 0 notices a lost node first, and can say more
         )
-        name = f"the link from stage {spec.rank if outgoing else peer}"
+        name = f"the link from stage {spec.stage if outgoing else peer}"
         return Link(rendezvous, name, int(outgoing), listener)
 
     def _connect_cards(self) -> None:
-        stage, rank = self._stage, self._stage.spec.rank
+        stage, number = self._stage, self._stage.spec.stage
 
         def store(sender: int) -> dist.Store:
             return file_store(f"{self._start.folder}/cards-{sender}")
 
         comes, goes = stage.spec.direct_links
         if comes:
-            self._card_in = DeviceReceiver(store(rank - 1), stage.ops.device, stage.incoming)
+            self._card_in = DeviceReceiver(store(number - 1), stage.ops.device, stage.incoming)
         if goes:
-            self._card_out = DeviceSender(store(rank), stage.ops.device, stage.outgoing)
+            self._card_out = DeviceSender(store(number), stage.ops.device, stage.outgoing)
         for end in filter(None, (self._card_in, self._card_out)):
             if self._is_cut.is_set():
                 end.close()
@@ -188,7 +189,7 @@ class Connections:
 
     def _hear(self, message: bytearray) -> None:
         spec = self._stage.spec
-        if spec.rank == 0:
+        if spec.stage == 0:
             self._deliver(messages.decode_result(message))
         else:
             widths = {} if spec.direct_links[0] else self._stage.incoming
@@ -203,4 +204,4 @@ class Connections:
         self._inbox.put((message, time.perf_counter()))
 
     def _lose(self, peer: str, what_it_did: str) -> None:
-        self.break_off(f"{peer} {what_it_did}, as seen from stage {self._stage.spec.rank}")
+        self.break_off(f"{peer} {what_it_did}, as seen from stage {self._stage.spec.stage}")

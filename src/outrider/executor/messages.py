@@ -1,102 +1,60 @@
 """What stages say to each other. Messages are typed MessagePack; nothing is pickled."""
 
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 import torch
-from msgspec.structs import replace
 
-from outrider.config.nodes import node_of
-from outrider.config.options import EngineOptions
+from outrider.cache.kinds import Footprint
 from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Step, StepResult
-from outrider.loading.index import Index
-from outrider.models.part import Part
-from outrider.runner.source import ModelSource
+from outrider.executor.plan import Plan
+from outrider.kv_transfer.identity import Fingerprints
+from outrider.kv_transfer.worker import StoreKeys
 from outrider.sampling.grammar import Vocabulary
-from outrider.speculation.mtp import HeadSource
 
 
 class RankSpec(msgspec.Struct):
-    """What one process runs. With tensor or context parallelism a stage has several members."""
+    """Where one process runs. With tensor or context parallelism, a stage has several."""
 
-    rank: int  # in the pipeline
-    first_layer: int
-    num_layers: int
+    stage: int
+    rank: int  # in the stage; the first talks to other stages, samples and drafts
+    node: int
     device: str
     threads: int
-    source: ModelSource
-    options: EngineOptions
-    head: HeadSource | None = None  # on the last stage
-    member: int = 0  # the first talks to other stages, samples and drafts
-    direct_links: tuple[bool, bool] = (False, False)  # whether bundles come, and go, card to card
-    directory: str = "."  # that its node began in, which relative paths mean
+    name: str  # for messages
+    direct_links: tuple[bool, bool] = (False, False)  # whether tensors come, and go, card to card
 
     @property
     def id(self) -> tuple[int, int]:
-        return self.rank, self.member
-
-    @property
-    def node(self) -> int:
-        return node_of(self.options, self.rank)
-
-    @property
-    def weight_bytes(self) -> int:
-        model, head = Part.planned(self.source, self.options, self.member).model, self.head
-        # First, as a head may borrow from the model.
-        drafting = (
-            head.precision.bytes_of(head.declare(self.source, model).scope.weights) if head else 0
-        )
-        return drafting + self.source.precision.bytes_of(model.weights(self.layers))
-
-    @property
-    def layers(self) -> range:
-        return range(self.first_layer, self.first_layer + self.num_layers)
+        return self.stage, self.rank
 
     def __str__(self) -> str:
-        name = f"pipeline stage {self.rank} (layers {self.layers[0]} to {self.layers[-1]})"
-        name = f"rank {self.member} of {name}" if self.options.ranks_per_stage > 1 else name
-        return f"{name} on node {self.node}" if self.options.num_nodes > 1 else name
+        return self.name
 
 
 # Orders, from node 0 to each host, and from a host to its ranks
 
 
 class Assign(msgspec.Struct, tag=True):
-    """The index of a large model takes tens of megabytes, so it comes once for all the ranks."""
+    """The plan of a large model takes tens of megabytes, so it comes once for all the ranks."""
 
-    bare_specs: list[RankSpec]
-    index: Index | None
-
-    @classmethod
-    def of(cls, specs: list[RankSpec]) -> Self:
-        return cls([_with_index(spec, None) for spec in specs], specs[0].source.index)
-
-    @property
-    def specs(self) -> list[RankSpec]:
-        return [_with_index(spec, self.index) for spec in self.bare_specs]
-
-
-def _with_index(spec: RankSpec, index: Index | None) -> RankSpec:
-    return replace(spec, source=replace(spec.source, index=index))
-
-
-class StoreKeys(msgspec.Struct):
-    models: list[bytes]  # the target's id in the store, and its head's
-    fingerprints: dict[str, bytes]  # that they were made from
+    plan: Plan
+    specs: list[RankSpec]
+    directory: str = "."  # that the node began in, which relative paths mean
 
 
 class Start(msgspec.Struct, tag=True):
-    """Drop all connections and make new ones. Each loss of a rank begins a new epoch."""
+    """Drop all connections and make new ones. Each loss of a rank begins a new incarnation."""
 
-    epoch: int
     capacity: Capacity
     vocabulary: Vocabulary | None  # for the last stage
-    addresses: list[str]  # of the nodes
-    key: bytes  # a nonce on the network; each host signs it with the secret
+    store_keys: StoreKeys | None
+    file_digests: set[str]  # of the weights that the ranks first loaded
+    incarnation: int = 0
+    addresses: list[str] = []  # of the nodes
+    key: bytes = b""  # a nonce on the network; each host signs it with the secret
     folder: str = ""  # where one host's ranks meet
-    store_keys: StoreKeys | None = None
-    file_digests: set[str] = set()  # of the weights that the ranks first loaded
 
 
 class Goodbye(msgspec.Struct, tag=True):
@@ -108,25 +66,24 @@ Order = Assign | Start | Goodbye
 # Reports, on the way back
 
 
-class Progress(msgspec.Struct, tag=True):
+class Loading(msgspec.Struct, tag=True):
     loaded_bytes: int
 
 
 class Loaded(msgspec.Struct, tag=True):
-    cache_bytes_per_token: float
+    footprint: Footprint  # with its backend's padding
     cache_budget: int
-    cache_bytes_per_slot: int = 0
-    fingerprints: dict[str, bytes] = {}  # only for a store
-    head_fingerprint: bytes = b""
+    fingerprints: Fingerprints = {}  # these two only for a store
+    draft_fingerprints: Fingerprints = {}
     file_digests: set[str] = set()
 
 
 class Connected(msgspec.Struct, tag=True):
-    epoch: int
+    incarnation: int
 
 
 class Disconnected(msgspec.Struct, tag=True):
-    epoch: int
+    incarnation: int
     reason: str
 
 
@@ -141,7 +98,7 @@ class Failed(msgspec.Struct, tag=True):
     bad_input: bool = False
 
 
-Report = Progress | Loaded | Connected | Disconnected | Alive | Failed
+Report = Loading | Loaded | Connected | Disconnected | Alive | Failed
 
 
 class Status(msgspec.Struct):

@@ -1,7 +1,6 @@
-"""The stages as one thing that takes steps and gives back their results, in order."""
+"""Several ranks, of which the first runs in this process."""
 
 import contextlib
-import os
 import threading
 import time
 from functools import partial
@@ -11,10 +10,14 @@ from outrider.core.batch import Capacity
 from outrider.core.spans import Step, StepResult
 from outrider.errors import StageError
 from outrider.executor.cluster.host import Reporter
+from outrider.executor.cluster.machine import Placement
 from outrider.executor.cluster.supervisor import Supervisor
 from outrider.executor.connections import ConnectionLost, Connections
-from outrider.executor.messages import Loaded, RankSpec, Start, StoreKeys
+from outrider.executor.local import Executor
+from outrider.executor.messages import Loaded, RankSpec, Start
+from outrider.executor.plan import Plan
 from outrider.executor.stage import Stage
+from outrider.kv_transfer.worker import StoreKeys
 from outrider.progress import Advance
 from outrider.sampling.grammar import Grammars
 
@@ -22,7 +25,7 @@ LOOK_UP_SECONDS = 0.1  # during an outage, so that the caller can still take and
 
 
 class FirstRank:
-    """Runs on the caller's thread. Between epochs, a thread of its own looks after the connections."""
+    """Runs steps on the caller's thread. A thread of its own makes and closes its connections."""
 
     is_alive = True
 
@@ -60,61 +63,47 @@ class FirstRank:
             own.wait_until_cut()
 
 
-class Pipeline:
-    """After a loss, `submit` and `result` raise `ConnectionLost` until `reconnect` has succeeded."""
+class Pipeline(Executor):
+    """After a loss, `submit` and `result` raise `ConnectionLost` until `reconnect` succeeds."""
 
     def __init__(self, options: EngineOptions) -> None:
+        super().__init__(options)
         self.supervisor = Supervisor(options)
-        self._patience = options.recovery_timeout
-        self._owner = os.getpid()
 
-    @property
-    def is_ours(self) -> bool:
-        return os.getpid() == self._owner
+    def placements(self) -> list[Placement]:
+        return self.supervisor.gather()
 
-    def place(self, specs: list[RankSpec]) -> None:
-        self._specs, self.first = specs, Stage(specs[0])
+    def load(self, plan: Plan, specs: list[RankSpec], advance: Advance) -> list[Loaded]:
+        self.first = Stage(plan, specs[0])
         self._rank = FirstRank(self.first, partial(self.supervisor.host.report, specs[0]))
         self.supervisor.host.adopt(specs[0], self._rank)
         self.supervisor.on_loss = self._rank.cut
-
-    def load(self, advance: Advance) -> None:
-        self.supervisor.assign(self._specs, advance)
+        self.supervisor.assign(plan, specs, advance)
         self.first.load(advance)
-
-    def memory_reports(self) -> list[Loaded]:
-        """One for each rank."""
         others = self.supervisor.memory_reports()  # their weights count against free memory
         return [self.first.memory_report(), *others]
 
-    def start(
-        self,
-        capacity: Capacity,
-        grammars: Grammars | None = None,
-        store_keys: StoreKeys | None = None,
-    ) -> None:
-        self.first.allocate(capacity, grammars)
-        self.first.open_store(store_keys)
-        self.supervisor.start(capacity, grammars.vocabulary if grammars else None, store_keys)
+    def start(self, capacity: Capacity, grammars: Grammars | None, keys: StoreKeys | None) -> None:
+        super().start(capacity, grammars, keys)
+        self.supervisor.start(capacity, grammars.vocabulary if grammars else None, keys)
         while not self.reconnect():
             pass
 
     def reconnect(self) -> bool:
-        """Waits briefly for all stages to be there. Raises if they are overdue."""
         self.check_overdue()
         if not self.supervisor.wait_until_whole(LOOK_UP_SECONDS):
             return False
         assert self._rank.connections
-        self._connections = self._rank.connections
+        self._connections, self.last_loss = self._rank.connections, self.supervisor.last_loss
         return self._connections.is_ready
 
     def submit(self, step: Step) -> None:
-        self._check_owner()
+        super().check_overdue()
         with self._rank.busy:
             try:
                 self._connections.run(step, {})
             except BaseException as error:
-                # Others may be left in the middle of a pass, or waiting for a bundle.
+                # Others may be left in the middle of a pass, or waiting for its tensors.
                 is_lost = isinstance(error, StageError)
                 if is_lost or self.first.group or any(self.first.spec.direct_links):
                     self._connections.break_off(f"a step of {self.first.spec} was broken off")
@@ -125,37 +114,22 @@ class Pipeline:
     def has_result(self) -> bool:
         return self._connections.has_message()
 
-    def result(self) -> StepResult:
-        result, self.arrived_at = self._connections.receive()
-        return result
-
-    def flush_stores(self) -> list[str]:
-        """Returns every stage's errors, once its saves have arrived or run out of time. The
-        results of any steps in flight are lost."""
-        self.submit(step := Step(-1, []))
-        while (result := self.result()).number != step.number:
-            pass
-        return result.store_errors
+    def result(self) -> tuple[StepResult, float]:
+        return self._connections.receive()
 
     def check(self) -> None:
-        """Raises while a stage is missing. Any thread may ask."""
         self.check_overdue()
         if outage := self.supervisor.outage:
             raise StageError(f"{outage.reason}; waiting for it to come back")
 
     def check_overdue(self) -> None:
-        self._check_owner()
-        outage = self.supervisor.outage
-        if outage and time.monotonic() - outage.since >= self._patience:
+        super().check_overdue()
+        outage, patience = self.supervisor.outage, self._options.recovery_timeout
+        if outage and time.monotonic() - outage.since >= patience:
             raise StageError(
-                f"{outage.reason}, and it was not back within {self._patience:g} s "
-                "(recovery_timeout)"
+                f"{outage.reason}, and it was not back within {patience:g} s (recovery_timeout)"
             )
 
     def close(self, error: str | None = None) -> None:
         if self.is_ours:  # a fork's exit must not take its parent's stages along
             self.supervisor.close(error)
-
-    def _check_owner(self) -> None:
-        if not self.is_ours:
-            raise StageError("an engine's threads do not survive a fork; create it in the child")

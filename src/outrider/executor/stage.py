@@ -9,41 +9,36 @@ import torch
 
 from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Step, StepResult
-from outrider.distributed.group import Group
 from outrider.executor import messages
-from outrider.executor.messages import Loaded, RankSpec, StoreKeys
+from outrider.executor.messages import Loaded, RankSpec
+from outrider.executor.plan import Plan
 from outrider.executor.stale import LastSamples
-from outrider.kv_transfer.identity import Fingerprints, head_fingerprint, layer_fingerprints
+from outrider.kv_transfer.identity import Fingerprints, layer_fingerprints
 from outrider.kv_transfer.mover import HEAD_LAYER
-from outrider.kv_transfer.worker import StageTransfers, open_transfers
+from outrider.kv_transfer.worker import StageTransfers, StoreKeys, open_transfers
 from outrider.modeling.decoder import AroundLayer
 from outrider.ops import create_backend
 from outrider.progress import Advance
-from outrider.runner.runner import Runner
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
-from outrider.speculation.head import HeadDrafter
 
 
 class Stage:
-    def __init__(self, spec: RankSpec) -> None:
-        self.spec = spec
-        self.ops = create_backend(spec.options.backend, spec.device, spec.threads)
-        members = spec.options.ranks_per_stage
-        self.group = Group(spec.member, members, self.ops.device) if members > 1 else None
-        self.runner = Runner(spec.source, spec.layers, self.ops, spec.options, self.group)
-        self.is_last = self.runner.model.is_last(spec.layers)
-        self._options = spec.options
-        self.incoming = self.runner.model.intermediate_widths(spec.layers.start)
-        self.outgoing = self.runner.model.intermediate_widths(spec.layers.stop)
-        self.drafter = None
-        if spec.head:
-            head = spec.head.declare(spec.source, self.runner.model)
-            self.drafter = HeadDrafter(spec.head, head, self.runner, spec.options)
-        self._runners = [self.runner, self.drafter] if self.drafter else [self.runner]
+    """As one of its ranks has it."""
+
+    def __init__(self, plan: Plan, spec: RankSpec) -> None:
+        self.spec, self.options = spec, plan.options
+        self.ops = create_backend(plan.options.backend, spec.device, spec.threads)
+        model, layers = plan.declare(spec.rank, self.ops.device), plan.stages[spec.stage]
+        self.runner, self.drafter = self._held = plan.rank_model(model, layers)
+        for runner in self._held.runners:
+            runner.bind(self.ops)
+        self.group = model.peers.stage if model.peers.stage.size > 1 else None
+        self.is_last = model.is_last(layers)
+        self.incoming, self.outgoing = self.runner.incoming, self.runner.outgoing
+        self._follower = self.drafter if plan.drafter and plan.drafter.on_last_stage else None
         self._last_samples = LastSamples()
-        self._fingerprints: Fingerprints = {}
-        self._head_fingerprint = b""
+        self._fingerprints: tuple[Fingerprints, Fingerprints] = {}, {}
         self.transfers: StageTransfers | None = None
         self.on_aux_states: Callable[[Step, Intermediates], None] | None = (
             None  # how training sees them
@@ -55,27 +50,26 @@ class Stage:
 
     @property
     def files(self) -> list[Path]:
-        return [path for runner in self._runners for path in runner.files]
+        return [path for runner in self._held.runners for path in runner.files]
 
     def load(self, advance: Advance) -> None:
-        stores = self._options.kv_transfer_config and self.spec.member == 0
-        if stores:
-            self._fingerprints = layer_fingerprints(self.spec.source, self.runner)
-        for runner in self._runners:
+        self._fingerprints = self._take_fingerprints()
+        for runner in self._held.runners:
             runner.load(advance)
         # Or the old weights' rows would be stored under the new ones' name.
-        if stores and self._fingerprints != layer_fingerprints(self.spec.source, self.runner):
+        if self._fingerprints != self._take_fingerprints():
             raise ValueError("the model's files changed while they were loading; start again")
-        if stores and self.spec.head and self.drafter:
-            self._head_fingerprint = head_fingerprint(self.spec.head, self.drafter)
+
+    def _take_fingerprints(self) -> tuple[Fingerprints, Fingerprints]:
+        if self.spec.rank or not self.options.kv_transfer_config:
+            return {}, {}
+        return layer_fingerprints(self.runner), self.drafter.fingerprints() if self.drafter else {}
 
     def memory_report(self) -> Loaded:
-        budget = self._options.kv_cache_memory_bytes or self.ops.cache_budget(
-            self._options.gpu_memory_utilization, lambda: self.runner.profile_run(self._options)
+        budget = self.options.kv_cache_memory_bytes or self.ops.cache_budget(
+            self.options.gpu_memory_utilization, self.runner.profile_run
         )
-        per_token = sum(runner.cache_bytes_per_token for runner in self._runners)
-        per_slot = sum(runner.cache_bytes_per_slot for runner in self._runners)
-        return Loaded(per_token, budget, per_slot, self._fingerprints, self._head_fingerprint)
+        return Loaded(self._held.footprint, budget, *self._fingerprints)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)
@@ -86,13 +80,14 @@ class Stage:
         self.max_message_bytes = messages.MAX_STEP_BYTES + capacity.tokens * row_bytes
 
     def open_store(self, keys: StoreKeys | None) -> None:
-        if keys is None:
+        if keys is None or (config := self.options.kv_transfer()) is None:
             return
-        if not self._fingerprints.items() <= keys.fingerprints.items():
+        if not self._fingerprints[0].items() <= keys.fingerprints.items():
             raise ValueError(
                 "its weights or its processor are not those that the engine began with"
             )
-        self.transfers = open_transfers(self.spec, keys, self.runner, self.drafter, self.group)
+        head = self._follower.runner if self._follower else None
+        self.transfers = open_transfers(config, keys, self.runner, head)
 
     def forward(self, step: Step, received: Intermediates) -> Intermediates:
         """Runs a step on any stage but the last."""
@@ -114,17 +109,17 @@ class Stage:
         started, rounds = time.perf_counter(), []
         self._last_samples.fill_in(step)
         with self._moving(step) as around:
-            taps = dict(self._run(step, received, around))
-            samples = self._sampler.draw(step.spans, taps.pop("logits"))
-            if self.drafter:
+            exports = dict(self._run(step, received, around))
+            samples = self._sampler.draw(step.spans, exports.pop("logits"))
+            if self._follower:
                 with (around or nullcontext)(HEAD_LAYER):
-                    rounds = self.drafter.follow(step.spans, samples, taps)
+                    rounds = self._follower.follow(step.spans, samples, exports)
 
         def finish() -> StepResult:
             results = samples.results()
             self._last_samples.note(step, results)
             if self.on_aux_states:
-                self.on_aux_states(step, taps)
+                self.on_aux_states(step, exports)
             for span, result in zip(step.spans, results):
                 result.first_bad = span.transfer.first_bad if span.transfer else None
             busy = [*step.busy_seconds, time.perf_counter() - started]
@@ -133,9 +128,9 @@ class Stage:
         return finish
 
     def assist(self) -> None:
-        """Waits for the stage's first member to begin a step, and does this member's part."""
+        """Waits for the stage's first rank to begin a step, and does this rank's part."""
         assert self.group
-        step, received = messages.decode_handoff(self.group.share(None), self.incoming)
+        step, received = messages.decode_handoff(self.group.broadcast(None), self.incoming)
         with self._moving(step) as around:
             self._run(step, received, around)
 
@@ -145,6 +140,6 @@ class Stage:
     def _run(
         self, step: Step, received: Intermediates, around: AroundLayer | None
     ) -> Intermediates:
-        if self.group and self.spec.member == 0:
-            self.group.share(messages.encode_handoff(step, received, self.incoming))
+        if self.group and self.spec.rank == 0:
+            self.group.broadcast(messages.encode_handoff(step, received, self.incoming))
         return self.runner.run(step.spans, received, around) if step.spans else {}

@@ -1,4 +1,4 @@
-"""The life of a rank in a process of its own: load once, then serve epoch after epoch."""
+"""The life of a rank in a process of its own: load once, then serve, and reconnect when told."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from outrider.distributed.link import HEARTBEAT_SECONDS
 from outrider.errors import StageError
 from outrider.executor.connections import Connections
-from outrider.executor.messages import Alive, Failed, Progress, RankSpec, Report, Start, encode
+from outrider.executor.messages import Alive, Assign, Failed, Loading, Report, Start, encode
 from outrider.executor.stage import Stage
 from outrider.loading.origin import sampled_digest
 from outrider.sampling.grammar import Grammars
@@ -26,7 +26,7 @@ class Worker:
     def __init__(self, parent: Connection, orders: queue.SimpleQueue[bytes]) -> None:
         self._parent, self._orders = parent, orders
         self._reporting = threading.Lock()
-        self._epochs: queue.SimpleQueue[tuple[Start, Connections]] = queue.SimpleQueue()
+        self._incarnations: queue.SimpleQueue[tuple[Start, Connections]] = queue.SimpleQueue()
 
     def run(self) -> None:
         """Returns only after a failure, which it has reported."""
@@ -40,15 +40,15 @@ class Worker:
     def _serve(self) -> NoReturn:
         threading.Thread(target=self._beat, daemon=True).start()
         torch.set_num_threads(1)
-        spec = decode(self._orders.get(), type=RankSpec)
+        assigned = decode(self._orders.get(), type=Assign)
         with contextlib.suppress(OSError):  # if it has gone, so has all that was in it
-            os.chdir(spec.directory)
-        stage = Stage(spec)
-        stage.load(lambda size: self._report(Progress(size)))
+            os.chdir(assigned.directory)
+        stage = Stage(assigned.plan, *assigned.specs)
+        stage.load(lambda size: self._report(Loading(size)))
         files = {sampled_digest(path): path for path in stage.files}
         self._report(replace(stage.memory_report(), file_digests=set(files)))
         threading.Thread(target=self._take_orders, args=(stage,), daemon=True).start()
-        start, connections = self._epochs.get()
+        start, connections = self._incarnations.get()
         if changed := files.keys() - start.file_digests:
             raise ValueError(f"{files[min(changed)]} has changed since the engine loaded it")
         stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
@@ -57,13 +57,13 @@ class Worker:
             with contextlib.closing(connections):
                 try:
                     connections.connect()
-                    while stage.spec.member:
+                    while stage.spec.rank:
                         stage.assist()
                     while True:
                         connections.run(*connections.next_step())
                 except StageError as error:
                     connections.break_off(f"{stage.spec} lost its other ranks: {error}")
-            _, connections = self._epochs.get()
+            _, connections = self._incarnations.get()
 
     def _take_orders(self, stage: Stage) -> NoReturn:
         connections = None
@@ -72,7 +72,7 @@ class Worker:
             if connections:
                 connections.retire()
             connections = Connections(stage, start, self._report)
-            self._epochs.put((start, connections))
+            self._incarnations.put((start, connections))
 
     def _beat(self) -> None:
         """From a thread of its own, so that a long step is not taken for a frozen stage."""

@@ -1,13 +1,14 @@
 """What a store holds of a prompt, and which pieces to move to or from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, takewhile
 
 import msgspec
 
-from outrider.core.spans import Pages, Run
-from outrider.kv_transfer.entries import pages_key, pointer_key, rings_key
+from outrider.core.batch import Capacity
+from outrider.core.spans import CacheGroup, Piece, Run
+from outrider.kv_transfer.entries import entry_key, pointer_key
 from outrider.kv_transfer.store import Store
 
 # An entry holds one layer's rows for up to this many tokens. With an entry for each block, the
@@ -22,10 +23,10 @@ _decode_run = msgspec.msgpack.Decoder(Run).decode
 @dataclass
 class Found:
     runs: list[Run] = field(default_factory=list)  # the one that holds each leading block
-    snapshots: set[int] = field(default_factory=set)  # of rings, by the blocks before them
+    stops: set[int] = field(default_factory=set)  # after so many blocks, a request can resume
 
     def cut(self, blocks: int) -> "Found":
-        return Found(self.runs[:blocks], {count for count in self.snapshots if count <= blocks})
+        return Found(self.runs[:blocks], {stop for stop in self.stops if stop <= blocks})
 
 
 @dataclass
@@ -35,50 +36,67 @@ class Catalog:
 
     number: int  # by which pieces name it
     model: bytes
-    block_size: int
-    paged_parts: list[str]
-    ring_parts: list[str]
+    capacity: Capacity
+    parts: dict[CacheGroup, list[str]]  # of the groups that it has
     lookahead: int = 0  # tokens after a block that its rows depend on
 
     def find(self, store: Store, keys: list[bytes]) -> Found:
         """A job for the store."""
         runs = list(self._follow_pointers(store, keys))
-        distinct = list(dict.fromkeys(runs))
-        entries = [
-            [pages_key(self.model, part, run.first, run.key) for part in self.paged_parts]
-            for run in distinct
-        ]
-        complete = dict(zip(distinct, _have_all(store, entries)))
-        found = Found(list(takewhile(complete.__getitem__, runs)))
-        if self.ring_parts:
-            counts = list(range(1, len(found.runs) + 1))
-            for parts in (self.ring_parts[:1], self.ring_parts[1:]):  # one rules out nearly all
-                entries = [[rings_key(self.model, p, keys[n - 1]) for p in parts] for n in counts]
-                counts = [n for n, is_there in zip(counts, _have_all(store, entries)) if is_there]
-            found.snapshots = set(counts)
-        return found
+        runs = list(takewhile(self._complete(store, "paged", runs).__contains__, runs))
+        stops = set(range(1, len(runs) + 1))
+        if "window" in self.parts:
+            complete = self._complete(store, "window", runs)
+            stops = self.capacity.window_stops(run in complete for run in runs)
+        if "state" in self.parts:
+            snapshots = {Run(stop - 1, stop, keys[stop - 1]) for stop in stops}
+            for parts in (slice(1), slice(1, None)):  # the first rules out nearly all
+                snapshots = self._complete(store, "state", snapshots, parts)
+            stops = {run.stop for run in snapshots}
+        return Found(runs, stops)
 
-    def loads(self, found: Found, table: list[int], start: int, stop: int) -> Iterator[Pages]:
+    def loads(
+        self, found: Found, group: CacheGroup, table: list[int], start: int, stop: int
+    ) -> Iterator[Piece]:
         for run, same in groupby(found.runs[start:stop]):
             end = start + len(list(same))
-            yield Pages(self.number, run, start, table[start:end])
+            yield Piece(self.number, group, run, start, table[start:end])
             start = end
 
-    def saves(self, keys: list[bytes], table: list[int], start: int, stop: int) -> Iterator[Pages]:
-        most = max(1, RUN_TOKENS // self.block_size)
+    def saves(self, keys: list[bytes], table: list[int], start: int, stop: int) -> Iterator[Piece]:
+        most = max(1, RUN_TOKENS // self.capacity.block_size)
         for first in range(start, stop, most):
             end = min(first + most, stop)
             run = Run(first, end, keys[end - 1])
-            yield Pages(self.number, run, first, table[first:end], keys[first:end])
+            yield Piece(self.number, "paged", run, first, table[first:end], keys[first:end])
 
-    @property
-    def overhead_per_run(self) -> int:
-        return ENTRY_OVERHEAD * len(self.paged_parts)
+    def snapshot(self, keys: list[bytes], stop: int, slot: int) -> Piece:
+        return Piece(self.number, "state", Run(stop - 1, stop, keys[stop - 1]), stop - 1, [slot])
+
+    def overhead(self, *groups: CacheGroup) -> int:
+        """Of one run or snapshot."""
+        return ENTRY_OVERHEAD * sum(len(self.parts.get(group, ())) for group in groups)
 
     @property
     def overhead_per_token(self) -> float:
-        """Of pointers, and of runs, which are half full at worst."""
-        return ENTRY_OVERHEAD / self.block_size + self.overhead_per_run / (RUN_TOKENS / 2)
+        """Of pointers, and of runs."""
+        per_run = self.overhead("paged", "window")
+        return ENTRY_OVERHEAD / self.capacity.block_size + per_run / self.shortest_run
+
+    @property
+    def shortest_run(self) -> int:
+        """In tokens, short of a prompt's end. Long runs are the quickest to load, but window
+        blocks have to be saved before they are freed."""
+        return min(RUN_TOKENS // 2, self.capacity.window or RUN_TOKENS)
+
+    def _complete(
+        self, store: Store, group: CacheGroup, runs: Iterable[Run], parts: slice = slice(None)
+    ) -> set[Run]:
+        names = self.parts.get(group, [])[parts]
+        entries = {run: [entry_key(self.model, n, group, run) for n in names] for run in runs}
+        keys = [key for own in entries.values() for key in own]
+        is_there = dict(zip(keys, store.connector.has(keys) if keys else [], strict=True))
+        return {run for run, own in entries.items() if all(is_there[key] for key in own)}
 
     def _follow_pointers(self, store: Store, keys: list[bytes]) -> Iterator[Run]:
         for first in range(0, len(keys), POINTERS_AT_ONCE):
@@ -87,9 +105,3 @@ class Catalog:
                 if pointer is None:
                     return
                 yield _decode_run(pointer)
-
-
-def _have_all(store: Store, groups: list[list[str]]) -> list[bool]:
-    keys = [key for group in groups for key in group]
-    is_there = dict(zip(keys, store.connector.has(keys) if keys else [], strict=True))
-    return [all(is_there[key] for key in group) for group in groups]

@@ -60,7 +60,8 @@ def open_connector(config: KVTransferConfig) -> Connector:
         ) from None
     if not (isinstance(found, type) and issubclass(found, Connector)):
         raise ValueError(
-            f"kv_connector: {path} has no class {name!r} that extends outrider.cache.stores.Connector"
+            f"kv_connector: {path} has no class {name!r} that extends "
+            "outrider.cache.stores.Connector"
         )
     if inspect.isabstract(found):
         lacking = ", ".join(sorted(found.__abstractmethods__))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outrider.kv_transfer.entries import digest, seal, unseal
-from outrider.loading.tensors import Index
+from outrider.loading.index import Index
 
 
 def cache_folder() -> Path:
@@ -35,7 +35,7 @@ class WeightDigests:
 def file_digest(path: Path) -> bytes:
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        # No copy or edit keeps the time of the last change, whatever it does to the rest.
+        # Every copy or edit changes the ctime, even one that restores the size and the mtime.
         identity = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         key = digest(os.fsencode(path.resolve()), *identity).hex()
         note = cache_folder() / "digests" / key

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from outrider.core.spans import Pages, Piece
+from outrider.core.spans import CacheGroup, Run
 
 FORMAT_VERSION = 1
 MAGIC = b"ORKV"
@@ -26,18 +26,11 @@ def pointer_key(model: bytes, block_key: bytes) -> str:
     return digest(model, "pointer", block_key).hex()
 
 
-def pages_key(model: bytes, part: str, first_block: int, last_key: bytes) -> str:
-    return digest(model, "pages", part, first_block, last_key).hex()
-
-
-def rings_key(model: bytes, part: str, block_key: bytes) -> str:
-    return digest(model, "rings", part, block_key).hex()
-
-
-def piece_key(model: bytes, part: str, piece: Piece) -> str:
-    if isinstance(piece, Pages):
-        return pages_key(model, part, piece.run.first, piece.run.key)
-    return rings_key(model, part, piece.key)
+def entry_key(model: bytes, part: str, group: CacheGroup, run: Run) -> str:
+    """Of one rank's share of a layer. A layer has either paged or window blocks, never both."""
+    if group == "state":
+        return digest(model, "rings", part, run.key).hex()
+    return digest(model, "pages", part, run.first, run.key).hex()
 
 
 def seal(key: str, payload: Payload) -> bytes:

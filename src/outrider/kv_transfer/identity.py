@@ -1,41 +1,45 @@
-"""Digests of everything that decides the bits in a stage's caches."""
+"""Digests of everything that decides the bits in a stage's caches. All that goes into them is part
+of the stored format, which tests/released pins."""
 
 from collections.abc import Iterable
 
 import torch
-from msgspec.structs import asdict
 
 from outrider.core.batch import Capacity
+from outrider.kv_transfer.config_key import config_key
 from outrider.kv_transfer.digests import WeightDigests
 from outrider.kv_transfer.entries import FORMAT_VERSION, digest
-from outrider.layers.weights import Precision, Weight
+from outrider.layers.weights import Weight
 from outrider.modeling.decoder import Decoder
-from outrider.models import family_config
 from outrider.ops.cpu.backend import instruction_set
-from outrider.runner.runner import BaseRunner, Runner
+from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
-from outrider.speculation.head import HeadDrafter
-from outrider.speculation.mtp import HeadSource
 
 # By layer, and by name for the weights outside the layers. However a model is cut into stages,
 # theirs add up to the same.
 Fingerprints = dict[str, bytes]
 
+# How the format spells these backends. Any other goes by its name.
+BACKENDS = {
+    "reference": "SparseReferenceBackend",
+    "cpu": "SparseCpuBackend",
+    "cuda": "SparseCudaBackend",
+}
 
-def layer_fingerprints(source: ModelSource, runner: Runner) -> Fingerprints:
-    model, weights = source.declare(), WeightDigests(source.index)  # the runner's may be sharded
-    arithmetic, layers = _arithmetic(runner, source.precision), runner.layers
-    inside = {index: _names(model.layer_weights(index)) for index in layers}
-    outside = _names(model.weights(layers)).difference(*inside.values())
+
+def layer_fingerprints(runner: ModelRunner) -> Fingerprints:
+    model, weights = runner.model, WeightDigests(runner.source.index)
+    inside = {index: _names(model.scopes[index].weights) for index in runner.layers}
+    outside = _names(model.weights(runner.layers)).difference(*inside.values())
     return {name: weights.of([name]) for name in outside} | {
-        str(index): digest(weights.of(names), arithmetic) for index, names in inside.items()
+        str(index): digest(weights.of(names), _arithmetic(runner))
+        for index, names in inside.items()
     }
 
 
-def head_fingerprint(source: HeadSource, runner: HeadDrafter) -> bytes:
-    own = WeightDigests(source.index).of(_names(runner.head.scope.weights))
-    config = source.eagle3 and asdict(source.eagle3) | {"layer": family_config(source.eagle3.layer)}
-    return digest(own, config, _arithmetic(runner, source.precision))
+def head_fingerprint(runner: Runner, settings: object) -> bytes:
+    own = WeightDigests(runner.source.index).of(_names(runner.weights))
+    return digest(own, settings, _arithmetic(runner))
 
 
 def model_id(
@@ -48,7 +52,7 @@ def model_id(
     """What the keys of a model's entries start from."""
     return digest(
         FORMAT_VERSION,
-        family_config(source.config),
+        config_key(source.config),
         source.config.get("quantization_config"),
         fingerprints,
         capacity.block_size,
@@ -61,13 +65,13 @@ def _names(weights: Iterable[Weight]) -> set[str]:
     return {name for weight in weights for name in weight.shapes()}
 
 
-def _arithmetic(runner: BaseRunner, precision: Precision) -> list[str | None]:
-    device = runner.ops.device
+def _arithmetic(runner: Runner) -> list[str | None]:
+    device, precision = runner.ops.device, runner.source.precision
     is_cpu = device.type == "cpu"
     return [
-        type(runner.ops).__name__,
+        BACKENDS.get(runner.ops.name, runner.ops.name),
         instruction_set() if is_cpu else torch.get_device_module(device).get_device_name(device),
         precision.dtype_name,
         precision.quantization,
-        str(runner.storage.dtype),
+        str(runner.format.dtype),
     ]

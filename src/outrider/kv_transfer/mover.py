@@ -1,15 +1,16 @@
 """Copies pieces between a store and the caches that one rank holds of one model."""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
-from outrider.cache.kinds import AnyCache, Paged, Ring, Storage
-from outrider.core.spans import Pages, Piece
-from outrider.kv_transfer.entries import Payload, piece_key, pointer_key
+from outrider.cache.kinds import Cache, CacheFormat
+from outrider.core.spans import CacheGroup, Piece
+from outrider.kv_transfer.entries import Payload, entry_key, pointer_key
 from outrider.kv_transfer.store import Store
 
 HEAD_LAYER = -1  # the number of an EAGLE-3 or MTP head's one layer
@@ -21,24 +22,25 @@ def part_name(layer: int, shard: str) -> str:
 
 @dataclass
 class Mover:
-    """An entry's payload is each of the layer's caches of that kind, one after another."""
+    """An entry's payload is each of the layer's caches of one group, one after another."""
 
     store: Store
     model: bytes
-    layers: dict[int, list[AnyCache]]
-    storage: Storage
+    layers: dict[int, list[Cache]]
+    format: CacheFormat
     shard: str = ""
-    announces: bool = False  # one rank of one stage writes the model's pointers
-    populated: int = 0  # blocks are first used in order, and so many are known to have memory
+    writes_pointers: bool = False  # one rank of one stage does
+    # Places are first used in order, and in each group so many are known to have memory.
+    populated: Counter[CacheGroup] = field(default_factory=Counter)
 
     def size(self, pieces: list[Piece]) -> int:
         return sum(self._size(layer, piece) for layer in self.layers for piece in pieces)
 
     def fetch(self, pieces: list[Piece]) -> Iterator[memoryview | None]:
         """What `load` needs, if it is called for each layer and piece in turn."""
-        blocks = (block for piece in pieces if isinstance(piece, Pages) for block in piece.blocks)
-        if fresh := [block for block in blocks if block >= self.populated]:
-            self.populated = max(fresh) + 1
+        if fresh := [each for each in pieces if max(each.places) >= self.populated[each.group]]:
+            for each in fresh:
+                self.populated |= Counter({each.group: max(each.places) + 1})
             threading.Thread(target=self._populate, args=[fresh]).start()
         return self.store.stream(
             [
@@ -56,50 +58,38 @@ class Mover:
         if (payload := next(fetched)) is None:
             return False
         shares = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1], dtype=int))
-        if isinstance(piece, Pages):
-            run, skipped = piece.run, piece.first_block - piece.run.first
-            for paged, share in zip(self._paged(layer), shares):
-                rows = share.reshape(run.stop - run.first, -1)
-                paged.write_blocks(piece.blocks, rows[skipped : skipped + len(piece.blocks)])
-        else:
-            for ring, share in zip(self._rings(layer), shares):
-                ring.write_live(piece.slot, piece.stop * self.storage.block_size, share)
+        run, skipped = piece.run, piece.first_block - piece.run.first
+        for cache, share in zip(self._caches(layer, piece), shares):
+            rows = share.reshape(run.stop - run.first, -1)[skipped : skipped + len(piece.places)]
+            cache.write(piece.places, run.stop * self.format.block_size, rows)
         return True
 
     def save(self, layer: int, piece: Piece) -> None:
         """Copies the piece now, so that its blocks are free to change. The rest happens later."""
-        if isinstance(piece, Pages):
-            shares = [paged.read_blocks(piece.blocks) for paged in self._paged(layer)]
-        else:
-            position = piece.stop * self.storage.block_size
-            shares = [ring.read_live(piece.slot, position) for ring in self._rings(layer)]
-        if shares:
+        position = piece.run.stop * self.format.block_size
+        if shares := [cache.read(piece.places, position) for cache in self._caches(layer, piece)]:
             self.store.write({self._key(layer, piece): [each.ravel().data for each in shares]})
-        if self.announces and isinstance(piece, Pages) and layer == max(self.layers):
+        if self.writes_pointers and piece.keys and layer == max(self.layers):
             # Any run that holds a block serves, so writers may overwrite each other's pointers.
             pointer: Payload = [msgspec.msgpack.encode(piece.run)]
             self.store.write({pointer_key(self.model, key): pointer for key in piece.keys})
 
-    def _populate(self, blocks: list[int]) -> None:
+    def _populate(self, pieces: list[Piece]) -> None:
         """Ahead of the loads. In a virtual machine, new memory takes longer than the copy."""
         for layer in self.layers:
-            for paged in self._paged(layer):
-                paged.populate_blocks(blocks)
+            for piece in pieces:
+                for cache in self._caches(layer, piece):
+                    cache.populate(piece.places)
 
     def _key(self, layer: int, piece: Piece) -> str:
-        return piece_key(self.model, part_name(layer, self.shard), piece)
+        return entry_key(self.model, part_name(layer, self.shard), piece.group, piece.run)
 
     def _size(self, layer: int, piece: Piece) -> int:
         return sum(self._sizes(layer, piece))
 
     def _sizes(self, layer: int, piece: Piece) -> list[int]:
-        if isinstance(piece, Pages):
-            count = piece.run.stop - piece.run.first
-            return [count * paged.bytes_per_block(self.storage) for paged in self._paged(layer)]
-        return [ring.live_bytes(self.storage) for ring in self._rings(layer)]
+        count = piece.run.stop - piece.run.first
+        return [count * cache.place_bytes(self.format) for cache in self._caches(layer, piece)]
 
-    def _paged(self, layer: int) -> list[Paged]:
-        return [cache for cache in self.layers[layer] if isinstance(cache, Paged)]
-
-    def _rings(self, layer: int) -> list[Ring]:
-        return [cache for cache in self.layers[layer] if isinstance(cache, Ring)]
+    def _caches(self, layer: int, piece: Piece) -> list[Cache]:
+        return [cache for cache in self.layers[layer] if cache.group == piece.group]

@@ -1,7 +1,7 @@
 """The scheduler's side of the store: what each prompt takes from it, and what it gives.
 
 A request is looked up while it waits. Its first span then carries the loads, and its later chunks
-the saves; pipeline/transfers.py carries them out.
+the saves; worker.py carries them out.
 """
 
 import logging
@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from outrider.config.kv_transfer import KVTransferConfig
 from outrider.core.request import Request
-from outrider.core.spans import Piece, Rings, Span, Transfer
-from outrider.kv_transfer.catalog import RUN_TOKENS, Catalog, Found
+from outrider.core.spans import Piece, Span, Transfer
+from outrider.kv_transfer.catalog import Catalog, Found
 from outrider.kv_transfer.draft_store import DraftStore
 from outrider.kv_transfer.store import Store
 from outrider.outputs import Stats
@@ -25,10 +27,10 @@ logger = logging.getLogger("outrider")
 
 LOOKUPS_AHEAD = 16
 IDLE_WAIT_SECONDS = 0.02  # at a time, so that new requests and aborts are noticed
-QUIET_SECONDS = 600  # without an error, after which the next one is news again
+QUIET_SECONDS = 600  # after so long without an error, the next one is logged again
 
 
-class Storing(NamedTuple):
+class OpenStore(NamedTuple):
     store: Store
     config: KVTransferConfig
     catalogs: list[Catalog]  # the target's, and its head's if it has one: a hit needs both
@@ -46,26 +48,26 @@ class Storing(NamedTuple):
 
 @dataclass
 class PromptTransfers:
-    """A request's dealings with the store, from its lookup to the end of its prompt. Lists have an
-    item for each catalog."""
+    """From a request's lookup to the end of its prompt. Lists have an item for each catalog."""
 
     keys: list[list[bytes]]
     lookup: Future[list[Found] | None] | None  # None once `found` is in
     found: list[Found]
     kept: list[int]  # leading blocks that are in the store, or on their way
     deadline: float | None = None  # from when it is first in line, as lookups take turns
-    kept_rings: set[bytes] = field(default_factory=set)
+    kept_snapshots: set[bytes] = field(default_factory=set)
     loading: bool = False  # from admission until the first span is back
 
 
 class Transfers:
-    def __init__(self, storing: Storing, stats: Stats) -> None:
-        self._store, self._config, self._catalogs, self._draft, *_ = storing
-        self._longest_prompt = storing.longest_prompt
+    def __init__(self, opened: OpenStore, stats: Stats) -> None:
+        self._store, self._config, self._catalogs, self._draft, *_ = opened
+        self._longest_prompt = opened.longest_prompt
         self._stats = stats
-        self._block_size = self._catalogs[0].block_size
-        self._ringed = [each for each in self._catalogs if each.ring_parts]
-        self.saves_rings = self._config.saves and bool(self._ringed)
+        self._capacity = self._catalogs[0].capacity
+        self._block_size = self._capacity.block_size
+        self._stateful = [each for each in self._catalogs if "state" in each.parts]
+        self.saves_snapshots = self._config.saves and bool(self._stateful)
         self._prompts: dict[Request, PromptTransfers] = {}
         self._last_error_at = -math.inf
         self._has_met_long_prompt = False
@@ -76,16 +78,16 @@ class Transfers:
         for request in requests:
             if request not in self._prompts:
                 self._prompts[request] = self._look_up(request)
-        state, now = self._prompts[first], time.monotonic()
-        state.deadline = state.deadline or now + self._store.timeout
-        is_late = now >= state.deadline or self._store.is_resting()
-        if state.lookup and (state.lookup.done() or is_late):
-            self._take_in(first, self._store.wait(state.lookup, 0) or state.found)
-        return state.lookup is None
+        prompt, now = self._prompts[first], time.monotonic()
+        prompt.deadline = prompt.deadline or now + self._store.timeout
+        is_late = now >= prompt.deadline or self._store.is_resting()
+        if prompt.lookup and (prompt.lookup.done() or is_late):
+            self._take_in(first, self._store.wait(prompt.lookup, 0) or prompt.found)
+        return prompt.lookup is None
 
     def await_lookup(self, waiting: Sequence[Request]) -> None:
-        if waiting and (state := self._prompts.get(waiting[0])) and state.lookup:
-            wait([state.lookup], IDLE_WAIT_SECONDS)
+        if waiting and (prompt := self._prompts.get(waiting[0])) and prompt.lookup:
+            wait([prompt.lookup], IDLE_WAIT_SECONDS)
 
     def reach(self, request: Request) -> tuple[int, int]:
         """How many of its blocks are stored, and after how many it could resume from the store."""
@@ -94,52 +96,50 @@ class Transfers:
         pages = min(last, *(len(found[each.number].runs) for each in self._catalogs))
         if request.needs_prompt_scores or not self._config.loads:
             return pages, 0
-        if not self._ringed:
-            return pages, pages
-        snapshots = set.intersection(*(found[each.number].snapshots for each in self._ringed))
-        return pages, max((stop for stop in snapshots if stop <= pages), default=0)
+        stops = set.intersection(*(found[each.number].stops for each in self._catalogs))
+        return pages, max((stop for stop in stops if stop <= pages), default=0)
 
     def admit(self, request: Request, loads: bool) -> None:
-        state = self._prompts[request]
-        state.loading, fits = loads, request.length <= self._longest_prompt
+        prompt = self._prompts[request]
+        prompt.loading, fits = loads, request.length <= self._longest_prompt
         if self._config.saves and not fits:
             self._note_too_long(request)
         if self._draft:
-            self._draft.expect(request, state.keys[-1] if fits else [], state.found[-1])
+            self._draft.expect(request, prompt.keys[-1] if fits else [], prompt.found[-1])
 
     def is_loading(self, request: Request) -> bool:
         return request in self._prompts and self._prompts[request].loading
 
     def attach(self, request: Request, span: Span, snapshot_is_due: bool) -> None:
         """Gives a prompt chunk what it is to move, if anything."""
-        state, is_last = self._prompts[request], span.end == request.prefill_end
-        loads = self._loads(request, state, span) if state.loading and span.new_request else []
+        prompt, is_last = self._prompts[request], span.end == request.prefill_end
+        loads = self._loads(request, prompt, span) if prompt.loading and span.new_request else []
         saves: list[Piece] = []
         if self._config.saves and request.prefill_end <= self._longest_prompt:
-            # Few, long runs are the quickest to load.
-            least = 1 if is_last or snapshot_is_due else RUN_TOKENS // 2 // self._block_size
-            saves += self._page_saves(request, state, span.end // self._block_size, least)
+            shortest = self._catalogs[0].shortest_run // self._block_size
+            least = 1 if is_last or snapshot_is_due else shortest
+            saves += self._block_saves(request, prompt, span.end // self._block_size, least)
             if span.restore is not None:
-                saves += self._ring_saves(state, span.start, span.restore)
+                saves += self._snapshot_saves(prompt, span.start, span.restore)
             if snapshot_is_due:
-                saves += self._ring_saves(state, span.end, span.slot)
+                saves += self._snapshot_saves(prompt, span.end, span.slot)
         waits = self._config.kv_role == "kv_producer"
         # With nothing to save, it may still have to wait for what another request is saving.
         if loads or saves or (waits and is_last):
             span.transfer = Transfer(loads, saves, waits)
 
     def confirm(self, request: Request, span: Span) -> None:
-        """A prompt chunk has come back sound."""
-        state = self._prompts[request]
-        if state.loading:
-            state.loading = False
+        """A prompt chunk has come back, and none of its loads failed."""
+        prompt = self._prompts[request]
+        if prompt.loading:
+            prompt.loading = False
             self._stats.store_loaded_tokens += span.start - request.computed
         if span.end == request.prefill_end:
             del self._prompts[request]
 
     def forget(self, request: Request) -> None:
-        if (state := self._prompts.pop(request, None)) and state.lookup:
-            state.lookup.cancel()
+        if (prompt := self._prompts.pop(request, None)) and prompt.lookup:
+            prompt.lookup.cancel()
 
     def note(self, errors: list[str]) -> None:
         """Takes the stages' errors, with its own."""
@@ -181,48 +181,60 @@ class Transfers:
         return PromptTransfers(keys, lookup, [Found() for _ in keys], [0] * len(keys))
 
     def _take_in(self, request: Request, found: list[Found]) -> None:
-        state = self._prompts[request]
+        prompt = self._prompts[request]
         if request.first_bad_block is not None:
             found = [each.cut(request.first_bad_block) for each in found]
-        state.lookup, state.found = None, found
-        state.kept = [max(kept, len(each.runs)) for kept, each in zip(state.kept, found)]
-        for each in self._ringed:
-            keys = state.keys[each.number]
-            state.kept_rings |= {keys[stop - 1] for stop in found[each.number].snapshots}
+        prompt.lookup, prompt.found = None, found
+        for each, own in zip(self._catalogs, found):
+            # Where window blocks are missing, the runs have to be saved again.
+            stored = max(own.stops, default=0) if "window" in each.parts else len(own.runs)
+            prompt.kept[each.number] = max(prompt.kept[each.number], stored)
+            if "state" in each.parts:
+                prompt.kept_snapshots |= {prompt.keys[each.number][stop - 1] for stop in own.stops}
 
-    def _loads(self, request: Request, state: PromptTransfers, span: Span) -> list[Piece]:
+    def _loads(self, request: Request, prompt: PromptTransfers, span: Span) -> list[Piece]:
         first, stop = request.computed // self._block_size, span.start // self._block_size
         loads: list[Piece] = []
         for each in self._catalogs:
-            loads += each.loads(state.found[each.number], request.blocks, first, stop)
-        for each in self._ringed:
-            loads.append(Rings(each.number, stop, state.keys[each.number][stop - 1], span.slot))
+            found = prompt.found[each.number]
+            loads += each.loads(found, "paged", request.blocks, first, stop)
+            if "window" in each.parts:
+                loads += each.loads(
+                    found, "window", request.window_blocks, request.window_start, stop
+                )
+            if "state" in each.parts:
+                loads.append(each.snapshot(prompt.keys[each.number], stop, span.slot))
         return loads
 
-    def _page_saves(
-        self, request: Request, state: PromptTransfers, blocks: int, least: int
+    def _block_saves(
+        self, request: Request, prompt: PromptTransfers, blocks: int, least: int
     ) -> list[Piece]:
         saves: list[Piece] = []
         for each in self._catalogs:
-            keys, first = state.keys[each.number], state.kept[each.number]
+            keys, first = prompt.keys[each.number], prompt.kept[each.number]
             if (stop := min(blocks, len(keys))) - first < max(1, least):
                 continue
-            saves += each.saves(keys, request.blocks, first, stop)
+            # After a prefix hit, it has no window blocks before its `window_start` to save.
+            held = min(max(first, request.window_start), stop) if "window" in each.parts else stop
+            saves += each.saves(keys, request.blocks, first, held)
+            for piece in each.saves(keys, request.blocks, held, stop):
+                blocks_held = request.window_blocks[piece.run.first : piece.run.stop]
+                saves += [piece, replace(piece, group="window", places=blocks_held, keys=[])]
             if each is self._catalogs[0]:
                 self._stats.store_saved_tokens += (stop - first) * self._block_size
-            for other in self._prompts.values():  # their lookups came too early to see this
+            for other in self._prompts.values():  # their lookups came before this save
                 theirs, kept = other.keys[each.number], other.kept[each.number]
                 while kept < min(stop, len(theirs)) and theirs[kept] == keys[kept]:
                     kept += 1
                 other.kept[each.number] = kept
         return saves
 
-    def _ring_saves(self, state: PromptTransfers, position: int, slot: int) -> list[Piece]:
+    def _snapshot_saves(self, prompt: PromptTransfers, position: int, slot: int) -> list[Piece]:
         saves: list[Piece] = []
         stop = position // self._block_size
-        for each in self._ringed:
-            if (key := state.keys[each.number][stop - 1]) not in state.kept_rings:
-                saves.append(Rings(each.number, stop, key, slot))
+        for each in self._stateful:
+            if (key := prompt.keys[each.number][stop - 1]) not in prompt.kept_snapshots:
+                saves.append(each.snapshot(prompt.keys[each.number], stop, slot))
                 for other in self._prompts.values():
-                    other.kept_rings.add(key)
+                    other.kept_snapshots.add(key)
         return saves

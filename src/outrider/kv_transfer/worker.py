@@ -1,4 +1,4 @@
-"""A stage's side of the store. engine/transfers.py decides what moves."""
+"""A stage's side of the store. scheduler.py decides what moves."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,18 +6,23 @@ from typing import NamedTuple
 
 import msgspec
 
-from outrider.cache.kinds import AnyCache
-from outrider.core.spans import HEAD, TARGET, Piece, Rings, Step, Transfer
-from outrider.distributed.group import Group
-from outrider.distributed.parallel import shard_name
-from outrider.executor.messages import RankSpec, StoreKeys
+from outrider.config.kv_transfer import KVTransferConfig
+from outrider.core.spans import Piece, Step, Transfer
 from outrider.kv_transfer.connector import open_connector
+from outrider.kv_transfer.identity import Fingerprints
 from outrider.kv_transfer.mover import HEAD_LAYER, Mover
 from outrider.kv_transfer.store import LAGGING, Store
-from outrider.modeling.decoder import AroundLayer, Decoder
-from outrider.runner.runner import BaseRunner, Runner
+from outrider.modeling.decoder import AroundLayer
+from outrider.runner.runner import ModelRunner, Runner
+
+TARGET, HEAD = 0, 1  # the numbers of their catalogs
 
 Gather = Callable[[bytes], list[bytes]]
+
+
+class StoreKeys(msgspec.Struct):
+    models: list[bytes]  # the target's id in the store, and its drafter's
+    fingerprints: Fingerprints  # that the target's was made from
 
 
 class Move(NamedTuple):
@@ -28,7 +33,7 @@ class Move(NamedTuple):
     @property
     def is_early(self) -> bool:
         """It reads a snapshot, whose place another span may take once the pass is over."""
-        return isinstance(self.piece, Rings) and self.piece.slot != self.slot
+        return self.piece.group == "state" and self.piece.places != [self.slot]
 
 
 class StageTransfers:
@@ -41,20 +46,20 @@ class StageTransfers:
     def __init__(self, store: Store, movers: list[Mover], gather: Gather, writes: bool) -> None:
         self.store = store
         self._movers, self._gather, self._writes = movers, gather, writes
-        self._spoilt: set[int] = set()  # slots whose rows rest on a load that failed
+        self._invalid: set[int] = set()  # slots whose rows rest on a load that failed
 
     @contextmanager
     def during(self, step: Step) -> Iterator[AroundLayer | None]:
         """Gives what to run around each layer, or None if the step moves nothing."""
-        if self._spoilt:
-            self._spoilt -= {span.slot for span in step.spans if span.new_request}
+        if self._invalid:
+            self._invalid -= {span.slot for span in step.spans if span.new_request}
         moving = [(span, span.transfer) for span in step.spans if span.transfer]
         if step.spans and not moving:
             yield None
             if not step.ahead:  # which may be dropped
                 step.store_errors += self.store.take_errors()
             return
-        self._spoilt |= {span.slot for span, each in moving if each.first_bad is not None}
+        self._invalid |= {span.slot for span, each in moving if each.first_bad is not None}
         loads = [Move(span.slot, each, piece) for span, each in moving for piece in each.loads]
         saves = [Move(span.slot, each, piece) for span, each in moving for piece in each.saves]
         yield self._around_layer(loads, self._affordable(saves)) if loads or saves else None
@@ -86,15 +91,15 @@ class StageTransfers:
     ) -> None:
         mover = self._movers[number]
         came = bytes(mover.load(layer, move.piece, fetched) for move in loads)
-        # What one rank lacks spoils the next layer on all of them. A head has only the one.
+        # What one rank lacks invalidates the next layer on all of them. A head has only the one.
         for move, *on_ranks in zip(loads, *(self._gather(came) if number == TARGET else [came])):
             if not all(on_ranks):
                 move.transfer.fail(move.piece.first_block)
-                self._spoilt.add(move.slot)
+                self._invalid.add(move.slot)
 
     def _save(self, number: int, layer: int, saves: list[Move]) -> None:
         for move in saves:
-            if move.slot not in self._spoilt:
+            if move.slot not in self._invalid:
                 self._movers[number].save(layer, move.piece)
 
     def _affordable(self, saves: list[Move]) -> list[Move]:
@@ -112,20 +117,12 @@ class StageTransfers:
 
 
 def open_transfers(
-    spec: RankSpec, keys: StoreKeys, runner: Runner, head: BaseRunner | None, group: Group | None
+    config: KVTransferConfig, keys: StoreKeys, runner: ModelRunner, head: Runner | None
 ) -> StageTransfers:
-    config = spec.options.kv_transfer()
-    assert config
-    store = Store(open_connector(config), config.timeout)
-    layers, is_first = caches_by_layer(runner.model, runner.layers), spec.id == (0, 0)
-    movers = [Mover(store, keys.models[TARGET], layers, runner.storage, runner.shard, is_first)]
+    store, peers = Store(open_connector(config), config.timeout), runner.model.peers
+    is_first = runner.layers.start == peers.stage.rank == 0
+    layers, shard = runner.caches_by_layer, peers.cache_shard
+    movers = [Mover(store, keys.models[TARGET], layers, runner.format, shard, is_first)]
     if head:
-        layers = {HEAD_LAYER: head.caches}
-        movers.append(Mover(store, keys.models[HEAD], layers, head.storage, announces=True))
-    writes = runner.shard not in (shard_name(rank, spec.options) for rank in range(spec.member))
-    gather: Gather = group.gather_bytes if group else lambda own: [own]
-    return StageTransfers(store, movers, gather, writes)
-
-
-def caches_by_layer(model: Decoder, layers: range) -> dict[int, list[AnyCache]]:
-    return {index: model.caches(range(index, index + 1)) for index in layers}
+        movers.append(Mover(store, keys.models[HEAD], head.caches_by_layer, head.format, "", True))
+    return StageTransfers(store, movers, peers.stage.gather_bytes, writes=peers.prefill.rank == 0)

@@ -1,33 +1,49 @@
-"""A mixture of SwiGLU experts."""
+"""A mixture of gated experts. Each tensor rank has a part of every expert, so the ranks' loads are
+level however tokens route."""
 
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from outrider.core.batch import Batch
+from outrider.layers.precision import Role
 from outrider.layers.scope import Scope
-from outrider.layers.share import WHOLE, Share
-from outrider.layers.weights import Experts, RMSNorm, Role, Table
-from outrider.ops.sparse import Routing, SparseBackend
+from outrider.layers.weights import Experts, RMSNorm, Table
+from outrider.ops.interface import Ops
+from outrider.ops.types import SWIGLU, Activation, Routing
 
 # The gate, up and down matrices, as checkpoints name them.
 PROJECTIONS, NUMBERED = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
 
-@dataclass
+@dataclass(frozen=True)
 class ExpertShape:
     width: int
     inner: int
     count: int
-    shared: int = 0
+    activation: Activation = SWIGLU
     names: tuple[str, str, str] = PROJECTIONS
-    limit: float = math.inf
+    shared: int = 0
+
+
+class ExpertMLPs:
+    def __init__(
+        self, scopes: list[Scope], shape: ExpertShape, inner_width: int, role: Role, used: float
+    ) -> None:
+        (gate, up, down), inner = shape.names, scopes[0].split_width(inner_width)
+        gate_ups = [
+            each.matrix(shape.width, {gate: inner, up: inner}, role, activation=shape.activation)
+            for each in scopes
+        ]
+        downs = [each.matrix(inner, {down: shape.width}, role) for each in scopes]
+        self._gate_up, self._down = (scopes[0].add(Experts(x, used)) for x in (gate_ups, downs))
+
+    def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        inner = ops.routed_linear(x, self._gate_up.stack, choices)
+        return ops.routed_linear(inner, self._down.stack, choices)
 
 
 class MixtureOfExperts:
-    heads, _share = None, WHOLE
-
     def __init__(
         self,
         scope: Scope,
@@ -38,57 +54,28 @@ class MixtureOfExperts:
     ) -> None:
         if routing.chosen > shape.count:
             raise ValueError(f"config.json: {routing.chosen} of {shape.count} experts are chosen")
-        self._shape, self._routing, self._bias, self._table = shape, routing, bias, table
+        self._routing, self._bias, self._table = routing, bias, table
+        self._ranks = scope.peers.tensor
         self._router = scope.linear(shape.width, "exact", gate=shape.count)
-        routed = [scope / f"experts.{index}" for index in range(shape.count)]
-        self._routed = self._declare(routed, shape.inner, "expert", routing.chosen / shape.count)
+        scopes = [scope / f"experts.{index}" for index in range(shape.count)]
+        self._routed = ExpertMLPs(
+            scopes, shape, shape.inner, "expert", routing.chosen / shape.count
+        )
         self._shared = None
-        if shape.shared:
-            inner = shape.shared * shape.inner
-            self._shared = self._declare([scope / "shared_experts"], inner, "projection", 1)
-        scope.divisible.append(self)
+        if inner := shape.shared * shape.inner:
+            self._shared = ExpertMLPs([scope / "shared_experts"], shape, inner, "projection", 1)
 
-    def divide(self, share: Share) -> None:
-        """Each rank has a part of every expert, so their loads are level however tokens route."""
-        self._share = share
-        for rising, falling in filter(None, (self._routed, self._shared)):
-            for pair in zip(rising.members, falling.members):
-                share.keep_inner(*pair)
-
-    def _declare(
-        self, scopes: list[Scope], inner: int, role: Role, share: float
-    ) -> tuple[Experts, Experts]:
-        (gate, up, down), width = self._shape.names, self._shape.width
-        rising = [each.matrix(width, {gate: inner, up: inner}, role, gated=True) for each in scopes]
-        falling = [each.matrix(inner, {down: width}, role) for each in scopes]
-        return scopes[0].add(Experts(rising, share)), scopes[0].add(Experts(falling, share))
-
-    def __call__(self, ops: SparseBackend, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """x + experts(norm(x))"""
-        return self.mix(ops, ops.join((x, norm.norm)), batch, residual=x)
+        return self.run(ops, norm(ops, x), batch, residual=x)
 
-    def mix(
-        self, ops: SparseBackend, x: Tensor, batch: Batch, residual: Tensor | None = None
-    ) -> Tensor:
+    def run(self, ops: Ops, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         bias, table = (each.values if each else None for each in (self._bias, self._table))
-        logits = self._share.all_rows(ops, ops.linear(x, self._router.matrix))
-        choices, weights = ops.route(logits, self._routing, batch, bias, table)
-        x = self._share.all_rows(ops, x)
-
-        def term(onto: Tensor | None) -> Tensor:
-            if self._shared:
-                onto = ops.combine(self._run(ops, x, self._shared, None), 1, residual=onto)
-            outputs = self._run(ops, x, self._routed, choices)
-            return ops.combine(outputs, self._routing.chosen, weights, onto)
-
-        return self._share.total(ops, term, residual)
-
-    def _run(
-        self,
-        ops: SparseBackend,
-        x: Tensor,
-        experts: tuple[Experts, Experts],
-        choices: Tensor | None,
-    ) -> Tensor:
-        inner = ops.routed_linear(x, experts[0].stack, choices, self._shape.limit)
-        return ops.routed_linear(inner, experts[1].stack, choices)
+        choices, weights = ops.route(self._router(ops, x), self._routing, batch, bias, table)
+        y = residual if self._ranks.rank == 0 else None
+        if self._shared:
+            y = ops.combine(self._shared(ops, x), 1, residual=y)
+        y = ops.combine(self._routed(ops, x, choices), self._routing.chosen, weights, y)
+        if self._ranks.size > 1:
+            ops.host(self._ranks.all_reduce, y)
+        return y

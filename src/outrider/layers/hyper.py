@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from outrider.layers.scope import Scope
-from outrider.layers.weights import Linear
-from outrider.ops.sparse import HyperMix, SparseBackend
+from outrider.layers.weights import Linear, Split
+from outrider.ops.interface import Ops
+from outrider.ops.types import HyperMix
 
 
 @dataclass
@@ -19,25 +20,25 @@ class HyperShape:
 
 
 class HyperConnection:
-    """One that only `reads` collapses the streams at the end of the model."""
+    """One that `only_reads` collapses the streams at the end of the model."""
 
     def __init__(
         self, scope: Scope, name: str, shape: HyperShape, only_reads: bool = False
     ) -> None:
         n, self._shape = shape.streams, shape
         size, parts = (n, 1) if only_reads else (2 * n + n * n, 3)
-        outputs = {f"{scope.prefix}{name}_fn": size}
-        self._mixer = scope.add(Linear(outputs, n * shape.width, role="exact", suffix=""))
+        outputs = {f"{scope.prefix}{name}_fn": Split.of(size)}
+        self._mixer = scope.add(Linear(outputs, Split.of(n * shape.width), role="exact", suffix=""))
         self._norm = scope.norm(None, n * shape.width, shape.norm_epsilon)
         self._base, self._scale = (
             scope.table(f"{name}_base", size),
             scope.table(f"{name}_scale", parts),
         )
 
-    def read(self, ops: SparseBackend, streams: Tensor) -> tuple[Tensor, HyperMix]:
-        logits, n = ops.linear(streams, self._mixer.matrix, self._norm.norm), self._shape.streams
+    def read(self, ops: Ops, streams: Tensor) -> tuple[Tensor, HyperMix]:
+        logits, n = self._mixer(ops, streams, self._norm), self._shape.streams
         mix = HyperMix(logits, self._base.values, self._scale.values, self._shape.epsilon)
         return ops.combine(streams, n, ops.hyper_gates(mix, n)), mix
 
-    def write(self, ops: SparseBackend, streams: Tensor, update: Tensor, mix: HyperMix) -> Tensor:
+    def write(self, ops: Ops, streams: Tensor, update: Tensor, mix: HyperMix) -> Tensor:
         return ops.hyper_merge(streams, update, mix, self._shape.iterations)

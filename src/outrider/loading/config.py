@@ -1,6 +1,5 @@
 """config.json and generation_config.json."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -10,19 +9,14 @@ from outrider.sampling_params import SamplingParams
 from outrider.validation import parse
 
 
-def read_config(
-    repository: Repository, overrides: dict[str, Any], model_types: Mapping[str, str]
-) -> dict[str, Any]:
-    """`model_types` gives the model type of each architecture that can run."""
+def read_config(repository: Repository) -> dict[str, Any]:
+    """As it is stored, with any quantisation settings that are kept beside it."""
     stored = repository.read_json("config.json")
     if stored is None:
         raise ValueError(f"{repository.name} has no config.json")
-    if stored.get("model_type") == "kimi_k25":  # only its text model runs
-        outer = {"quantization_config": stored.get("quantization_config")}
-        stored = {"architectures": ["DeepseekV3ForCausalLM"]} | outer | stored["text_config"]
-    if not stored.get("quantization_config"):
-        stored = stored | _older_quantization_config(repository)
-    return complete_config(stored, overrides, _model_type(stored | overrides, model_types))
+    return stored | (
+        {} if stored.get("quantization_config") else _older_quantization_config(repository)
+    )
 
 
 def _older_quantization_config(repository: Repository) -> dict[str, Any]:
@@ -45,8 +39,6 @@ def complete_config(
         k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
     }
     scheme = {"quantization_config": config.pop("quantization_config", None)}
-    if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
-        config["compress_ratios"] = [ratio if ratio > 1 else 0 for ratio in ratios]
     try:
         rope = _rope_settings(stored)
         if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
@@ -59,29 +51,17 @@ def complete_config(
         raise ValueError(f"config.json: {error}") from error
 
 
-def _model_type(config: dict[str, Any], model_types: Mapping[str, str]) -> str:
-    architectures = config.get("architectures") or []
-    for architecture in architectures:
-        if architecture in model_types:
-            return model_types[architecture]
-    if not architectures and config.get("model_type") in model_types.values():
-        return config["model_type"]
-    raise ValueError(
-        f"unsupported architecture {', '.join(architectures) or '(unnamed)'} with model_type "
-        f"{config.get('model_type')!r}; these are supported: {', '.join(model_types)}"
-    )
-
-
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Merges every spelling. transformers would drop the new one on meeting the old."""
-    if "compress" in (config.get("rope_parameters") or {}):  # DeepSeek-V4's two sets
-        return config["rope_parameters"]
+    given = config.get("rope_parameters") or {}
+    if any(isinstance(each, dict) for each in given.values()):  # a set for each kind of layer
+        return given
     loose = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     settings = {key: config[key] for key in loose if config.get(key) is not None}
     if scaling := config.get("llama_4_scaling"):
         settings["llama_4_scaling_beta"] = scaling["beta"]
         settings["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-    for section in (config.get("rope_parameters") or {}, config.get("rope_scaling") or {}):
+    for section in (given, config.get("rope_scaling") or {}):
         settings |= section
         if "type" in settings:
             settings["rope_type"] = section.get("rope_type", settings.pop("type"))

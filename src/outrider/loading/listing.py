@@ -12,9 +12,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from outrider.loading.index import FLOAT_TYPES, FileMark, Index, Shape, StoredTensor
+from outrider.loading.index import FLOAT_TYPES, FileMark, Index, StoredTensor
 from outrider.loading.origin import LFS_POINTER, READS_AT_A_TIME, Origin, refuse_pointer
 from outrider.loading.repository import Repository
+from outrider.loading.views import Shape
 from outrider.quant.schemes import Scheme
 
 LARGEST_HEADER = 100_000_000  # that the safetensors format allows
@@ -44,8 +45,6 @@ class _Entry(msgspec.Struct):
 
 def index_tensors(repository: Repository, scheme: Scheme) -> Index:
     """Of a shard that a folder lacks, only the names are listed: another node may have it."""
-    if repository.gguf:
-        return repository.gguf.index()
     origin, files = repository.origin, _weight_files(repository)
     index = Index(origin, {}, {}, scheme)
     with ThreadPoolExecutor(READS_AT_A_TIME) as pool:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.loading.index import FLOAT_TYPES, Shape, StoredTensor
+from outrider.loading.index import FLOAT_TYPES, StoredTensor
+from outrider.loading.views import Shape
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Layout, Quantized, from_groups
 from outrider.quant.schemes import WHOLE_ROW, Rule, Scheme

@@ -5,18 +5,19 @@ import mmap
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from outrider.loading.gguf.blocks import is_block_type, stored_bytes
 from outrider.loading.gguf.matrices import GgufTensor, SplitExpansion
-from outrider.loading.index import FLOAT_TYPES, Index, Shape, StoredTensor
+from outrider.loading.index import FLOAT_TYPES, Index, StoredTensor
 from outrider.loading.listing import TORCH_TYPES, list_file, unpickle
 from outrider.loading.quantized import Load, QuantizedMatrix, cut, quantized_matrix
+from outrider.loading.views import Shape, View
 from outrider.quant.quantized import Layout, Quantized, dense
-
-__all__ = ["Index", "Shape", "TensorReader", "stored_form"]
+from outrider.quant.schemes import Scheme
 
 
 class PlainTensor:
@@ -29,14 +30,34 @@ class PlainTensor:
         return cut(load(self._stored), *ranges)
 
 
-def stored_form(
-    index: Index, name: str, shape: Shape, indices: bool = False
-) -> PlainTensor | QuantizedMatrix | GgufTensor | SplitExpansion | None:
+Form = PlainTensor | QuantizedMatrix | GgufTensor | SplitExpansion
+
+
+class Found(NamedTuple):
+    """A declared tensor in a checkpoint."""
+
+    form: Form
+    view: View
+
+    @property
+    def layout(self) -> Layout | None:
+        return self.form.layout if all(each.keeps_codes for each in self.view.changes) else None
+
+
+def find_tensor(index: Index, name: str, shape: Shape, indices: bool = False) -> Found | None:
     """Checks a declared tensor against what is stored. None if that is on another machine."""
-    parts = {word: index.tensors[part] for word, part in index.parts(name).items()}
+    view, parts = index.view(name), {w: index.tensors[p] for w, p in index.parts(name).items()}
     if any(part.dtype is None for part in parts.values()):
         return None
-    if quantized := quantized_matrix(name, parts, shape, index.scheme):
+    if view.item:
+        parts = {word: part.unstacked(*view.item) for word, part in parts.items()}
+    return Found(_form(view.source, parts, view.source_shape(shape), index.scheme, indices), view)
+
+
+def _form(
+    name: str, parts: dict[str, StoredTensor], shape: Shape, scheme: Scheme, indices: bool
+) -> Form:
+    if quantized := quantized_matrix(name, parts, shape, scheme):
         return quantized
     stored = parts.get("weight")
     if stored is None and parts.keys() >= {"keys", "values"}:
@@ -49,7 +70,7 @@ def stored_form(
         raise ValueError(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
         )
-    if stored.paired_heads or is_block_type(stored.dtype):
+    if is_block_type(stored.dtype):
         return GgufTensor(stored)
     if stored.dtype not in (TORCH_TYPES.values() if indices else FLOAT_TYPES):
         spelling = next((k for k, v in TORCH_TYPES.items() if v == stored.dtype), stored.dtype)
@@ -105,23 +126,24 @@ class TensorReader:
         if self._index is None:
             return cut(_random(name, shape), *ranges)
         self.fetch([name])
-        form = stored_form(self._index, name, shape, indices)
-        if form is None:
+        if (found := find_tensor(self._index, name, shape, indices)) is None:
             raise ValueError(f"{name} is not in the shard where the checkpoint's index puts it")
-        return form.read(self._load, *ranges)
+        return found.view.read(lambda wanted: found.form.read(self._load, *wanted), shape, ranges)
 
     def _load(self, stored: StoredTensor) -> Tensor:
         path = self.paths[stored.file]
         if stored.offset is None:
             if self._unpickled[0] != path:
                 self._unpickled = (path, unpickle(path))
-            return self._unpickled[1][stored.key].detach()
+            return self._unpickled[1][stored.key].detach().reshape(-1, *stored.shape)[stored.item]
+        shape = stored.shape
         if is_block_type(stored.dtype):
-            row_bytes = stored_bytes(str(stored.dtype), stored.shape[-1:])
-            return _map(path, stored.offset, (math.prod(stored.shape[:-1]), row_bytes), torch.uint8)
-        if stored.dtype not in TORCH_TYPES.values():
+            shape = (math.prod(shape[:-1]), stored_bytes(str(stored.dtype), shape[-1:]))
+        elif stored.dtype not in TORCH_TYPES.values():
             raise ValueError(f"{stored.key} has the unsupported type {stored.dtype}")
-        return _map(path, stored.offset, stored.shape, getattr(torch, str(stored.dtype)))
+        dtype = torch.uint8 if is_block_type(stored.dtype) else getattr(torch, str(stored.dtype))
+        offset = stored.offset + stored.item * math.prod(shape) * dtype.itemsize
+        return _map(path, offset, shape, dtype)
 
 
 def _complete(index: Index, files: list[str]) -> None:

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import msgspec
 from torch import Tensor
 
-from outrider.cache.kinds import AnyCache
+from outrider.cache.kinds import Cache
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
-from outrider.layers.share import WHOLE, Heads, Share
-from outrider.layers.weights import Linear, Weight
-from outrider.validation import Positive
+from outrider.layers.vocabulary import VocabularyMatrix
+from outrider.layers.weights import Weight
+from outrider.modeling.family import Family
+from outrider.ops.interface import Ops
 
 OUTPUT = "output of the last layer"
 
@@ -25,55 +24,45 @@ def aux_name(layer: int) -> str:
     return f"input of layer {layer}"
 
 
-class DecoderConfig(msgspec.Struct, kw_only=True):
-    vocab_size: Positive
-    hidden_size: Positive
-    num_hidden_layers: Positive
-    max_position_embeddings: Positive
-    rms_norm_eps: float
-    tie_word_embeddings: bool
+class Exports(NamedTuple):
+    """The hidden states that the last stage returns beside the logits, for a drafter."""
 
-    def declare(self) -> "Decoder":
-        raise NotImplementedError
+    aux_layers: tuple[int, ...] = ()  # their inputs
+    output: bool = False
 
-    def canonical_name(self, stored: str) -> str:
-        """For a family whose tensors go by several names."""
-        return stored
+
+NO_EXPORTS = Exports()
 
 
 class Layer(Protocol):
-    def __call__(self, ops: Any, x: Tensor, batch: Batch, carried: Intermediates) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, carried: Intermediates) -> Tensor:
         """`carried` holds what earlier layers left for later ones, besides `x`."""
 
 
 class Decoder:
-    """A whole model, as declarations. A stage loads and runs one range of its layers."""
+    """One rank's part of a whole model, as declarations. A stage runs a range of its layers."""
 
     prefix, embedding_name, head_name = "model.", "model.embed_tokens", "lm_head"
     streams = 1  # of the residual
     routes_by_token = False
+    embedding_scale = logit_scale = 1.0
 
     def __init__(
-        self, config: DecoderConfig, ropes: list[Rope], make_layer: Callable[[Scope, int], Layer]
+        self,
+        config: Family,
+        scope: Scope,
+        ropes: list[Rope],
+        make_layer: Callable[[Scope, int], Layer],
     ) -> None:
-        self.vocab_size, self.width = config.vocab_size, config.hidden_size
-        self.ropes = ropes
+        self.config, self.peers, self.ropes = config, scope.peers, ropes
+        self.vocab_size, self.width = sizes = config.vocab_size, config.hidden_size
         self.all_layers = range(config.num_hidden_layers)
-        # What a drafter on the last stage needs there
-        self.taps: list[int] = []
-        self.lends_embedding = False
-        self.lends_output = False
-        self._lent: list[Linear] = []
-
-        self._scopes = [Scope(f"{self.prefix}layers.{index}.") for index in self.all_layers]
-        self._layers = [make_layer(scope, index) for index, scope in enumerate(self._scopes)]
-        self.embedding = Linear(
-            {self.embedding_name: self.vocab_size}, self.width, role="sensitive"
-        )
-        untied = Linear({self.head_name: self.vocab_size}, self.width, role="sensitive")
-        self.head = self.embedding if config.tie_word_embeddings else untied
-        self._share, self._own_embedding, self._own_head = WHOLE, self.embedding, self.head
-        self._ending = Scope(self.prefix)
+        self.scopes = [scope.section(f"{self.prefix}layers.{index}.") for index in self.all_layers]
+        self._layers = [make_layer(own, index) for index, own in enumerate(self.scopes)]
+        self.embedding = self.lm_head = VocabularyMatrix(scope, self.embedding_name, *sizes)
+        if not config.tie_word_embeddings:
+            self.lm_head = VocabularyMatrix(scope, self.head_name, *sizes)
+        self._ending = scope.section(self.prefix)
         self.norm = self._ending.norm("norm", self.width, config.rms_norm_eps)
 
     @property
@@ -81,105 +70,70 @@ class Decoder:
         """The one that sets the context length."""
         return self.ropes[0]
 
-    @property
-    def spare_prefixes(self) -> list[str]:
-        return [prefix for scope in self._scopes for prefix in scope.spare_prefixes]
-
-    @property
-    def heads(self) -> set[Heads]:
-        return {part.heads for scope in self._scopes for part in scope.divisible if part.heads}
-
-    def divide(self, share: Share, vocabulary: range) -> None:
-        """Keeps one tensor rank's part. `embedding` and `head` go on declaring whole matrices."""
-        self._share = share
-        for scope in self._scopes:
-            for part in scope.divisible:
-                part.divide(share)
-        own = {whole: replace(whole) for whole in (self.embedding, self.head)}
-        for each in own.values():
-            share.keep_rows(each, vocabulary)
-        self._own_embedding, self._own_head = own[self.embedding], own[self.head]
-        self.lends_embedding = False  # only the rank whose drafter asks for it does
-
-    def lend(self, whole: Linear) -> Linear:
-        """The last stage will load `embedding` or `head`, even if it runs only a part of it."""
-        self._lent.append(whole)
-        return whole
-
     def is_last(self, layers: range) -> bool:
         return layers.stop == self.all_layers.stop
 
     def weights(self, layers: range) -> list[Weight]:
         """The largest come first, so that their temporaries come and go while memory is empty."""
-        embeds = layers.start == 0 or (self.lends_embedding and self.is_last(layers))
-        ends: list[Weight] = [self._own_embedding] if embeds else []
+        ends: list[Weight] = [self.embedding.shard] if layers.start == 0 else []
         if self.is_last(layers):
-            ends += [*self._lent, self._own_head, *self._ending.weights]
-        return [*dict.fromkeys(ends), *(w for index in layers for w in self.layer_weights(index))]
+            ends += [self.lm_head.shard, *self._ending.weights]
+        return [*dict.fromkeys(ends), *(w for index in layers for w in self.scopes[index].weights)]
 
-    def layer_weights(self, index: int) -> list[Weight]:
-        return self._scopes[index].weights
+    def caches(self, layers: range) -> list[Cache]:
+        return [cache for index in layers for cache in self.scopes[index].caches]
 
-    def caches(self, layers: range) -> list[AnyCache]:
-        return [cache for index in layers for cache in self._scopes[index].caches]
-
-    def intermediate_widths(self, cut: int) -> dict[str, int]:
-        """What crosses the cut before layer `cut`, for sender and receiver alike.
-
-        A tap on the cut itself is the hidden state that crosses anyway, so the receiver takes it.
-        """
+    def intermediate_widths(self, cut: int, exports: Exports) -> dict[str, int]:
+        """What crosses the cut before layer `cut`, for sender and receiver alike. The input of
+        that very layer crosses anyway, so the receiver exports it."""
         if cut == 0:
             return {}
         widths = {"hidden": self.streams * self.width}
-        widths |= {aux_name(tap): self.width for tap in self.taps if tap < cut}
-        for scope in reversed(self._scopes[cut:]):  # the first layer to mention a value decides
+        widths |= {aux_name(layer): self.width for layer in exports.aux_layers if layer < cut}
+        for scope in reversed(self.scopes[cut:]):  # the first layer to mention a value decides
             widths |= scope.carried
         return {name: width for name, width in widths.items() if width}
 
     def forward(
         self,
-        ops: Any,
+        ops: Ops,
         layers: range,
+        exports: Exports,
         batch: Batch,
         embedded: Tensor | None = None,
         around_layer: AroundLayer = nullcontext,
     ) -> Intermediates:
-        """The bundle for the next stage; from the last one, the logits and what a drafter needs."""
-        tensors, share = dict(batch.received), self._share
+        """The tensors for the next stage; from the last one, its logits and exports."""
+        carried = dict(batch.received)
         if layers.start:
-            x = share.own_rows(ops, tensors.pop("hidden"))
+            x = carried.pop("hidden")
         else:
-            x = self.embed(ops, batch) if embedded is None else embedded
-            x = self.spread(ops, share.own_rows(ops, x))
+            x = self.embedding.embed(ops, batch.tokens) if embedded is None else embedded
+            x = x if self.embedding_scale == 1 else ops.scale(x, self.embedding_scale)
+            x = self.spread(ops, x)
         for index in layers:
-            if index in self.taps:
-                tensors[aux_name(index)] = share.all_rows(ops, self.tap(ops, x))
+            if index in exports.aux_layers:
+                carried[aux_name(index)] = self.aux_state(ops, x)
             with around_layer(index):
-                x = self._layers[index](ops, x, batch, tensors)
-        x = share.all_rows(ops, x)
+                x = self._layers[index](ops, x, batch, carried)
         if not self.is_last(layers):
-            tensors["hidden"] = x
-            return {name: tensors[name] for name in self.intermediate_widths(layers.stop)}
-        if layers.stop in self.taps:
-            tensors[aux_name(layers.stop)] = self.tap(ops, x)
-        lent = (
-            {OUTPUT: x}
-            if self.lends_output
-            else {aux_name(b): tensors[aux_name(b)] for b in self.taps}
-        )
+            carried["hidden"] = x
+            return {name: carried[name] for name in self.intermediate_widths(layers.stop, exports)}
+        if layers.stop in exports.aux_layers:
+            carried[aux_name(layers.stop)] = self.aux_state(ops, x)
+        results = {name: carried[name] for name in map(aux_name, exports.aux_layers)}
         outputs = self.collapse(ops, ops.take_rows(x, batch.output_rows))
-        return lent | {"logits": ops.linear(outputs, self._own_head.matrix, self.norm.norm)}
-
-    def embed(self, ops: Any, batch: Batch) -> Tensor:
-        return self._share.embed(ops, batch.tokens, self._own_embedding.matrix)
+        head = self.lm_head.shard.matrix
+        results["logits"] = ops.linear(outputs, head, self.norm.norm, scale=self.logit_scale)
+        return results | ({OUTPUT: x} if exports.output else {})
 
     # Between one hidden state and the residual's streams. With one stream there is nothing to do.
 
-    def spread(self, ops: Any, x: Tensor) -> Tensor:
+    def spread(self, ops: Ops, x: Tensor) -> Tensor:
         return x
 
-    def tap(self, ops: Any, x: Tensor) -> Tensor:
+    def aux_state(self, ops: Ops, x: Tensor) -> Tensor:
         return x
 
-    def collapse(self, ops: Any, x: Tensor) -> Tensor:
+    def collapse(self, ops: Ops, x: Tensor) -> Tensor:
         return x

@@ -5,21 +5,26 @@ the state comes from the target; further along a chain it is the head's own last
 """
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Linear, Weight
+from outrider.ops.interface import Ops
 
 
-class Head(ABC):
+class DraftHead(ABC):
     scope: Scope  # its own weights and caches
     rope: Rope
-    input_widths: dict[str, int]  # what the target lends it, and its "state"
+    input_widths: dict[str, int]  # the target's exports, and its own "state"
     embedding: Linear  # these two may be the target's
     output: Linear
     logit_scale = 1.0
+
+    @property
+    def borrowed(self) -> list[Weight]:
+        """The target's weights that it needs."""
+        return [each for each in (self.embedding, self.output) if each not in self.scope.weights]
 
     @property
     def weights_read(self) -> list[Weight]:
@@ -28,10 +33,10 @@ class Head(ABC):
         return [*own, self.output]
 
     @abstractmethod
-    def absorb(self, ops: Any, batch: Batch) -> Intermediates:
-        """Writes the cache rows for what the target lent, and returns their "state". It computes
+    def absorb(self, ops: Ops, batch: Batch) -> Intermediates:
+        """Writes the cache rows for the target's exports, and returns their "state". It computes
         no more than that takes, so that an idle head costs next to nothing."""
 
     @abstractmethod
-    def draft(self, ops: Any, batch: Batch) -> Intermediates:
+    def draft(self, ops: Ops, batch: Batch) -> Intermediates:
         """From a "state" and a token, the "logits" and the next "state"."""

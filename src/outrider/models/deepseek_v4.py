@@ -11,15 +11,22 @@ from outrider.layers.hyper import HyperConnection, HyperShape
 from outrider.layers.latent_attention import IndexShape
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
-from outrider.modeling.decoder import Decoder, DecoderConfig
-from outrider.ops.sparse import Routing, SparseBackend
+from outrider.loading.index import Index
+from outrider.modeling.decoder import OUTPUT, Decoder
+from outrider.modeling.draft_head import DraftHead
+from outrider.modeling.family import Config, Family
+from outrider.ops.interface import Ops
+from outrider.ops.types import Activation, HeadPart, Routing
 from outrider.validation import Count, Positive
 
 # From what transformers saves to the released names
 RENAMES = {"embed_tokens.": "embed.", "hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
 
 
-class DeepseekV4Config(DecoderConfig, kw_only=True):
+class DeepseekV4(Family, kw_only=True):
+    model_type = "deepseek_v4"
+    architecture = "DeepseekV4ForCausalLM"
+
     num_attention_heads: Positive
     head_dim: Positive
     q_lora_rank: Positive
@@ -50,13 +57,25 @@ class DeepseekV4Config(DecoderConfig, kw_only=True):
     hc_sinkhorn_iters: Positive
     hc_eps: float
 
-    def declare(self) -> "DeepseekV4":
-        return DeepseekV4(self)
+    def declare(self, scope: Scope) -> Decoder:
+        return StreamDecoder(self, scope)
 
-    def canonical_name(self, stored: str) -> str:
-        for saved, released in RENAMES.items():
-            stored = stored.replace(saved, released)
-        return stored.removeprefix("model.")
+    def declare_mtp(self, target: Decoder) -> DraftHead:
+        return Mtp(self, target)
+
+    @classmethod
+    def standardize(cls, config: Config) -> Config:
+        if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
+            return config | {"compress_ratios": [ratio if ratio > 1 else 0 for ratio in ratios]}
+        return config
+
+    def adapt(self, index: Index) -> Index:
+        def released_name(name: str) -> str:
+            for saved, released in RENAMES.items():
+                name = name.replace(saved, released)
+            return name.removeprefix("model.")
+
+        return index.renamed(released_name)
 
     def rope(self, kind: Literal["main", "compress"]) -> Rope:
         return Rope(self.rope_parameters[kind], self.head_dim, self.max_position_embeddings)
@@ -99,8 +118,9 @@ class DeepseekV4Config(DecoderConfig, kw_only=True):
 
     def experts(self, scope: Scope, layer: int) -> MixtureOfExperts:
         count, chosen = self.n_routed_experts, self.num_experts_per_tok
-        sizes = (self.hidden_size, self.moe_intermediate_size, count, self.n_shared_experts)
-        shape = ExpertShape(*sizes, NUMBERED, self.swiglu_limit)
+        sizes = (self.hidden_size, self.moe_intermediate_size, count)
+        activation = Activation(limit=self.swiglu_limit)
+        shape = ExpertShape(*sizes, activation, NUMBERED, self.n_shared_experts)
         routing = Routing(chosen, self.scoring_func, True, self.routed_scaling_factor)
         if self.mlp_layer_types[layer : layer + 1] == ["hash_moe"]:
             table = scope.table("gate.tid2eid", self.vocab_size, chosen, below=count)
@@ -109,7 +129,7 @@ class DeepseekV4Config(DecoderConfig, kw_only=True):
 
 
 class DeepseekV4Layer:
-    def __init__(self, config: DeepseekV4Config, rope: Rope, scope: Scope, index: int) -> None:
+    def __init__(self, config: DeepseekV4, rope: Rope, scope: Scope, index: int) -> None:
         width, epsilon = config.hidden_size, config.rms_norm_eps
         self._around_attention = HyperConnection(scope, "hc_attn", config.hyper_shape())
         self._attention_norm = scope.norm("attn_norm", width, epsilon)
@@ -118,25 +138,23 @@ class DeepseekV4Layer:
         self._experts_norm = scope.norm("ffn_norm", width, epsilon)
         self._experts = config.experts(scope / "ffn", index)
 
-    def __call__(
-        self, ops: SparseBackend, x: Tensor, batch: Batch, carried: Intermediates
-    ) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, carried: Intermediates) -> Tensor:
         blend, mix = self._around_attention.read(ops, x)
-        update = self._attention(ops, ops.join((blend, self._attention_norm.norm)), batch, carried)
+        update = self._attention(ops, self._attention_norm(ops, blend), batch, carried)
         x = self._around_attention.write(ops, x, update, mix)
         blend, mix = self._around_experts.read(ops, x)
-        update = self._experts.mix(ops, ops.join((blend, self._experts_norm.norm)), batch)
+        update = self._experts.run(ops, self._experts_norm(ops, blend), batch)
         return self._around_experts.write(ops, x, update, mix)
 
-    def remember(self, ops: SparseBackend, x: Tensor, batch: Batch) -> None:
+    def store(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         blend, _ = self._around_attention.read(ops, x)
-        self._attention.remember(ops, ops.join((blend, self._attention_norm.norm)), batch)
+        self._attention.store(ops, self._attention_norm(ops, blend), batch)
 
 
-class DeepseekV4(Decoder):
+class StreamDecoder(Decoder):
     prefix, embedding_name, head_name = "", "embed", "head"
 
-    def __init__(self, config: DeepseekV4Config) -> None:
+    def __init__(self, config: DeepseekV4, root: Scope) -> None:
         stretched, plain = config.rope("compress"), config.rope("main")
 
         def make_layer(scope: Scope, index: int) -> DeepseekV4Layer:
@@ -144,18 +162,55 @@ class DeepseekV4(Decoder):
                 config, stretched if config.ratio(index) else plain, scope, index
             )
 
-        super().__init__(config, [stretched, plain], make_layer)
+        super().__init__(config, root, [stretched, plain], make_layer)
         self.streams = config.hc_mult
         self.routes_by_token = "hash_moe" in config.mlp_layer_types
         self._last_mix = HyperConnection(
             self._ending, "hc_head", config.hyper_shape(), only_reads=True
         )
 
-    def spread(self, ops: SparseBackend, x: Tensor) -> Tensor:
+    def spread(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.join(*[(x, None)] * self.streams)
 
-    def tap(self, ops: SparseBackend, x: Tensor) -> Tensor:
+    def aux_state(self, ops: Ops, x: Tensor) -> Tensor:
         return ops.combine(x, self.streams)
 
-    def collapse(self, ops: SparseBackend, x: Tensor) -> Tensor:
+    def collapse(self, ops: Ops, x: Tensor) -> Tensor:
         return self._last_mix.read(ops, x)[0]
+
+
+class Mtp(DraftHead):
+    """Its states are all the streams, neither collapsed nor normed."""
+
+    def __init__(self, config: DeepseekV4, target: Decoder) -> None:
+        width, epsilon, streams = config.hidden_size, config.rms_norm_eps, config.hc_mult
+        self.scope = scope = Scope("mtp.0.")
+        self.rope = config.rope("main")
+        self.input_widths = dict.fromkeys((OUTPUT, "state"), streams * width)
+        self.embedding, self.output = target.embedding.whole, target.lm_head.whole
+        self._streams = [slice(each * width, (each + 1) * width) for each in range(streams)]
+        self._token_norm = scope.norm("enorm", width, epsilon)
+        self._state_norm = scope.norm("hnorm", width, epsilon)
+        self._from_token = scope.linear(width, e_proj=width)
+        self._from_state = scope.linear(width, h_proj=width)
+        self._layer = DeepseekV4Layer(config, self.rope, scope, config.num_hidden_layers)
+        self._last_mix = HyperConnection(scope, "hc_head", config.hyper_shape(), only_reads=True)
+        self._norm = scope.norm("norm", width, epsilon)
+        scope.spare_prefixes += ["mtp.0.emb", "mtp.0.head."]  # copies of the target's
+
+    def absorb(self, ops: Ops, batch: Batch) -> Intermediates:
+        state = batch.received[OUTPUT]
+        self._layer.store(ops, self._input(ops, state, batch), batch)
+        return {"state": state}
+
+    def draft(self, ops: Ops, batch: Batch) -> Intermediates:
+        state = self._layer(ops, self._input(ops, batch.received["state"], batch), batch, {})
+        collapsed, _ = self._last_mix.read(ops, state)
+        return {"logits": self.output(ops, collapsed, self._norm), "state": state}
+
+    def _input(self, ops: Ops, state: Tensor, batch: Batch) -> Tensor:
+        tokens = ops.embed(batch.tokens, self.embedding.matrix)
+        from_token = self._from_token(ops, tokens, self._token_norm)
+        streams = (ops.join_heads(batch, 1, HeadPart(state, each)) for each in self._streams)
+        inputs = [self._from_state(ops, each, self._state_norm, from_token) for each in streams]
+        return ops.join(*((each, None) for each in inputs))

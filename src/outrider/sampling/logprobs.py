@@ -3,11 +3,11 @@
 import numpy as np
 from torch import Tensor
 
-from outrider.ops.base import Backend
+from outrider.ops.interface import Ops
 from outrider.outputs import Logprob, TokenLogprobs
 
 
-def log_softmax(ops: Backend, logits: Tensor) -> np.ndarray:
+def log_softmax(ops: Ops, logits: Tensor) -> np.ndarray:
     """A copy on the host. NumPy does this on one thread, and so leaves the backend's cores be."""
     return logits.cpu().numpy() - ops.log_sum_exp(logits).cpu().numpy()[:, None]
 

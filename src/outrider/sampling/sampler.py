@@ -6,7 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from outrider.core.spans import NewRequest, Span, SpanResult
-from outrider.ops.base import DRAW, Backend
+from outrider.ops.interface import Ops
+from outrider.ops.types import DRAW
 from outrider.sampling import logprobs
 from outrider.sampling.grammar import GrammarError, Grammars, Matcher
 from outrider.sampling.keys import position_key
@@ -75,7 +76,7 @@ class Samples:
 class Sampler:
     """Without `grammars` it applies no masks, which only a drafter can afford."""
 
-    def __init__(self, ops: Backend, context: int, grammars: Grammars | None = None) -> None:
+    def __init__(self, ops: Ops, context: int, grammars: Grammars | None = None) -> None:
         self._grammars = grammars
         self._ops = ops
         self._context = context

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 
-from outrider.core.sequence import Sequence
+from outrider.core.request import Request
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Offer
 from outrider.speculation.odds import Odds
@@ -19,13 +19,13 @@ REQUIRED_GAIN = 1.03
 PROBING_SHARE = 0.01
 # Even idle time is not quite free: stages may share memory bandwidth, and estimates are off.
 FREE_TIME_PRICE = 0.2
-# Catching up is paid once, and then serves for the rest of a sequence, or this many tokens.
+# Catching up is paid once, and then serves for the rest of a request, or this many tokens.
 SETUP_HORIZON = 256
 
 
 @dataclass(slots=True, eq=False)
 class Bid:
-    sequence: Sequence
+    request: Request
     drafter: Drafter
     offer: Offer
     rates: list[float]
@@ -35,13 +35,13 @@ class Bid:
     @property
     def setup_share(self) -> float:
         """The part of the setup time that one round should bear."""
-        most = self.sequence.params.max_tokens
-        left = most - self.sequence.num_generated if most else SETUP_HORIZON
+        most = self.request.params.max_tokens
+        left = most - self.request.num_generated if most else SETUP_HORIZON
         return self.offer.setup_seconds * min(1, 2 / min(left, SETUP_HORIZON))
 
 
 class AdaptiveSpeculator(Speculator):
-    """Each sequence takes its drafts from whichever drafter is the better bet at that step."""
+    """Each request takes its drafts from whichever drafter is the better bet at that step."""
 
     def __init__(self, drafters: list[Drafter]) -> None:
         self.drafter = drafters[0]
@@ -50,14 +50,14 @@ class AdaptiveSpeculator(Speculator):
         self._first_stage_costs = CostCurve()
         self._rate = math.inf  # the tokens a second that the last real step promised
         self._probing_seconds = 0.0
-        self._rates_sent: dict[Sequence, list[float]] = {}  # of its latest drafts, in order
+        self._rates_sent: dict[Request, list[float]] = {}  # of its latest drafts, in order
 
     def observe(self, rows: int, seconds: float, first_stage_seconds: float) -> None:
         self._step_costs.observe(rows, seconds)
         self._first_stage_costs.observe(rows, first_stage_seconds)
         self._probing_seconds += PROBING_SHARE * seconds
 
-    def draft(self, limits: dict[Sequence, int], rows: int) -> Drafts:
+    def draft(self, limits: dict[Request, int], rows: int) -> Drafts:
         contenders = [[self._bid(d, each, n) for d in self._odds] for each, n in limits.items()]
         # One plain step, now and then, measures what drafting has to beat.
         if not self._step_costs.knows(rows):
@@ -68,7 +68,7 @@ class AdaptiveSpeculator(Speculator):
         self._pass_over([rivals[0] for rivals in contenders if not rivals[0].count])
         return drafts
 
-    def draft_ahead(self, limits: dict[Sequence, int], oldest_rows: int, age: float) -> Drafts:
+    def draft_ahead(self, limits: dict[Request, int], oldest_rows: int, age: float) -> Drafts:
         """Until the next result comes, this stage has nothing else to do, so its time is free.
         What it spends beyond that holds up the real step that the result may call for."""
         free_seconds = max(0.0, self._step_costs.seconds(oldest_rows) - age)
@@ -88,34 +88,34 @@ class AdaptiveSpeculator(Speculator):
             bid.count += 1
         return self._place(bids)
 
-    def forget(self, sequence: Sequence) -> None:
+    def forget(self, request: Request) -> None:
         for drafter, odds in self._odds.items():
-            drafter.forget(sequence)
-            odds.forget(sequence)
-        self._rates_sent.pop(sequence, None)
+            drafter.forget(request)
+            odds.forget(request)
+        self._rates_sent.pop(request, None)
 
-    def _rates_in_flight(self, sequence: Sequence) -> list[float]:
-        return self._rates_sent[sequence][-sequence.num_drafts :] if sequence.num_drafts else []
+    def _rates_in_flight(self, request: Request) -> list[float]:
+        return self._rates_sent[request][-request.num_drafts :] if request.num_drafts else []
 
-    def _bid(self, drafter: Drafter, sequence: Sequence, limit: int) -> Bid:
-        odds, offer = self._odds[drafter], drafter.offer(sequence, limit)
-        odds.judge(sequence)
+    def _bid(self, drafter: Drafter, request: Request, limit: int) -> Bid:
+        odds, offer = self._odds[drafter], drafter.offer(request, limit)
+        odds.judge(request)
         if offer.ready:
-            odds.note(sequence, offer.ready, offer.kinds)
-        rates = odds.rates(sequence, offer.kinds)
-        footing = math.prod(self._rates_in_flight(sequence))
+            odds.note(request, offer.ready, offer.kinds)
+        rates = odds.rates(request, offer.kinds)
+        footing = math.prod(self._rates_in_flight(request))
         chances = list(accumulate(rates, operator.mul, initial=footing))[1:]
-        return Bid(sequence, drafter, offer, rates, chances)
+        return Bid(request, drafter, offer, rates, chances)
 
-    def _worth(self, bid: Bid, sequences: int) -> float:
-        """Roughly the best rate that the bid gives if every sequence has one like it."""
+    def _worth(self, bid: Bid, requests: int) -> float:
+        """Roughly the best rate that the bid gives if every request has one like it."""
         if len(self._odds) == 1:
             return 0.0
-        tokens, best, drafting = 1.0, 0.0, bid.drafter.round_seconds(sequences)
+        tokens, best, drafting = 1.0, 0.0, bid.drafter.round_seconds(requests)
         for count, chance in enumerate(bid.chances, start=1):
             tokens += chance
-            verifying = self._step_costs.seconds(sequences * (count + 1))
-            rate = tokens / (verifying + count * drafting + sequences * bid.setup_share)
+            verifying = self._step_costs.seconds(requests * (count + 1))
+            rate = tokens / (verifying + count * drafting + requests * bid.setup_share)
             if rate < best:
                 break
             best = rate
@@ -140,16 +140,16 @@ class AdaptiveSpeculator(Speculator):
         for drafter in self._odds:
             drafts |= self._order(drafter, [bid for bid in bids if bid.drafter is drafter])
         for bid in bids:
-            sent = bid.rates[: len(drafts.get(bid.sequence, ()))]
-            self._rates_sent[bid.sequence] = self._rates_in_flight(bid.sequence) + sent
+            sent = bid.rates[: len(drafts.get(bid.request, ()))]
+            self._rates_sent[bid.request] = self._rates_in_flight(bid.request) + sent
         return drafts
 
     def _order(self, drafter: Drafter, bids: list[Bid]) -> Drafts:
         taken = [bid for bid in bids if bid.count]
-        drafts = drafter.propose({bid.sequence: bid.count for bid in taken})
+        drafts = drafter.propose({bid.request: bid.count for bid in taken})
         for bid in taken:
             if not bid.offer.ready:
-                self._odds[drafter].note(bid.sequence, drafts[bid.sequence], bid.offer.kinds)
+                self._odds[drafter].note(bid.request, drafts[bid.request], bid.offer.kinds)
         if taken and drafter is self.drafter:
             self._probing_seconds = 0.0
         return drafts
@@ -157,7 +157,7 @@ class AdaptiveSpeculator(Speculator):
     def _pass_over(self, bids: list[Bid]) -> None:
         """Spends saved-up time on one draft from the idle drafter. It is judged, but not sent."""
         for bid in bids:
-            self.drafter.pass_over(bid.sequence)
+            self.drafter.pass_over(bid.request)
         if untested := [bid for bid in bids if bid.chances and not bid.offer.ready]:
             bid = min(untested, key=lambda bid: bid.offer.setup_seconds)
             if self._probing_seconds >= bid.offer.setup_seconds + self.drafter.round_seconds(1):

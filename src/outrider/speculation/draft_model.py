@@ -2,25 +2,67 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
+from msgspec.structs import replace
 
+from outrider.config.options import EngineOptions
+from outrider.config.speculative import SpeculativeConfig
 from outrider.core.batch import Capacity
-from outrider.core.sequence import Sequence
+from outrider.core.request import Request
 from outrider.core.spans import Span
 from outrider.kv_transfer.draft_store import DraftStore
-from outrider.runner.runner import Runner
+from outrider.kv_transfer.entries import digest
+from outrider.kv_transfer.identity import Fingerprints, layer_fingerprints, model_id
+from outrider.loading.repository import Repository
+from outrider.modeling.decoder import Decoder
+from outrider.runner.runner import ModelRunner
+from outrider.runner.source import ModelSource, describe_model, open_model
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Kind, Offer
+from outrider.speculation.method import DraftMethod, DraftWorker, Target
 
 FIRST, LATER = Kind("draft model, first", 0.65), Kind("draft model, later", 0.7)
 
 
+class DraftModel(DraftMethod, frozen=True, tag="draft_model"):
+    source: ModelSource
+
+    @classmethod
+    def open(cls, config: SpeculativeConfig, target: Target) -> Self:
+        assert config.model is not None
+        repository = Repository(config.model, config.revision)
+        target.check_tokenizer(repository)
+        quantization = config.quantization or target.options.quantization
+        options = target.options.replace(hf_overrides=None, quantization=quantization)
+        return cls((open_model if target.will_run else describe_model)(repository, options))
+
+    def declare(self, target: Decoder, options: EngineOptions) -> DraftWorker:
+        model = self.source.declare()
+        runner = ModelRunner(self.source, model, model.all_layers, options)
+        return ModelDrafter(runner, target.vocab_size)
+
+    def drafter(
+        self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
+    ) -> Drafter:
+        assert isinstance(worker, ModelDrafter)
+        worker.store = store
+        return worker
+
+    def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes | None:
+        model = self.source.declare()
+        if any(cache.group == "state" for cache in model.caches(model.all_layers)):
+            return None  # it takes no snapshots, so it could not resume from its blocks
+        # It sees no prompt embeddings, so no target may take its rows.
+        return digest(model_id(self.source, model, own, capacity, [""]), "draft")
+
+
 @dataclass
-class Progress:
-    """How much of a sequence the drafter's own cache holds."""
+class Cached:
+    """How much of a request the drafter's own cache holds."""
 
     settled: int  # rows of accepted tokens
     tentative: list[int] = field(default_factory=list)  # the tokens of the rows after those
@@ -31,124 +73,126 @@ class Progress:
         return self.settled + len(self.tentative)
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(Drafter, DraftWorker):
     """Its cache has the target's block ids, so it needs no allocator, and shares prefixes too.
     It falls behind while it is not asked for drafts, and catches up when it is."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        capacity: Capacity,
-        target_vocab_size: int,
-        grammars: Grammars | None,
-        store: DraftStore | None = None,
-    ) -> None:
-        runner.allocate(capacity)
-        self._runner = runner
-        self._capacity = capacity
-        self._store = store
-        self._target_vocab_size = target_vocab_size
-        self._sampler = Sampler(runner.ops, capacity.context, grammars)
+    runner: ModelRunner
+
+    def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
+        self.runner, self._target_vocab_size = runner, target_vocab_size
+        self.store: DraftStore | None = None
         self._costs = CostCurve()
-        self._progress: dict[Sequence, Progress] = {}
+        self._cached: dict[Request, Cached] = {}
         self._filled: dict[int, bytes] = {}  # the key of each block that it has computed in full
 
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
-        count = min(limit, self._runner.model.rope.max_context - len(sequence.tokens))
+    @property
+    def bytes_read(self) -> int:
+        """One pass: under load it rests, and far ahead of the target n-grams take over."""
+        return self.runner.weight_bytes
+
+    def fingerprints(self) -> Fingerprints:
+        return layer_fingerprints(self.runner)
+
+    def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
+        self.runner.allocate(replace(capacity, window=0))
+        self._capacity, self._has_state = capacity, self.runner.footprint.per_slot > 0
+        self._sampler = Sampler(self.runner.ops, capacity.context, grammars)
+
+    def offer(self, request: Request, limit: int) -> Offer:
+        count = min(limit, self.runner.model.rope.max_context - len(request.tokens))
         if count <= 0:
             return Offer([])
         # A fully accepted run leaves it two tokens behind, which is an ordinary round.
-        behind = len(sequence.tokens) - self._reconcile(sequence).end
+        behind = len(request.tokens) - self._reconcile(request).end
         setup = self._costs.seconds(behind) - self._costs.seconds(2) if behind > 2 else 0.0
         return Offer([FIRST] + [LATER] * (count - 1), setup_seconds=setup)
 
-    def round_seconds(self, sequences: int) -> float:
-        return self._costs.seconds(sequences)
+    def round_seconds(self, requests: int) -> float:
+        return self._costs.seconds(requests)
 
-    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in orders}
-        unseen = {sequence: sequence.tokens[self._reconcile(sequence).end :] for sequence in orders}
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
+        drafts: dict[Request, list[int]] = {request: [] for request in orders}
+        unseen = {request: request.tokens[self._reconcile(request).end :] for request in orders}
         while unseen:
-            for sequence, draft in self._advance(unseen):
-                drafts[sequence].append(draft)
-                if len(drafts[sequence]) < orders[sequence]:
-                    unseen[sequence] = [draft]
-        if self._store:
-            for sequence in orders:
-                self._store.save(sequence)
+            for request, draft in self._advance(unseen):
+                drafts[request].append(draft)
+                if len(drafts[request]) < orders[request]:
+                    unseen[request] = [draft]
+        if self.store:
+            for request in orders:
+                self.store.save(request)
         return drafts
 
-    def forget(self, sequence: Sequence) -> None:
-        if sequence in self._progress:
-            self._reconcile(sequence)
-            del self._progress[sequence]
-        if self._store:
-            self._store.forget(sequence)
+    def forget(self, request: Request) -> None:
+        if request in self._cached:
+            self._reconcile(request)
+            del self._cached[request]
+        if self.store:
+            self.store.forget(request)
 
-    def _reconcile(self, sequence: Sequence) -> Progress:
-        """Keeps the rows whose tokens the sequence still has, short of its last."""
+    def _reconcile(self, request: Request) -> Cached:
+        """Keeps the rows whose tokens the request still has, short of its last."""
         size = self._capacity.block_size
-        if sequence not in self._progress:
-            self._progress[sequence] = Progress(self._head_start(sequence) * size)
-        progress = self._progress[sequence]
+        if request not in self._cached:
+            self._cached[request] = Cached(self._head_start(request) * size)
+        cached = self._cached[request]
         kept = 0
-        for token in progress.tentative[: len(sequence.tokens) - 1 - progress.settled]:
-            if token != sequence.tokens[progress.settled + kept]:
+        for token in cached.tentative[: len(request.tokens) - 1 - cached.settled]:
+            if token != request.tokens[cached.settled + kept]:
                 break
             kept += 1
-        settled = min(progress.settled + kept, sequence.length - 1)
-        for index in range(
-            progress.settled // size, min(settled // size, len(sequence.block_keys))
-        ):
-            self._filled[sequence.blocks[index]] = sequence.block_keys[index]
-        progress.tentative = progress.tentative[settled - progress.settled : kept]
-        progress.settled = settled
-        return progress
+        settled = min(cached.settled + kept, request.length - 1)
+        for index in range(cached.settled // size, min(settled // size, len(request.block_keys))):
+            self._filled[request.blocks[index]] = request.block_keys[index]
+        cached.tentative = cached.tentative[settled - cached.settled : kept]
+        cached.settled = settled
+        return cached
 
-    def _head_start(self, sequence: Sequence) -> int:
-        """The leading blocks that it has computed for other sequences, or can load."""
-        if self._runner.cache_bytes_per_slot:
-            return 0  # it takes no snapshots of its rings
-        shared, keys = 0, sequence.block_keys[: (sequence.length - 1) // self._capacity.block_size]
-        while shared < len(keys) and self._filled.get(sequence.blocks[shared]) == keys[shared]:
+    def _head_start(self, request: Request) -> int:
+        """The leading blocks that it has computed for other requests, or can load."""
+        if self._has_state:
+            return 0  # it takes no snapshots of its state
+        shared, keys = 0, request.block_keys[: (request.length - 1) // self._capacity.block_size]
+        while shared < len(keys) and self._filled.get(request.blocks[shared]) == keys[shared]:
             shared += 1
-        if self._store is None or (stored := self._store.stored(sequence)) <= shared:
+        if self.store is None or (stored := self.store.stored(request)) <= shared:
             return shared
-        for block in sequence.blocks[shared:stored]:
+        for block in request.blocks[shared:stored]:
             self._filled.pop(block, None)
-        loaded = self._store.load(sequence, shared)
-        self._filled.update(zip(sequence.blocks[:loaded], keys))
+        loaded = self.store.load(request, shared)
+        self._filled.update(zip(request.blocks[:loaded], keys))
         return loaded
 
-    def _advance(self, unseen: dict[Sequence, list[int]]) -> list[tuple[Sequence, int]]:
-        """Runs one step over what fits of `unseen`; drafts for the sequences that it finishes."""
+    def _advance(self, unseen: dict[Request, list[int]]) -> list[tuple[Request, int]]:
+        """Runs one step over what fits of `unseen`; drafts for the requests that it finishes."""
         started, budget = time.perf_counter(), self._capacity.tokens
-        spans: dict[Sequence, Span] = {}
-        for sequence in list(unseen):
+        spans: dict[Request, Span] = {}
+        for request in list(unseen):
             if budget == 0:
                 break
-            tokens = unseen.pop(sequence)
+            tokens = unseen.pop(request)
             if rest := tokens[budget:]:
-                unseen[sequence] = rest
-            spans[sequence] = self._span(sequence, tokens[:budget], wants_draft=not rest)
-            budget -= len(spans[sequence].tokens)
+                unseen[request] = rest
+            spans[request] = self._span(request, tokens[:budget], wants_draft=not rest)
+            budget -= len(spans[request].tokens)
         step = list(spans.values())
-        logits = self._runner.run(step, {})["logits"]
+        logits = self.runner.run(step, {})["logits"]
         if logits.shape[1] > self._target_vocab_size:
             logits[:, self._target_vocab_size :] = -torch.inf
         results = self._sampler(step, logits)
         self._costs.observe(self._capacity.tokens - budget, time.perf_counter() - started)
         return [(each, result.tokens[0]) for each, result in zip(spans, results) if result.tokens]
 
-    def _span(self, sequence: Sequence, tokens: list[int], wants_draft: bool) -> Span:
-        progress, size = self._progress[sequence], self._capacity.block_size
-        start, sent = progress.end, progress.blocks_sent
-        progress.tentative += tokens
-        progress.blocks_sent = len(sequence.blocks)
-        for block in sequence.blocks[start // size : (progress.end - 1) // size + 1]:
+    def _span(self, request: Request, tokens: list[int], wants_draft: bool) -> Span:
+        cached, size = self._cached[request], self._capacity.block_size
+        start, sent = cached.end, cached.blocks_sent
+        cached.tentative += tokens
+        cached.blocks_sent = len(request.blocks)
+        for block in request.blocks[start // size : (cached.end - 1) // size + 1]:
             self._filled.pop(block, None)
         # Ids past its vocabulary are the target's padding or extra special tokens: any id will do.
-        known = [token if token < self._runner.model.vocab_size else 0 for token in tokens]
-        new_request = None if sent else sequence.new_request(logprobs=None, prompt_logprobs=None)
-        blocks = sequence.blocks[sent:]
-        return Span(sequence.slot, start, known, int(wants_draft), sent, blocks, new_request)
+        known = [token if token < self.runner.model.vocab_size else 0 for token in tokens]
+        new_request = None if sent else request.new_request(logprobs=None, prompt_logprobs=None)
+        blocks = request.blocks[sent:]
+        return Span(request.slot, start, known, int(wants_draft), sent, blocks, new_request)

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.core.sequence import Sequence
+from outrider.core.request import Request
 
 
 class Kind(NamedTuple):
@@ -17,7 +17,7 @@ class Kind(NamedTuple):
 
 @dataclass(slots=True)
 class Offer:
-    """What a drafter could draft next for one sequence."""
+    """What a drafter could draft next for one request."""
 
     kinds: list[Kind]  # one for each draft
     ready: list[int] = field(default_factory=list)  # those that it already knows
@@ -25,35 +25,35 @@ class Offer:
 
 
 class Drafter(ABC):
-    """Drafts continue `sequence.tokens`, which may itself end in drafts still in flight."""
+    """Drafts continue `request.tokens`, which may itself end in drafts still in flight."""
 
     @abstractmethod
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
+    def offer(self, request: Request, limit: int) -> Offer:
         """Asked at every step, so it must be next to free."""
 
     @abstractmethod
-    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
         """Up to as many drafts as each order says, which is no more than were offered."""
 
-    def round_seconds(self, sequences: int) -> float:
-        """The time it takes to draft one more token for this many sequences."""
+    def round_seconds(self, requests: int) -> float:
+        """The time it takes to draft one more token for this many requests."""
         return 0.0
 
     @abstractmethod
-    def forget(self, sequence: Sequence) -> None:
-        """The sequence has lost its slot and its blocks."""
+    def forget(self, request: Request) -> None:
+        """The request has lost its slot and its blocks."""
 
     # The rest concerns only a drafter on the last stage, which works one step behind its orders.
 
-    def pass_over(self, sequence: Sequence) -> None:
+    def pass_over(self, request: Request) -> None:
         """Its offer was not taken."""
 
-    def drafts_wanted(self, sequence: Sequence) -> int:
+    def drafts_wanted(self, request: Request) -> int:
         """How many drafts the span now leaving should bring back."""
         return 0
 
-    def receive(self, sequence: Sequence, drafts: list[int]) -> None:
-        """These continue the sequence's accepted tokens."""
+    def receive(self, request: Request, drafts: list[int]) -> None:
+        """These continue the request's accepted tokens."""
 
     def observe_rounds(self, rounds: list[tuple[int, float]]) -> None:
         """The width and the time of each round that a step spent drafting."""

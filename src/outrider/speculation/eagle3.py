@@ -2,22 +2,25 @@
 
 import logging
 import re
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from outrider.config.options import EngineOptions
 from outrider.config.speculative import SpeculativeConfig
-from outrider.layers.weights import Precision
+from outrider.kv_transfer.config_key import config_key
+from outrider.layers.precision import Precision
 from outrider.loading.config import complete_config
+from outrider.loading.index import Index
 from outrider.loading.listing import index_tensors, main_dtype
 from outrider.loading.repository import Repository
-from outrider.loading.tensors import Index, TensorReader
-from outrider.modeling.decoder import Decoder
+from outrider.loading.tensors import TensorReader
+from outrider.modeling.decoder import Decoder, Exports
 from outrider.quant.schemes import read_scheme
-from outrider.runner.source import ModelSource, check_tensors, fetch_if_alone
+from outrider.runner.source import WeightSource, check_tensors, fetch_if_alone
 from outrider.speculation.eagle3_head import Eagle3Config, Eagle3Head
-from outrider.speculation.mtp import HeadSource
+from outrider.speculation.head import HeadDrafter, HeadMethod
+from outrider.speculation.method import DraftWorker, Target
 from outrider.validation import checked, parse
 
 logger = logging.getLogger("outrider")
@@ -35,27 +38,53 @@ EAGLE3_SWITCHES = {
 
 
 def default_aux_layers(layers: int) -> list[int]:
-    return sorted(min(max(tap, 0), layers) for tap in (2, layers // 2, layers - 3))
+    return sorted(min(max(each, 0), layers) for each in (2, layers // 2, layers - 3))
 
 
-def open_eagle3(
-    wanted: SpeculativeConfig, target: ModelSource, options: EngineOptions
-) -> HeadSource:
-    assert wanted.model is not None
-    repository = Repository(wanted.model, wanted.revision)
-    try:
-        source = _read(repository, wanted, target.declare(), options)
-    except ValueError as error:
-        raise ValueError(f"speculative_config: the head {repository.name}: {error}") from None
-    assert source.eagle3 is not None
-    target.taps, target.lends_embedding = source.eagle3.taps, not source.eagle3.has_embedding
-    logger.info("EAGLE-3 taps the inputs of layers %s", ", ".join(map(str, target.taps)))
-    return source
+class Eagle3(HeadMethod, frozen=True, tag="eagle3"):
+    config: Eagle3Config
+    target_ids: list[int] | None  # of each row of a reduced vocabulary
+
+    @classmethod
+    def open(cls, config: SpeculativeConfig, target: Target) -> Self:
+        assert config.model is not None
+        repository = Repository(config.model, config.revision)
+        options = target.options if target.will_run else target.options.replace(load_format="dummy")
+        try:
+            method = cls(*_read(repository, config, target.model, options))
+        except ValueError as error:
+            raise ValueError(f"speculative_config: the head {repository.name}: {error}") from None
+        layers = ", ".join(map(str, method.config.aux_layers))
+        logger.info("EAGLE-3 drafts from the inputs of layers %s", layers)
+        return method
+
+    @property
+    def exports(self) -> Exports:
+        return Exports(tuple(self.config.aux_layers))
+
+    def declare(self, target: Decoder, options: EngineOptions) -> DraftWorker:
+        config = self.config
+        settings = {  # these keys are part of the KV store's format
+            "layer": config_key(config.layer),
+            "taps": config.aux_layers,
+            "target_width": config.target_width,
+            "draft_vocab_size": config.draft_vocab_size,
+            "has_fc": config.has_fc,
+            "has_embedding": config.has_embedding,
+            "has_head": config.has_head,
+            "norm_before_fc": config.norm_before_fc,
+            "fc_norm": config.fc_norm,
+            "norm_before_residual": config.norm_before_residual,
+            "norm_output": config.norm_output,
+            "logit_scale": config.logit_scale,
+        }
+        head = Eagle3Head(config, target)
+        return HeadDrafter(self.source, head, target.vocab_size, options, settings, self.target_ids)
 
 
 def _read(
     repository: Repository, wanted: SpeculativeConfig, target: Decoder, options: EngineOptions
-) -> HeadSource:
+) -> tuple[WeightSource, Eagle3Config, list[int] | None]:
     if repository.gguf:
         raise ValueError("a GGUF file holds a whole model; its method is draft_model")
     stored = repository.read_json("config.json")
@@ -74,10 +103,10 @@ def _read(
     index = None if options.load_format == "dummy" else _index(repository, stored)
     has_fc = settings.get("use_aux_hidden_state", True)
     layers = len(target.all_layers)
-    taps = wanted.eagle_aux_hidden_state_layer_ids or _taps(stored, layers)
+    aux_layers = wanted.eagle_aux_hidden_state_layer_ids or _aux_layers(stored, layers)
     found = {
         "layer": layer,
-        "taps": sorted(taps) if has_fc else [layers],
+        "aux_layers": sorted(aux_layers) if has_fc else [layers],
         "target_width": settings.get("target_hidden_size") or layer["hidden_size"],
         "draft_vocab_size": settings.get("draft_vocab_size") or layer["vocab_size"],
         "has_fc": has_fc,
@@ -97,7 +126,7 @@ def _read(
     stored_dtype = main_dtype(index) if index else "bfloat16"
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
     precision = Precision(dtype, wanted.quantization or options.quantization, layouts)
-    return HeadSource(index, precision, config, target_ids)
+    return WeightSource(index, precision), config, target_ids
 
 
 def _check_kind(settings: dict[str, Any]) -> None:
@@ -125,22 +154,22 @@ def _index(repository: Repository, config: dict[str, Any]) -> Index:
     return index
 
 
-def _taps(stored: dict[str, Any], layers: int) -> list[int]:
-    """Tap b is the input of layer b."""
+def _aux_layers(stored: dict[str, Any], layers: int) -> list[int]:
+    """The layers whose inputs it takes."""
     nested = stored.get("eagle_config") or {}
-    if taps := stored.get(AUX_LAYERS_KEY):
-        return checked(AUX_LAYERS_KEY, taps, list[int])
-    if taps := checked(AUX_LAYERS_KEY, nested.get(AUX_LAYERS_KEY) or [], list[int]):
+    if aux_layers := stored.get(AUX_LAYERS_KEY):
+        return checked(AUX_LAYERS_KEY, aux_layers, list[int])
+    if aux_layers := checked(AUX_LAYERS_KEY, nested.get(AUX_LAYERS_KEY) or [], list[int]):
         # SpecForge counts layers' outputs and starts at 1; others count inputs, under the same key.
-        counts_outputs = taps[0] == 1
+        counts_outputs = aux_layers[0] == 1
         logger.warning(
-            "the head's taps %s are taken as layers' %s; if few drafts are accepted, set %s in "
-            "speculative_config",
-            taps,
+            "the head's auxiliary layers %s are taken to mean their %s; if few drafts are "
+            "accepted, set %s in speculative_config",
+            aux_layers,
             "outputs" if counts_outputs else "inputs",
             AUX_LAYERS_KEY,
         )
-        return [tap + counts_outputs for tap in taps]
+        return [each + counts_outputs for each in aux_layers]
     return checked("layer_ids", nested.get("layer_ids") or default_aux_layers(layers), list[int])
 
 
@@ -157,14 +186,16 @@ def _check_fit(config: Eagle3Config, target: Decoder, index: Index | None) -> No
         differences.append(
             f"it is made for a vocabulary of {vocab_size}, and the model's is {target.vocab_size}"
         )
-    if not all(0 <= tap <= len(target.all_layers) for tap in config.taps):
+    if not all(0 <= each <= len(target.all_layers) for each in config.aux_layers):
         differences.append(
-            f"it taps layers {config.taps}, and the model has {len(target.all_layers)}"
+            f"it reads layers {config.aux_layers}, and the model has {len(target.all_layers)}"
         )
     if index and "fc.weight" in index.tensors and config.has_fc:
         expected = index.tensors["fc.weight"].shape[-1] // config.target_width
-        if expected != len(config.taps):
-            differences.append(f"it takes {expected} taps, and {len(config.taps)} are named")
+        if expected != len(config.aux_layers):
+            differences.append(
+                f"it takes {expected} hidden states, and {len(config.aux_layers)} are named"
+            )
     if differences:
         raise ValueError(f"it does not fit the model: {'; '.join(differences)}")
 

@@ -9,18 +9,18 @@ from torch import Tensor
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.scope import Scope
 from outrider.layers.weights import RMSNorm
-from outrider.modeling.block import Block, BlockConfig
+from outrider.modeling.block import Block, BlockFamily
 from outrider.modeling.decoder import Decoder, aux_name
-from outrider.modeling.draft_head import Head
-from outrider.models import family_config
-from outrider.ops.base import Backend
+from outrider.modeling.draft_head import DraftHead
+from outrider.ops.interface import Ops
+from outrider.runner.families import parse_family
 
 
 class Eagle3Config(msgspec.Struct, kw_only=True):
-    """Every published layout, as eagle3_source.py reads it."""
+    """Every published layout, as eagle3.py reads it."""
 
     layer: dict[str, Any]
-    taps: list[int]
+    aux_layers: list[int]  # whose inputs it drafts from
     target_width: int
     draft_vocab_size: int
     has_fc: bool = True  # without it, the state is the target's final, normed, hidden state
@@ -33,21 +33,25 @@ class Eagle3Config(msgspec.Struct, kw_only=True):
     logit_scale: float = 1.0
 
 
-class Eagle3Head(Head):
+class Eagle3Head(DraftHead):
     def __init__(self, config: Eagle3Config, target: Decoder) -> None:
-        layer = family_config(config.layer)
-        assert isinstance(layer, BlockConfig)
-        width, epsilon, tapped = layer.hidden_size, layer.rms_norm_eps, config.target_width
+        layer = parse_family(config.layer)
+        assert isinstance(layer, BlockFamily)
+        width, epsilon, aux_width = layer.hidden_size, layer.rms_norm_eps, config.target_width
         self.config, self.rope, self._target = config, layer.rope(), target
-        self.input_widths = {aux_name(tap): tapped for tap in config.taps} | {"state": width}
+        self.input_widths = {aux_name(each): aux_width for each in config.aux_layers} | {
+            "state": width
+        }
 
         self.logit_scale = config.logit_scale
         self.scope = scope = Scope("")
-        taps = range(len(config.taps))
-        self._tap_norms = [
-            scope.norm(f"fc_norm.{index}", tapped, epsilon) for index in taps if config.fc_norm
+        count = len(config.aux_layers)
+        self._aux_norms = [
+            scope.norm(f"fc_norm.{index}", aux_width, epsilon)
+            for index in range(count)
+            if config.fc_norm
         ]
-        joined = tapped * len(taps)
+        joined = aux_width * count
         self._fc_norm = scope.norm("input_norm", joined, epsilon) if config.norm_before_fc else None
         self._fc = scope.linear(joined, fc=width) if config.has_fc else None
 
@@ -66,45 +70,45 @@ class Eagle3Head(Head):
         if config.has_embedding:
             self.embedding = scope.linear(width, "sensitive", embed_tokens=layer.vocab_size)
         else:
-            self.embedding = target.lend(target.embedding)
+            self.embedding = target.embedding.whole
         if config.has_head:
             self.output = scope.linear(width, "sensitive", lm_head=config.draft_vocab_size)
         else:
-            self.output = target.lend(target.head)
+            self.output = target.lm_head.whole
 
-    def absorb(self, ops: Backend, batch: Batch) -> Intermediates:
-        state = self._fuse(ops, [batch.received[aux_name(tap)] for tap in self.config.taps])
+    def absorb(self, ops: Ops, batch: Batch) -> Intermediates:
+        state = self._fuse(ops, [batch.received[aux_name(each)] for each in self.config.aux_layers])
         queries = self._store(ops, state, batch)
         if self._later_layers:
             self._finish(ops, state, queries, batch)
         return {"state": state}
 
-    def draft(self, ops: Backend, batch: Batch) -> Intermediates:
+    def draft(self, ops: Ops, batch: Batch) -> Intermediates:
         state = batch.received["state"]
         x = self._finish(ops, state, self._store(ops, state, batch), batch)
-        logits = ops.linear(x, self.output.matrix, self._norm.norm)
+        logits = self.output(ops, x, self._norm)
         return {"logits": logits, "state": _normed(ops, x, self._norm, self.config.norm_output)}
 
-    def _fuse(self, ops: Backend, taps: list[Tensor]) -> Tensor:
+    def _fuse(self, ops: Ops, states: list[Tensor]) -> Tensor:
         if self._fc is None:
-            return ops.join((taps[0], self._target.norm.norm))
-        joined = ops.join(*zip_longest(taps, [each.norm for each in self._tap_norms]))
-        return ops.linear(joined, self._fc.matrix, self._fc_norm.norm if self._fc_norm else None)
+            return self._target.norm(ops, states[0])
+        joined = ops.join(*zip_longest(states, [each.norm for each in self._aux_norms]))
+        return self._fc(ops, joined, self._fc_norm)
 
-    def _store(self, ops: Backend, state: Tensor, batch: Batch) -> Tensor:
+    def _store(self, ops: Ops, state: Tensor, batch: Batch) -> Tensor:
         tokens = ops.embed(batch.tokens, self.embedding.matrix)
         both = ops.join((tokens, self._token_norm.norm), (state, self._state_norm.norm))
         return self._attention.store(ops, both, None, batch)
 
-    def _finish(self, ops: Backend, state: Tensor, queries: Tensor, batch: Batch) -> Tensor:
+    def _finish(self, ops: Ops, state: Tensor, queries: Tensor, batch: Batch) -> Tensor:
         residual = _normed(ops, state, self._state_norm, self.config.norm_before_residual)
         x = self._mlp(
-            ops, self._attention.mix(ops, queries, residual, batch, {}), self._mlp_norm, batch
+            ops, self._attention.attend(ops, queries, residual, batch, {}), self._mlp_norm, batch
         )
         for layer in self._later_layers:
             x = layer(ops, x, batch, {})
         return x
 
 
-def _normed(ops: Backend, x: Tensor, norm: RMSNorm, wanted: bool) -> Tensor:
-    return ops.join((x, norm.norm)) if wanted else x
+def _normed(ops: Ops, x: Tensor, norm: RMSNorm, wanted: bool) -> Tensor:
+    return norm(ops, x) if wanted else x

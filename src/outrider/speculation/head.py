@@ -6,7 +6,7 @@ request's grammar or penalties have to see its tokens.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,20 +15,49 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.config.options import EngineOptions
+from outrider.config.speculative import SpeculativeConfig
 from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Span
-from outrider.modeling.draft_head import Head
-from outrider.ops.base import DRAW
+from outrider.kv_transfer.draft_store import DraftStore
+from outrider.kv_transfer.entries import digest
+from outrider.kv_transfer.identity import Fingerprints, head_fingerprint
+from outrider.kv_transfer.mover import HEAD_LAYER
+from outrider.layers.weights import bytes_read
+from outrider.modeling.draft_head import DraftHead
 from outrider.ops.threads import torch_on_one_thread
-from outrider.runner.runner import BaseRunner, Runner
+from outrider.ops.types import DRAW
+from outrider.runner.runner import Runner
+from outrider.runner.source import WeightSource
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Draw, Samples, Slot
-from outrider.speculation.mtp import HeadSource
+from outrider.speculation.drafter import Drafter
+from outrider.speculation.method import DraftMethod, DraftWorker
+from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.stopwatch import Stopwatch
+
+PASSES = 3  # of a head for each of its target's, typically
 
 # A tensor on an accelerator. On a CPU, a NumPy array: it is written the same way, and its small
 # operations cost a fraction of PyTorch's.
 Array = Any
+
+
+class HeadMethod(DraftMethod, frozen=True):
+    on_last_stage = True
+    lookahead = 1
+
+    source: WeightSource
+
+    def drafter(
+        self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
+    ) -> Drafter:
+        return RemoteDrafter(first_order=1 if config.adaptive else config.num_speculative_tokens)
+
+    def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes:
+        return digest(target, own["head"], self.exports.aux_layers)
+
+    def on_this_machine(self, model: str) -> Self:
+        return replace(self, source=self.source.on_this_machine(model))
 
 
 @dataclass
@@ -54,41 +83,51 @@ class NextRows(NamedTuple):
     picks: Array  # of the draws that sample them
 
 
-class HeadDrafter(BaseRunner):
-    """Its cache has the target's block ids, and its rows are as valid as the target's."""
+class HeadDrafter(DraftWorker):
+    """Its rows are as valid as the target's. `settings` are those that change its cache's bits."""
 
     def __init__(
-        self, source: HeadSource, head: Head, target: Runner, options: EngineOptions
+        self,
+        source: WeightSource,
+        head: DraftHead,
+        vocab_size: int,
+        options: EngineOptions,
+        settings: object = None,
+        target_ids: list[int] | None = None,
     ) -> None:
-        self.head, scope = head, head.scope
-        super().__init__(
-            scope.weights, scope.caches, (source.index, source.precision), target.ops, options
-        )
-        self._vocab_size = target.model.vocab_size
-        ids = source.target_ids
-        self._target_ids = torch.tensor(ids, device=self.ops.device) if ids else None
+        self.runner = Runner(source, head.scope.weights, {HEAD_LAYER: head.scope.caches}, options)
+        self.head, self.borrowed, self._settings = head, head.borrowed, settings
+        self._vocab_size, self._target_ids = vocab_size, target_ids
         self._slots: dict[int, Slot] = {}
 
+    @property
+    def bytes_read(self) -> int:
+        return PASSES * bytes_read(self.head.weights_read, self.runner.source.precision)
+
+    def fingerprints(self) -> Fingerprints:
+        return {"head": head_fingerprint(self.runner, self._settings)}
+
     def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
-        self._allocate(capacity, [self.head.rope], self.head.input_widths)
-        self._absorb = self._capture(self.head.absorb)
-        self._draft = self._capture(self.head.draft)
+        runner, ids = self.runner, self._target_ids
+        runner.prepare(replace(capacity, window=0), [self.head.rope], self.head.input_widths)
+        self._absorb, self._draft = map(runner.capture, (self.head.absorb, self.head.draft))
+        self._ops, self._batches = runner.ops, runner.batches
+        self._target_columns = torch.tensor(ids, device=self._ops.device) if ids else None
         self._context, self._grammars = capacity.context, grammars
-        full = self.batches.full  # a batch is built with stand-ins, and finished through these
+        full = self._batches.full  # a batch is built with placeholders, and finished through these
         self._tokens, self._positions, self._kv_slots, self._tables = map(
             _array, (full.tokens, full.positions, full.kv_slots, full.block_tables)
         )
 
     def follow(
-        self, spans: list[Span], samples: Samples, taps: Intermediates
+        self, spans: list[Span], samples: Samples, exports: Intermediates
     ) -> list[tuple[int, float]]:
-        """Takes in a step, and adds drafts to its results. Returns each round's width and time."""
         with torch_on_one_thread():
-            chains, states = self._take_in(spans, samples, taps)
+            chains, states = self._take_in(spans, samples, exports)
             if not chains:
                 return []
             next_rows, draws = self._start(chains, _array(samples.tokens), _array(states))
-            stopwatch = Stopwatch(self.ops.device)
+            stopwatch = Stopwatch(self._ops.device)
             rounds: list[tuple[list[Chain], Array]] = []
             while chains:
                 next_rows = self._extend(chains, next_rows, draws, len(rounds))
@@ -107,11 +146,11 @@ class HeadDrafter(BaseRunner):
         return [(len(chains), seconds) for (chains, _), seconds in zip(rounds, stopwatch.read())]
 
     def _take_in(
-        self, spans: list[Span], samples: Samples, taps: Intermediates
+        self, spans: list[Span], samples: Samples, exports: Intermediates
     ) -> tuple[list[Chain], Tensor]:
         """Pairs each row with the token after it: one of the prompt's, or else its sample.
 
-        The rows after a miss keep their place, so that the taps need no gathering.
+        The rows after a miss keep their place, so that the exports need no gathering.
         """
         shifted, chains, row, sample = [], [], 0, 0
         sampled_rows: list[int] = []
@@ -134,8 +173,8 @@ class HeadDrafter(BaseRunner):
                 first = (row - unknown, sample - unknown, span.end - unknown)
                 drafts = span.tokens[len(known) + 1 :]
                 chains.append(Chain(number, span.slot, *first, drafts, wanted))
-        with self._snapshots(spans):
-            batch = self.batches.build(shifted, taps)
+        with self.runner.snapshots(spans):
+            batch = self._batches.build(shifted, exports)
             targets, sources = self._upload([sampled_rows, their_samples])
             self._tokens[targets] = _array(samples.tokens)[sources]
             return chains, self._absorb(batch)["state"]
@@ -162,8 +201,8 @@ class HeadDrafter(BaseRunner):
     def _extend(
         self, chains: list[Chain], next_rows: NextRows, draws: NDArray[np.void], depth: int
     ) -> NextRows:
-        stand_ins = [Span(chain.slot, chain.position, [0], 1, 0, []) for chain in chains]
-        batch = self.batches.build(stand_ins, {"state": torch.as_tensor(next_rows.states)})
+        placeholders = [Span(chain.slot, chain.position, [0], 1, 0, []) for chain in chains]
+        batch = self._batches.build(placeholders, {"state": torch.as_tensor(next_rows.states)})
         rows, size = len(chains), batch.block_size
         blocks = self._tables[next_rows.slots, next_rows.positions // size]
         self._tokens[:rows] = next_rows.tokens
@@ -172,7 +211,7 @@ class HeadDrafter(BaseRunner):
         outputs = self._draft(batch)
         logits = self._widen(outputs["logits"])
         self._edit(chains, next_rows, logits, depth)
-        tokens = self.ops.sample_on_device(logits, draws, torch.as_tensor(next_rows.picks))
+        tokens = self._ops.sample_on_device(logits, draws, torch.as_tensor(next_rows.picks))
         return NextRows(
             _array(tokens),
             _array(outputs["state"]),
@@ -195,7 +234,7 @@ class HeadDrafter(BaseRunner):
 
     def _upload(self, integers: list[Any]) -> Array:
         """A blocking copy would wait for all that the device has queued."""
-        array, device = np.array(integers, np.int64), self.ops.device
+        array, device = np.array(integers, np.int64), self._ops.device
         if device.type == "cpu":
             return array
         return torch.from_numpy(array).to(device, non_blocking=True)
@@ -204,10 +243,10 @@ class HeadDrafter(BaseRunner):
         """Noise is keyed by the target's token ids, so the logits have to stand at those."""
         if self.head.logit_scale != 1:
             logits = logits * self.head.logit_scale
-        if self._target_ids is None:
+        if self._target_columns is None:
             return logits
         wide = logits.new_full((len(logits), self._vocab_size), -torch.inf)
-        return wide.index_copy_(1, self._target_ids, logits)
+        return wide.index_copy_(1, self._target_columns, logits)
 
 
 def _array(x: Tensor) -> Array:

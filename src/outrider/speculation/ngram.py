@@ -1,9 +1,12 @@
-"""Drafts that the text will go on as it did when it last ended this way."""
+"""Predicts that the text will go on as it did when it last ended this way."""
 
 from collections.abc import Iterator
 
-from outrider.core.sequence import Sequence
+from outrider.config.speculative import SpeculativeConfig
+from outrider.core.request import Request
+from outrider.kv_transfer.draft_store import DraftStore
 from outrider.speculation.drafter import Drafter, Kind, Offer
+from outrider.speculation.method import DraftMethod, DraftWorker
 
 # Longer matches hold more often, up to about this length.
 LONGEST_MATCH = 16
@@ -13,8 +16,8 @@ _PRIORS = (0.2, 0.35, 0.5, 0.7, 0.85)
 KINDS = [Kind(("ngram", size), _PRIORS[size]) for size in map(int.bit_length, range(LONGEST_MATCH))]
 
 
-class Index:
-    """Where each n-gram of a sequence last ended. It grows with the text, and is never rebuilt."""
+class NgramIndex:
+    """Where each n-gram of a request last ended. It grows with the text, and is never rebuilt."""
 
     def __init__(self, sizes: range) -> None:
         self._sizes = sizes
@@ -22,12 +25,12 @@ class Index:
         self._indexed = 0
         self._distance = 0
 
-    def match(self, sequence: Sequence) -> tuple[int, int]:
-        """How far back the best match of the sequence's ending is, and how long; or zeros."""
-        tokens, end = sequence.tokens, len(sequence.tokens)
-        for earlier in range(self._indexed, sequence.length):
+    def match(self, request: Request) -> tuple[int, int]:
+        """How far back the best match of the request's ending is, and how long; or zeros."""
+        tokens, end = request.tokens, len(request.tokens)
+        for earlier in range(self._indexed, request.length):
             self._ends.update(dict.fromkeys(self._hashes(tokens, earlier), earlier))
-        self._indexed = sequence.length
+        self._indexed = request.length
         # The passage last copied from goes first and wins ties: an edit keeps to its source.
         distances = [self._distance] if 0 < self._distance < end else []
         distances += [end - self._ends[h] for h in self._hashes(tokens, end) if h in self._ends]
@@ -58,21 +61,28 @@ class Index:
 class NgramDrafter(Drafter):
     def __init__(self, sizes: range) -> None:
         self._sizes = sizes
-        self._indices: dict[Sequence, Index] = {}
+        self._indices: dict[Request, NgramIndex] = {}
 
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
-        if sequence not in self._indices:
-            self._indices[sequence] = Index(self._sizes)
-        distance, length = self._indices[sequence].match(sequence)
+    def offer(self, request: Request, limit: int) -> Offer:
+        if request not in self._indices:
+            self._indices[request] = NgramIndex(self._sizes)
+        distance, length = self._indices[request].match(request)
         if distance == 0:
             return Offer([])
         # A source that runs into the present goes on into the drafts: the text is repeating.
-        drafts = [sequence.tokens[step % distance - distance] for step in range(limit)]
+        drafts = [request.tokens[step % distance - distance] for step in range(limit)]
         kinds = [KINDS[min(length + step, LONGEST_MATCH) - 1] for step in range(limit)]
         return Offer(kinds, drafts)
 
-    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
         return {each: self.offer(each, count).ready for each, count in orders.items()}
 
-    def forget(self, sequence: Sequence) -> None:
-        self._indices.pop(sequence, None)
+    def forget(self, request: Request) -> None:
+        self._indices.pop(request, None)
+
+
+class Ngram(DraftMethod, frozen=True, tag="ngram"):
+    def drafter(
+        self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
+    ) -> Drafter:
+        return NgramDrafter(config.lookup_sizes)

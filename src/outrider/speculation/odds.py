@@ -1,14 +1,14 @@
-"""How often drafts have been right lately, by kind: for each sequence, and over all of them."""
+"""How often drafts have been right lately, by kind: for each request, and over all of them."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from outrider.core.sequence import Sequence
+from outrider.core.request import Request
 from outrider.speculation.drafter import Kind
 
 # How many outcomes are remembered. A text changes its manner faster than a workload does.
 SEQUENCE_MEMORY, OVERALL_MEMORY = 16, 64
-# What a prior counts for, in outcomes: the kind's own overall, and the overall one in a sequence.
+# What a prior counts for, in outcomes: the kind's own overall, and the overall one in a request.
 PRIOR_WEIGHT = 4
 
 
@@ -30,33 +30,33 @@ class Odds:
 
     def __init__(self) -> None:
         self._overall: dict[Kind, Tally] = defaultdict(Tally)
-        self._own: dict[Sequence, dict[Kind, Tally]] = defaultdict(lambda: defaultdict(Tally))
-        self._open: dict[Sequence, deque[tuple[int, int, Kind]]] = defaultdict(deque)
+        self._own: dict[Request, dict[Kind, Tally]] = defaultdict(lambda: defaultdict(Tally))
+        self._open: dict[Request, deque[tuple[int, int, Kind]]] = defaultdict(deque)
 
-    def rates(self, sequence: Sequence, kinds: list[Kind]) -> list[float]:
+    def rates(self, request: Request, kinds: list[Kind]) -> list[float]:
         """For each draft, the chance that it holds if all before it do."""
-        own = self._own[sequence]
+        own = self._own[request]
         rate = {kind: own[kind].rate(self._overall[kind].rate(kind.prior)) for kind in set(kinds)}
         return [rate[kind] for kind in kinds]
 
-    def note(self, sequence: Sequence, drafts: list[int], kinds: list[Kind]) -> None:
-        """Records drafts that continue the sequence's tokens, in place of earlier ones there."""
-        unjudged, start = self._open[sequence], len(sequence.tokens)
+    def note(self, request: Request, drafts: list[int], kinds: list[Kind]) -> None:
+        """Records drafts that continue the request's tokens, in place of earlier ones there."""
+        unjudged, start = self._open[request], len(request.tokens)
         while unjudged and unjudged[-1][0] >= start:
             unjudged.pop()
         unjudged.extend(zip(range(start, start + len(drafts)), drafts, kinds))
 
-    def judge(self, sequence: Sequence) -> None:
-        unjudged = self._open[sequence]
-        while unjudged and unjudged[0][0] < sequence.length:
+    def judge(self, request: Request) -> None:
+        unjudged = self._open[request]
+        while unjudged and unjudged[0][0] < request.length:
             position, draft, kind = unjudged.popleft()
-            hit = draft == sequence.tokens[position]
+            hit = draft == request.tokens[position]
             self._overall[kind].add(hit, OVERALL_MEMORY)
-            self._own[sequence][kind].add(hit, SEQUENCE_MEMORY)
+            self._own[request][kind].add(hit, SEQUENCE_MEMORY)
             if not hit:
                 unjudged.clear()  # the rest continue a text that was not written
 
-    def forget(self, sequence: Sequence) -> None:
-        self.judge(sequence)
-        del self._open[sequence]
-        self._own.pop(sequence, None)
+    def forget(self, request: Request) -> None:
+        self.judge(request)
+        del self._open[request]
+        self._own.pop(request, None)

@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from outrider.core.sequence import Sequence
+from outrider.core.request import Request
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
@@ -22,52 +22,52 @@ class RemoteDrafter(Drafter):
 
     def __init__(self, first_order: int) -> None:
         self._first_order = first_order
-        self._orders: dict[Sequence, int] = {}
-        self._at_hand: dict[Sequence, tuple[int, list[int]]] = {}  # with their position
+        self._orders: dict[Request, int] = {}
+        self._at_hand: dict[Request, tuple[int, list[int]]] = {}  # with their position
         self._costs = CostCurve()
         self._first_drafts: deque[bool] = deque(maxlen=COLLAPSE_WINDOW)
         self._has_warned = False
 
-    def offer(self, sequence: Sequence, limit: int) -> Offer:
-        if sequence.num_drafts:  # it has yet to see the hidden states of these
+    def offer(self, request: Request, limit: int) -> Offer:
+        if request.num_drafts:  # it has yet to see the hidden states of these
             return Offer([])
         kinds = [KINDS[min(depth, len(KINDS) - 1)] for depth in range(limit)]
-        return Offer(kinds, self._drafts(sequence)[:limit])
+        return Offer(kinds, self._drafts(request)[:limit])
 
-    def propose(self, orders: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
         self._orders |= orders
-        return {sequence: self._drafts(sequence)[:count] for sequence, count in orders.items()}
+        return {request: self._drafts(request)[:count] for request, count in orders.items()}
 
-    def round_seconds(self, sequences: int) -> float:
-        return self._costs.seconds(sequences)
+    def round_seconds(self, requests: int) -> float:
+        return self._costs.seconds(requests)
 
-    def pass_over(self, sequence: Sequence) -> None:
+    def pass_over(self, request: Request) -> None:
         # Gradually: the drafter that won this step may have nothing for the next.
-        self._orders[sequence] = max(0, self.drafts_wanted(sequence) - 1)
+        self._orders[request] = max(0, self.drafts_wanted(request) - 1)
 
-    def drafts_wanted(self, sequence: Sequence) -> int:
+    def drafts_wanted(self, request: Request) -> int:
         # A bad head is soon left idle, but not before there is enough evidence to warn of it.
         return max(
-            self._orders.get(sequence, self._first_order), len(self._first_drafts) < COLLAPSE_WINDOW
+            self._orders.get(request, self._first_order), len(self._first_drafts) < COLLAPSE_WINDOW
         )
 
-    def receive(self, sequence: Sequence, drafts: list[int]) -> None:
-        position, earlier = self._at_hand.get(sequence, (0, []))
-        if earlier and position < sequence.length:
-            self._watch(earlier[0] == sequence.tokens[position])
-        self._at_hand[sequence] = (sequence.length, drafts)
+    def receive(self, request: Request, drafts: list[int]) -> None:
+        position, earlier = self._at_hand.get(request, (0, []))
+        if earlier and position < request.length:
+            self._watch(earlier[0] == request.tokens[position])
+        self._at_hand[request] = (request.length, drafts)
 
     def observe_rounds(self, rounds: list[tuple[int, float]]) -> None:
         for width, seconds in rounds:
             self._costs.observe(width, seconds)
 
-    def forget(self, sequence: Sequence) -> None:
-        self._orders.pop(sequence, None)
-        self._at_hand.pop(sequence, None)
+    def forget(self, request: Request) -> None:
+        self._orders.pop(request, None)
+        self._at_hand.pop(request, None)
 
-    def _drafts(self, sequence: Sequence) -> list[int]:
-        position, drafts = self._at_hand.get(sequence, (0, []))
-        return drafts if position == len(sequence.tokens) else []
+    def _drafts(self, request: Request) -> list[int]:
+        position, drafts = self._at_hand.get(request, (0, []))
+        return drafts if position == len(request.tokens) else []
 
     def _watch(self, hit: bool) -> None:
         """A wrong head changes no text, so this is the only sign that there is of one."""
@@ -77,7 +77,7 @@ class RemoteDrafter(Drafter):
             self._has_warned = True
             logger.warning(
                 "acceptance has collapsed: %d of the head's last %d first drafts were right. "
-                "Check that it was trained for this very model, and which layers it taps",
+                "Check that it was trained for this very model, and which layers it reads",
                 hits,
                 COLLAPSE_WINDOW,
             )

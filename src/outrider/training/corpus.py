@@ -15,7 +15,7 @@ EXAMPLES_PER_SHARD = 32
 @dataclass
 class Example:
     tokens: Tensor  # [length]
-    states: Tensor  # [length - 1, the taps and then the last layer's output, width]
+    states: Tensor  # [length - 1, the auxiliary states and then the last layer's output, width]
     prompt_length: int
 
     @property

@@ -24,7 +24,7 @@ def save_head(
     student: Student,
     teacher: Teacher,
     layer: dict[str, Any],
-    taps: list[int],
+    aux_layers: list[int],
     verifier: dict[str, Any],
 ) -> None:
     """The embedding is left out: whoever loads the head has the target's."""
@@ -49,7 +49,7 @@ def save_head(
         "draft_vocab_size": len(ids),
         "target_hidden_size": layer["hidden_size"],
         "norm_before_residual": False,
-        AUX_LAYERS_KEY: taps,
+        AUX_LAYERS_KEY: aux_layers,
         "speculators_config": {
             "algorithm": "eagle3",
             "default_proposal_method": "greedy",

@@ -35,7 +35,7 @@ class Fitting:
 
         sample = Pack.of(list(itertools.islice(corpus, EXAMPLES_AT_A_TIME)), device)
         # Of responses only: a text's first position has activations thousands of times the rest.
-        tap_scales = (sample.taps[sample.in_response].square().mean(0) + 1e-8).rsqrt()
+        tap_scales = (sample.aux_states[sample.in_response].square().mean(0) + 1e-8).rsqrt()
         features = self.teacher.features(sample.last_layer[sample.in_response])
         self._feature_variance = features.var(0, correction=0).mean() + 1e-8
         with torch.random.fork_rng([]):

@@ -16,12 +16,11 @@ import torch
 from outrider import resources
 from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
-from outrider.engine.startup import settle_options
+from outrider.executor.plan import plan_model
 from outrider.loading.repository import Repository
 from outrider.ops import rank_devices
 from outrider.outputs import Stats
 from outrider.progress import Milestones
-from outrider.runner.runner import cache_storage
 from outrider.runner.source import ModelSource, open_model
 from outrider.sampling_params import SamplingParams
 from outrider.speculation.eagle3 import default_aux_layers
@@ -58,7 +57,7 @@ class TrainingRun:
         self._options = _sized_for_training(options, self._source)
         self._output, self._budget = output, budget
         self._prompts = prompts and self._usable(prompts)
-        self._taps = default_aux_layers(self._source.config["num_hidden_layers"])
+        self._aux_layers = default_aux_layers(self._source.config["num_hidden_layers"])
         run = {
             "model": Path(options.model).name,
             "config": _digest(sorted(self._source.config.items())),
@@ -94,8 +93,11 @@ class TrainingRun:
         return Random(0).sample(usable, len(usable))
 
     def _write(self) -> None:
-        before, taps = self._work.seconds, [*self._taps, self._source.config["num_hidden_layers"]]
-        with closing(Engine(self._options, taps)) as engine:
+        before, aux_layers = (
+            self._work.seconds,
+            [*self._aux_layers, self._source.config["num_hidden_layers"]],
+        )
+        with closing(Engine(self._options, aux_layers)) as engine:
             self._load_seconds = self._work.seconds - before
             self._write_with(engine)
 
@@ -154,7 +156,12 @@ class TrainingRun:
             "architectures": self._source.config["architectures"] or [],
         }
         save_head(
-            self._output, fitting.student, fitting.teacher, fitting.layer, self._taps, verifier
+            self._output,
+            fitting.student,
+            fitting.teacher,
+            fitting.layer,
+            self._aux_layers,
+            verifier,
         )
 
     def _try_out(self) -> Stats:
@@ -171,14 +178,12 @@ class TrainingRun:
 
 def _sized_for_training(options: EngineOptions, source: ModelSource) -> EngineOptions:
     """Hidden states are kept for every KV slot, so the cache is no larger than a batch needs."""
-    model = source.declare()
-    context = options.max_model_len or min(CONTEXT, model.rope.default_context)
+    context = options.max_model_len or min(CONTEXT, source.declare().rope.default_context)
     kv_slots = options.max_num_seqs * min(context, 512) + 2 * context
-    options = settle_options(source, options)
-    storage, caches = cache_storage(options, torch.float16), model.caches(model.all_layers)
-    pages = kv_slots * sum(cache.bytes_per_token(storage) for cache in caches)
-    rings = 2 * options.max_num_seqs * sum(cache.bytes_per_slot(storage) for cache in caches)
-    cache_bytes = options.kv_cache_memory_bytes or int(pages + rings)
+    plan = plan_model(source, options.replace(max_model_len=context)).partitioned()
+    per_token, per_window_token, per_slot = plan.rank_models()[0].footprint
+    needed = kv_slots * (per_token + per_window_token) + 2 * options.max_num_seqs * per_slot
+    cache_bytes = options.kv_cache_memory_bytes or int(needed)
     return options.replace(max_model_len=context, kv_cache_memory_bytes=cache_bytes)
 
 

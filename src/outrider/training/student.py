@@ -22,7 +22,7 @@ RIDGE = 0.01
 class Pack:
     """Examples end to end. Row i holds position i's states, and the token after it."""
 
-    taps: Tensor
+    aux_states: Tensor
     last_layer: Tensor
     next_token: Tensor
     positions: Tensor
@@ -63,14 +63,14 @@ class Student(nn.Module):
     """Its output head is the target's, frozen: that saves a third of the work on it, and the
     little text that a CPU can write would not improve it."""
 
-    tap_scales: Tensor
+    tap_scales: Tensor  # of the auxiliary states; saved checkpoints have it under this name
 
     def __init__(self, layer: dict[str, Any], teacher: Teacher, tap_scales: Tensor) -> None:
         super().__init__()
         width, inner, epsilon = layer["hidden_size"], layer["intermediate_size"], teacher.epsilon
         self._teacher, self._head_size = teacher, layer["head_dim"]
         heads = layer["num_attention_heads"] * self._head_size
-        # Taps differ a thousandfold between dimensions. Training sees them levelled.
+        # Hidden states differ a thousandfold between dimensions. Training sees them levelled.
         self.register_buffer("tap_scales", tap_scales)
         self.fc = nn.Linear(len(tap_scales), width, bias=False)
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
@@ -96,7 +96,7 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def regress(self, packs: Iterable[Pack]) -> None:
-        """Starts from the best linear draft at the target's next hidden state, from the taps and
+        """Starts from the best linear guess at the target's next hidden state, from its inputs and
         the new token. Gradient descent would take most of a short run to get this far."""
         widths = [self.fc.in_features, self.o_proj.in_features]
         gram = self.fc.weight.new_zeros(sum(widths), sum(widths))
@@ -105,14 +105,14 @@ class Student(nn.Module):
             rows = pack.starts
             embedded = self.input_layernorm(self._teacher.embedding[pack.next_token[rows]].float())
             values = embedded @ self.v_proj.weight[:, : embedded.shape[1]].T
-            inputs = torch.cat([pack.taps[rows] * self.tap_scales, values], dim=1)
+            inputs = torch.cat([pack.aux_states[rows] * self.tap_scales, values], dim=1)
             wanted = rms_norm(pack.last_layer[rows + 1], embedded.shape[1:]) * STATE_SIZE
             gram.addmm_(inputs.T, inputs)
             cross.addmm_(inputs.T, wanted)
             count += len(rows)
         gram.diagonal().add_(RIDGE * count + len(gram))
-        from_taps, from_token = torch.linalg.solve(gram, cross).T.split(widths, dim=1)
-        self.fc.weight.copy_(from_taps)
+        from_aux, from_token = torch.linalg.solve(gram, cross).T.split(widths, dim=1)
+        self.fc.weight.copy_(from_aux)
         self.o_proj.weight.copy_(from_token)
 
     def prepare(self, context: int, device: torch.device) -> "Student":
@@ -125,7 +125,7 @@ class Student(nn.Module):
         A chain goes on only while its drafts are right, since no later one counts otherwise.
         That makes three steps cost about one and a half.
         """
-        state = self.fc(pack.taps * self.tap_scales)
+        state = self.fc(pack.aux_states * self.tap_scales)
         queries, keys, values = self._project(state, pack.next_token, pack.positions)
         starts, everything = pack.starts, torch.arange(len(state), device=state.device)
         state, queries = state[starts], queries[:, starts]

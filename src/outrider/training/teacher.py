@@ -32,11 +32,11 @@ class Teacher:
         draft_ids = torch.full((model.vocab_size,), -1)
         draft_ids[target_ids] = torch.arange(len(target_ids))
         return cls(
-            read(model.embedding).to(device, copy=True),
+            read(model.embedding.whole).to(device, copy=True),
             read(model.norm).to(device, torch.float32, copy=True),
             model.norm.epsilon,
             target_ids.to(device),
-            read(model.head)[target_ids].to(device, torch.float32),
+            read(model.lm_head.whole)[target_ids].to(device, torch.float32) * model.logit_scale,
             draft_ids.to(device),
         )
 

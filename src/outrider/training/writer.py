@@ -54,13 +54,13 @@ class Writer:
         self._engine = engine
         self._seeds = itertools.count(first_seed)
         self._turn = UserTurn(engine.require_tokenizer("training"))
-        runner, capacity = engine.pipeline.first.runner, engine.capacity
+        runner, capacity = engine.executor.first.runner, engine.capacity
         self._buffers = runner.batches.full
-        self._names = [aux_name(tap) for tap in engine.source.taps]
+        self._names = list(map(aux_name, engine.plan.exports.aux_layers))
         kv_slots = capacity.blocks * capacity.block_size
         shape = (kv_slots, len(self._names), runner.model.width)
         self._states = untouched_zeros(*shape, dtype=torch.bfloat16)
-        engine.pipeline.first.on_aux_states = self._file_states
+        engine.executor.first.on_aux_states = self._file_states
 
     @property
     def bytes_in_progress(self) -> int:
@@ -119,9 +119,9 @@ class Writer:
         room = self._engine.capacity.context * 3 // 4 - len(self._turn.after)
         return question.tokens[: min(question.length - ended, room)] + self._turn.after
 
-    def _file_states(self, step: Step, taps: Intermediates) -> None:
+    def _file_states(self, step: Step, exports: Intermediates) -> None:
         with torch_on_one_thread():
-            states = torch.stack([taps[name] for name in self._names], dim=1)
+            states = torch.stack([exports[name] for name in self._names], dim=1)
             self._states[self._buffers.kv_slots[: step.num_tokens].cpu()] = states.bfloat16().cpu()
 
     def _example(self, request: Request) -> Example:

@@ -32,7 +32,7 @@ class Host:
         self._specs: list[RankSpec] = []
         self._ranks: dict[tuple[int, int], Rank] = {}
         self._directory = str(Path.cwd())  # the program may have left it by the time of a restart
-        self._folder, self._epoch = "", -1
+        self._folder, self._incarnation = "", -1
         self._connected: set[tuple[int, int]] = set()
 
     def adopt(self, spec: RankSpec, rank: Rank) -> None:
@@ -41,17 +41,18 @@ class Host:
 
     def obey(self, order: Assign | Start) -> None:
         if isinstance(order, Assign):
-            self._specs = [replace(spec, directory=self._directory) for spec in order.specs]
+            self._specs, self._plan = order.specs, order.plan
         for spec in self._specs:
             if spec.id in self._ranks and not self._ranks[spec.id].is_alive:
                 self._ranks.pop(spec.id).close()
             if spec.id not in self._ranks:
-                self._ranks[spec.id] = RankProcess(spec, partial(self.report, spec))
+                own = Assign(self._plan, [spec], self._directory)
+                self._ranks[spec.id] = RankProcess(own, partial(self.report, spec))
         if isinstance(order, Start):
             self._start(order)
 
     def report(self, spec: RankSpec, report: Report) -> None:
-        if report == Connected(self._epoch):
+        if report == Connected(self._incarnation):
             self._connected.add(spec.id)
             if len(self._connected) == len(self._specs):
                 self._tidy_up()  # now, so that not even a kill leaves it behind
@@ -64,11 +65,11 @@ class Host:
 
     def _start(self, order: Start) -> None:
         self._tidy_up()
-        self._epoch, self._connected = order.epoch, set()
+        self._incarnation, self._connected = order.incarnation, set()
         self._folder = tempfile.mkdtemp(prefix="outrider-")
         order = replace(order, key=sign(self._secret, order.key), folder=self._folder)
         for spec in self._specs:
-            samples = spec.id == (spec.options.num_stages - 1, 0)
+            samples = spec.id == (self._plan.options.num_stages - 1, 0)
             self._ranks[spec.id].start(order if samples else replace(order, vocabulary=None))
 
     def _tidy_up(self) -> None:

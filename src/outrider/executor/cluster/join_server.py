@@ -71,7 +71,7 @@ Event = Status | RemoteHost | Gone | Mismatch
 
 
 class JoinServer:
-    """Stays open for as long as the engine runs, so that a lost node can come back."""
+    """Listens for as long as the engine runs, so that a lost node can come back."""
 
     def __init__(
         self, options: EngineOptions, secret: bytes, post: Callable[[Event], None]
@@ -84,7 +84,7 @@ class JoinServer:
         self._inside: dict[int, RemoteHost] = {}
         self.is_settled = False  # the stages have been laid out for the nodes that are inside
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="door", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="join server", daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -149,7 +149,7 @@ class JoinServer:
 
 
 def _terms(placements: list[Placement]) -> list[Placement]:
-    return [replace(placement, room=None) for placement in placements]
+    return [replace(placement, budget=None) for placement in placements]
 
 
 def _open_store(options: EngineOptions, secret: bytes) -> tuple[rendezvous.dist.Store, str]:

@@ -18,6 +18,7 @@ from outrider.distributed.rendezvous import is_loopback, resolve, sign
 from outrider.executor.cluster.machine import Placement
 from outrider.loading.origin import sampled_digest
 from outrider.loading.repository import Repository
+from outrider.speculation.methods import METHODS
 
 SECRET_VARIABLE = "OUTRIDER_CLUSTER_SECRET"
 HELLOS = "outrider/hellos"
@@ -110,7 +111,7 @@ def identify(options: EngineOptions) -> Identity:
     if config := options.speculation():
         # Where a drafter lies is a node's own affair, and only a head runs away from node 0.
         shared["speculative_config"] = msgspec.to_builtins(config) | {"model": None}
-        if config.method == "eagle3" and config.model:
+        if METHODS[config.method].on_last_stage and config.model:
             files |= _describe(Repository(config.model, config.revision), "head's ")
     return Identity(versions, msgspec.json.decode(msgspec.json.encode(shared)), files)
 

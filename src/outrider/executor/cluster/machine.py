@@ -8,7 +8,7 @@ import torch
 from outrider import resources
 from outrider.config.nodes import housemates, stages_on
 from outrider.config.options import EngineOptions
-from outrider.engine.partition import StageBudget, share_threads
+from outrider.executor.partition import StageBudget, share_threads
 from outrider.ops import create_backend, rank_devices
 from outrider.ops.cpu.backend import instruction_set
 from outrider.ops.threads import torch_on_one_thread
@@ -22,7 +22,7 @@ class Placement(msgspec.Struct):
     devices: list[str]
     threads: list[int]
     arithmetic: str  # stages that differ in this differ in their bits
-    room: StageBudget | None = None  # not measured if nothing depends on it
+    budget: StageBudget | None = None  # not measured if nothing depends on it
 
 
 def find_placements(options: EngineOptions) -> list[Placement]:
@@ -44,7 +44,7 @@ def find_placements(options: EngineOptions) -> list[Placement]:
             free = min(_free_memory(each) // everyone.count(each) for each in placement.devices)
             speed = speeds[placement.devices[0], placement.threads[0]]
             widens = placement.devices[0] != "cpu"
-            placement.room = StageBudget(speed, free * options.tensor_parallel_size, widens)
+            placement.budget = StageBudget(speed, free, widens)
     return placements
 
 

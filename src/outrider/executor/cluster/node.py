@@ -22,12 +22,20 @@ from outrider.executor.cluster import joining
 from outrider.executor.cluster.host import Host
 from outrider.executor.cluster.joining import HELLOS, NONCE_BYTES, NOTICE_SECONDS, Answer, Hello
 from outrider.executor.cluster.machine import find_placements
-from outrider.executor.messages import Assign, Failed, Goodbye, Order, RankSpec, Start, Status
+from outrider.executor.messages import Assign, Failed, Goodbye, Order, Start, Status
+from outrider.executor.plan import Plan, plan_model
 from outrider.loading.repository import Repository
+from outrider.runner.source import describe_model
 
 logger = logging.getLogger("outrider")
 
 RETRY_SECONDS, ANSWER_SECONDS = 0.2, 10
+
+
+def serve_as_node(options: EngineOptions) -> None:
+    """What node 0 refuses before it listens is refused here too, or this would wait for ever."""
+    plan_model(describe_model(Repository(options.model, options.revision), options), options)
+    Node(options).serve()
 
 
 class Lost(NamedTuple):
@@ -68,9 +76,9 @@ class Node:
 
     def _handle(self, event: object) -> None:
         match event:
-            case Assign(specs=specs):
+            case Assign(plan, specs):
                 try:
-                    self._host.obey(Assign.of([self._localise(spec) for spec in specs]))
+                    self._host.obey(Assign(self._localise(plan), specs))
                 except ValueError as error:
                     failure = Failed(f"{specs[0]} failed: {error}", bad_input=True)
                     self._hang_up(last_words=Status(specs[0].id, failure))
@@ -83,12 +91,10 @@ class Node:
                 self._hang_up()
                 self._join(max(self._options.recovery_timeout, ANSWER_SECONDS))
 
-    def _localise(self, spec: RankSpec) -> RankSpec:
-        own = {name: getattr(self._options, name) for name in joining.OWN_OPTIONS}
-        spec.source.relocate(self._model)
-        if spec.head and (config := self._options.speculation()):
-            spec.head.relocate(config.model or self._model)
-        return replace(spec, options=spec.options.replace(**own))
+    def _localise(self, plan: Plan) -> Plan:
+        names = (*joining.OWN_OPTIONS, "speculative_config")  # which has the drafter's path
+        own = {name: getattr(self._options, name) for name in names}
+        return plan.on_this_machine(plan.options.replace(**own), self._model)
 
     def _join(self, patience: float | None) -> None:
         """On a thread that can be left behind: nothing frees a call to a frozen store."""

@@ -15,7 +15,7 @@ import psutil
 from msgspec.msgpack import decode
 
 from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
-from outrider.executor.messages import Alive, Connected, Failed, RankSpec, Report, Start, encode
+from outrider.executor.messages import Alive, Assign, Connected, Failed, Report, Start, encode
 
 # Imports and page faults on a slow disk can keep the heartbeat's thread waiting for the GIL.
 MISSED_WHILE_LOADING = 60
@@ -34,17 +34,17 @@ def launch(connection: Connection) -> subprocess.Popen[bytes]:
 class RankProcess:
     """Its last report is always `Failed`, unless it is closed first."""
 
-    def __init__(self, spec: RankSpec, report: Callable[[Report], None]) -> None:
+    def __init__(self, order: Assign, report: Callable[[Report], None]) -> None:
         self.is_alive = True
-        self._spec, self._report = spec, report
+        [self._spec], self._report = order.specs, report
         self._connection, theirs = Pipe()
         with theirs:
             try:
                 self._process = launch(theirs)
             except OSError as error:
-                raise OSError(f"{spec} got no process: {error}") from error
-        self._orders: queue.SimpleQueue[RankSpec | Start | None] = queue.SimpleQueue()
-        self._orders.put(spec)
+                raise OSError(f"{self._spec} got no process: {error}") from error
+        self._orders: queue.SimpleQueue[Assign | Start | None] = queue.SimpleQueue()
+        self._orders.put(order)
         self._threads = [threading.Thread(target=f, daemon=True) for f in (self._tell, self._watch)]
         for thread in self._threads:
             thread.start()

@@ -1,4 +1,4 @@
-"""Knows which ranks are there, and begins a new epoch whenever one has been lost."""
+"""Knows which ranks are there, and begins a new incarnation whenever one has been lost."""
 
 import logging
 import queue
@@ -27,12 +27,13 @@ from outrider.executor.messages import (
     Failed,
     Goodbye,
     Loaded,
-    Progress,
+    Loading,
     RankSpec,
     Start,
     Status,
-    StoreKeys,
 )
+from outrider.executor.plan import Plan
+from outrider.kv_transfer.worker import StoreKeys
 from outrider.progress import Advance
 from outrider.sampling.grammar import Vocabulary
 
@@ -68,7 +69,7 @@ class Supervisor:
         self._loaded: dict[tuple[int, int], Loaded] = {}
         self._connected: set[tuple[int, int]] = set()
         self._start: Start | None = None
-        self._epoch = self._attempts = 0
+        self._incarnation = self._attempts = 0
         self._due: tuple[float, Callable[[], None]] | None = None
         self._failure: Exception | None = None
         self._has_run = self._is_closed = False
@@ -96,9 +97,9 @@ class Supervisor:
             *(placement for host in remotes for placement in host.placements),
         ]
 
-    def assign(self, specs: list[RankSpec], advance: Advance) -> None:
+    def assign(self, plan: Plan, specs: list[RankSpec], advance: Advance) -> None:
         with self._changed:
-            self._specs, self._advance = specs, advance
+            self._plan, self._specs, self._advance = plan, specs, advance
             for node, host in self._hosts().items():
                 self._assign(node, host)
 
@@ -113,8 +114,8 @@ class Supervisor:
     ) -> None:
         with self._changed:
             digests = {each for report in self._loaded.values() for each in report.file_digests}
-            self._start = Start(0, capacity, vocabulary, [], b"", "", store_keys, digests)
-            self._begin_epoch()
+            self._start = Start(capacity, vocabulary, store_keys, digests)
+            self._begin_incarnation()
 
     def wait_until_whole(self, seconds: float | None = None) -> bool:
         return self._wait_for(lambda: self.is_whole, seconds)
@@ -167,16 +168,16 @@ class Supervisor:
             case None if self._due:
                 (_, action), self._due = self._due, None
                 action()
-            case Status(_, Progress(size)):
+            case Status(_, Loading(size)):
                 self._advance(size)
             case Status(sender, Loaded() as report):
                 self._loaded[sender] = report
-            case Status(sender, Connected(epoch)) if epoch == self._epoch:
+            case Status(sender, Connected(incarnation)) if incarnation == self._incarnation:
                 self._connected.add(sender)
                 if len(self._connected) == len(self._specs):
                     self._resume()
-            case Status(_, Disconnected(epoch, reason)) if epoch == self._epoch:
-                self._end_epoch()
+            case Status(_, Disconnected(incarnation, reason)) if incarnation == self._incarnation:
+                self._end_incarnation()
                 self._after(GRACE_SECONDS, lambda: self._lose(StageError(reason)))
             case Status(_, Failed(reason, bad_input)):
                 self._lose(ValueError(reason) if bad_input else StageError(reason))
@@ -196,7 +197,7 @@ class Supervisor:
         logger.info("Node %d has joined from %s", host.node, host.address)
         if self._has_run and not self._is_closed:
             self._assign(host.node, host)
-            self._after(0, self._begin_epoch)
+            self._after(0, self._begin_incarnation)
 
     def _lose(self, error: Exception) -> None:
         if not self._has_run:
@@ -205,26 +206,32 @@ class Supervisor:
         logger.warning("%s; requests wait up to %g s for it", error, self._options.recovery_timeout)
         self.last_loss = str(error)
         self.outage = Outage(str(error), self.outage.since if self.outage else time.monotonic())
-        self._end_epoch()
-        self._after(min(2**self._attempts - 1, MAX_BACKOFF_SECONDS), self._begin_epoch)
+        self._end_incarnation()
+        self._after(min(2**self._attempts - 1, MAX_BACKOFF_SECONDS), self._begin_incarnation)
 
-    def _end_epoch(self) -> None:
+    def _end_incarnation(self) -> None:
         self.is_whole = False
-        self._epoch += 1
+        self._incarnation += 1
         self.on_loss()
 
-    def _begin_epoch(self) -> None:
+    def _begin_incarnation(self) -> None:
         if self._absent():
             self._say_who_is_awaited()
-            self._after(NOTICE_SECONDS, self._begin_epoch)
+            self._after(NOTICE_SECONDS, self._begin_incarnation)
             return
         assert self._start
-        self._epoch, self._attempts, self._connected = self._epoch + 1, self._attempts + 1, set()
+        self._incarnation, self._attempts, self._connected = (
+            self._incarnation + 1,
+            self._attempts + 1,
+            set(),
+        )
         addresses = [self._join_server.address if self._join_server else LOOPBACK]
         addresses += [host.address for _, host in sorted(self._remotes.items())]
         nonce = secrets.token_bytes(joining.NONCE_BYTES)
         for host in self._hosts().values():
-            host.obey(replace(self._start, epoch=self._epoch, addresses=addresses, key=nonce))
+            host.obey(
+                replace(self._start, incarnation=self._incarnation, addresses=addresses, key=nonce)
+            )
 
     def _resume(self) -> None:
         outage, self.outage, self._attempts = self.outage, None, 0
@@ -237,7 +244,7 @@ class Supervisor:
         self._due = time.monotonic() + seconds, action
 
     def _assign(self, node: int, host: Host | RemoteHost) -> None:
-        host.obey(Assign.of([spec for spec in self._specs if spec.node == node]))
+        host.obey(Assign(self._plan, [spec for spec in self._specs if spec.node == node]))
 
     def _hosts(self) -> dict[int, Host | RemoteHost]:
         return {0: self.host, **self._remotes}

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from outrider.loading.gguf.blocks import block_size, is_block_type, nearest_layout, unpack
-from outrider.loading.index import Shape, StoredTensor
+from outrider.loading.index import StoredTensor
 from outrider.loading.quantized import Load, cut
+from outrider.loading.views import Shape
 from outrider.quant.quantized import Layout, Quantized, dense
 
 
@@ -14,28 +15,19 @@ class GgufTensor:
 
     def __init__(self, stored: StoredTensor) -> None:
         self._stored, self._dtype = stored, str(stored.dtype)
-        self.layout = nearest_layout(self._dtype) if is_block_type(stored.dtype) else None
+        self.layout = nearest_layout(self._dtype)
 
     def read(self, load: Load, *ranges: range) -> Tensor | Quantized:
         data = load(self._stored)
-        if self.layout is None:
-            return self._rows(cut(data, range(len(data)), *ranges[1:]), ranges[0])
         if len(ranges) == 1:
-            return self._rows(dense(unpack(data, self._dtype))[0], ranges[0])
+            return cut(dense(unpack(data, self._dtype))[0], *ranges)
         (rows, columns), (weights, size) = ranges, block_size(self._dtype)
         first, stop = columns.start // weights, -(-columns.stop // weights)
-        found = unpack(self._rows(data[:, first * size : stop * size], rows), self._dtype)
+        found = unpack(cut(data, rows, range(first * size, stop * size)), self._dtype)
         within = range(columns.start - first * weights, columns.stop - first * weights)
         if isinstance(found, Quantized):
             return found.columns(within)
         return found[:, within.start : within.stop]
-
-    def _rows(self, data: Tensor, rows: range) -> Tensor:
-        if not (heads := self._stored.paired_heads):
-            return cut(data, rows)
-        # Llama's RoPE pairs a head's two halves. GGUF puts the two of each pair side by side.
-        places = torch.arange(len(data)).view(heads, -1, 2).mT.flatten()
-        return data.index_select(0, cut(places, rows))
 
 
 class SplitExpansion:

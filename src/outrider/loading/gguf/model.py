@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from outrider.loading.gguf import blocks
-from outrider.loading.gguf.config import ConfigWriter, sampling_defaults
 from outrider.loading.gguf.header import read_header
-from outrider.loading.gguf.names import declared_tensors
+from outrider.loading.gguf.metadata import GgufMetadata, sampling_defaults
+from outrider.loading.gguf.names import GgufNames, declared_tensors
 from outrider.loading.gguf.vocabulary import chat_template, read_vocabulary
 from outrider.loading.index import Index, StoredTensor
 from outrider.loading.origin import PART, READS_AT_A_TIME, Origin
@@ -25,28 +25,22 @@ class GgufModel:
     def __init__(self, origin: Origin, file: str) -> None:
         self._origin = origin
         self.files = files = _parts(file)
-        self._name = origin.describe(files[0])
+        self.name = origin.describe(files[0])
         with ThreadPoolExecutor(READS_AT_A_TIME) as pool:
             headers = list(pool.map(lambda each: read_header(origin, each), files))
         metadata = headers[0].metadata
         if (count := metadata.get("split.count") or 1) != len(files):
             raise ValueError(
-                f"{self._name} is one of {count} parts; their names must end in "
+                f"{self.name} is one of {count} parts; their names must end in "
                 f"-00001-of-{count:05}.gguf and so on"
             )
         self._marks = {file: header.mark for file, header in zip(files, headers)}
         self._tensors = {key: each for header in headers for key, each in header.tensors.items()}
-        self.vocabulary = read_vocabulary(metadata, self._name)
+        self.vocabulary = read_vocabulary(metadata, self.name)
         self.chat_template = chat_template(metadata)
-        try:
-            config = ConfigWriter(metadata, self._tensors, self._read_floats).config()
-        except ValueError as error:
-            raise ValueError(f"{self._name}: {error}") from None
+        self.metadata = GgufMetadata(metadata, self._tensors, self._read_floats)
         generation = sampling_defaults(metadata) | {"eos_token_id": self.vocabulary.end_ids}
-        self.settings = {
-            "config.json": config | {"dtype": self.dtype},
-            "generation_config.json": generation,
-        }
+        self.settings = {"generation_config.json": generation}
 
     @property
     def dtype(self) -> str:
@@ -56,9 +50,9 @@ class GgufModel:
             return "bfloat16"
         return "float32" if types <= {"float32", "float64"} else "float16"
 
-    def index(self) -> Index:
-        tensors = declared_tensors(self._tensors, self.settings["config.json"])
-        return Index(self._origin, tensors, dict(self._marks))
+    def index(self, names: GgufNames) -> Index:
+        tensors, views = declared_tensors(self._tensors, names)
+        return Index(self._origin, tensors, dict(self._marks), views=views)
 
     def note_requantized(self) -> None:
         types = Counter(str(each.dtype) for each in self._tensors.values())
@@ -71,7 +65,7 @@ class GgufModel:
             logger.warning(
                 "%s has types with no kernel, so %s. That takes more memory and adds a little "
                 "error; Q4_K_M and Q8_0 files run as they are stored",
-                self._name,
+                self.name,
                 ", ".join(changes),
             )
 

@@ -24,7 +24,7 @@ TEMPLATE_KEY = "tokenizer.chat_template"
 # A file names one end-of-sequence token, where its model's generation config named several.
 ENDS_OF_TEXT = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("[EOS]", "[EOT]"),
+    *("<|end|>", "[EOS]", "[EOT]"),
 )
 NEXT_SPEAKERS = ("<|user|>", "<|observation|>")  # with which GLM ends its turn
 

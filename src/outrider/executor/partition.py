@@ -1,0 +1,76 @@
+"""Sharing out layers and threads among stages."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from outrider.config.options import EngineOptions
+
+WEIGHT_SHARE = 0.85  # of a stage's free memory; the rest is for caches and activations
+SAME_SPEED = 2 / 3  # measured speeds differ by this much from noise alone
+
+
+class StageBudget(NamedTuple):
+    """What each rank of a stage has to work with."""
+
+    speed: float = 1.0
+    memory: int = sys.maxsize
+    widens: bool = False  # it keeps weights of 5 and 6 bits in a byte
+
+
+def partition_layers(
+    costs: list[int], sizes: list[int], budgets: Sequence[StageBudget], options: EngineOptions
+) -> tuple[int, ...]:
+    """The number of layers in each stage, given each layer's cost and size."""
+    total, stages = len(costs), options.num_stages
+    counts = options.pipeline_layer_partition
+    if stages > total:
+        raise ValueError(
+            f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
+        )
+    if counts is None:
+        counts = balance(costs, sizes, _level(budgets or [StageBudget()] * stages))
+    elif min(counts) < 1 or sum(counts) != total:
+        raise ValueError(
+            f"pipeline_layer_partition {counts} must give each stage at least one layer, "
+            f"and add up to the model's {total}"
+        )
+    return tuple(counts)
+
+
+def balance(costs: list[int], sizes: list[int], budgets: list[StageBudget]) -> list[int]:
+    """The sizes of consecutive, non-empty groups, one for each budget, that all fit and whose
+    slowest is as quick as can be."""
+    cost_before, size_before = (list(accumulate(each, initial=0)) for each in (costs, sizes))
+    best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the layers placed so far
+    for budget in budgets:
+        ways = defaultdict(list)
+        for start, (slowest, counts) in reversed(best.items()):
+            for end in range(start + 1, len(costs) + 1):
+                if size_before[end] - size_before[start] <= budget.memory * WEIGHT_SHARE:
+                    seconds = (cost_before[end] - cost_before[start]) / budget.speed
+                    ways[end].append((max(slowest, seconds), [*counts, end - start]))
+        best = {end: min(ways[end], key=lambda way: way[0]) for end in sorted(ways)}
+    if len(costs) not in best:
+        free = ", ".join(f"{budget.memory / 1e9:.2f}" for budget in budgets)
+        raise ValueError(
+            f"the weights take {sum(sizes) / 1e9:.2f} GB, and the stages have {free} GB free, "
+            "which leaves no room for a cache; quantise them, add a node, or set "
+            "pipeline_layer_partition"
+        )
+    return best[len(costs)][1]
+
+
+def _level(budgets: Sequence[StageBudget]) -> list[StageBudget]:
+    """Like machines should get like shares, and the same ones at each start."""
+    fastest = max(budget.speed for budget in budgets)
+    return [
+        budget._replace(speed=fastest) if budget.speed > fastest * SAME_SPEED else budget
+        for budget in budgets
+    ]
+
+
+def share_threads(threads: int, stages: int) -> list[int]:
+    return [max(1, (threads + stages - 1 - stage) // stages) for stage in range(stages)]

@@ -1,0 +1,137 @@
+"""What will run where. `outrider plan`, the partition, the fit check and every stage read it."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple, Self
+
+import msgspec
+import torch
+from msgspec.structs import replace
+
+from outrider.cache.kinds import Footprint, choose_block_size
+from outrider.config.options import EngineOptions
+from outrider.distributed.group import Group
+from outrider.distributed.parallel import Peers
+from outrider.executor.partition import StageBudget, partition_layers
+from outrider.layers.weights import bytes_read, total_bytes
+from outrider.loading.repository import Repository
+from outrider.modeling.decoder import Decoder, Exports
+from outrider.runner.runner import ModelRunner, Runner
+from outrider.runner.source import ModelSource
+from outrider.speculation.method import DraftWorker, Target
+from outrider.speculation.methods import METHODS, AnyMethod
+
+# Decoding reads the LM head at every step, and a prompt only once.
+LM_HEAD_WEIGHT = 0.5
+
+
+class RankModel(NamedTuple):
+    """All that one rank holds."""
+
+    target: ModelRunner
+    drafter: DraftWorker | None
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [self.target, self.drafter.runner] if self.drafter else [self.target]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(runner.weight_bytes for runner in self.runners)
+
+    @property
+    def footprint(self) -> Footprint:
+        return Footprint.total(runner.footprint for runner in self.runners)
+
+
+class Plan(msgspec.Struct, frozen=True):
+    options: EngineOptions  # with what was left to the model filled in
+    source: ModelSource
+    context: int  # that is wanted; the cache may turn out to hold less
+    window: int = 0  # the longest of the layers that keep only theirs
+    drafter: AnyMethod | None = None
+    exports: Exports = Exports()
+    layer_counts: tuple[int, ...] = ()
+
+    @property
+    def stages(self) -> list[range]:
+        return [range(*ends) for ends in pairwise(accumulate(self.layer_counts, initial=0))]
+
+    def peers(self, rank: int, device: torch.device | str = "cpu") -> Peers:
+        return Peers.of(Group(rank, self.options.ranks_per_stage, device), self.options)
+
+    def declare(self, rank: int = 0, device: torch.device | str = "cpu") -> Decoder:
+        """That rank's part of every layer."""
+        return self.source.declare(self.peers(rank, device), self.context)
+
+    def rank_model(self, model: Decoder, layers: range) -> RankModel:
+        method, worker = self.drafter, None
+        if method and model.peers.stage.rank == 0:
+            is_here = model.is_last(layers) if method.on_last_stage else layers.start == 0
+            worker = method.declare(model, self.options) if is_here else None
+        borrowed = worker.borrowed if worker else ()
+        runner = ModelRunner(self.source, model, layers, self.options, self.exports, borrowed)
+        return RankModel(runner, worker)
+
+    def rank_models(self, rank: int = 0) -> list[RankModel]:
+        """For each stage."""
+        model = self.declare(rank)
+        return [self.rank_model(model, layers) for layers in self.stages]
+
+    def partitioned(self, budgets: Sequence[StageBudget] = ()) -> Self:
+        """Without budgets, the stages are taken to be alike and large enough."""
+        model, precision, costs, sizes = self.declare(), self.source.precision, [], []
+        for index, scope in enumerate(model.scopes):
+            held = self.rank_model(model, range(index, index + 1))
+            # A decode step costs the bytes that it reads; looking up an embedding reads few.
+            drafting = held.drafter.bytes_read if held.drafter else 0
+            costs.append(bytes_read(scope.weights, precision) + drafting)
+            sizes.append(held.weight_bytes)
+        costs[-1] += int(LM_HEAD_WEIGHT * model.lm_head.shard.num_bytes(precision))
+        budgets = [self._allow_for_widening(each, model) for each in budgets]
+        return replace(self, layer_counts=partition_layers(costs, sizes, budgets, self.options))
+
+    def on_this_machine(self, options: EngineOptions, model: str) -> Self:
+        """On another node than node 0, with that node's options and its path to the model."""
+        drafter, config = self.drafter, options.speculation()
+        if drafter and config:
+            drafter = drafter.on_this_machine(config.model or model)
+        source = self.source.on_this_machine(model)
+        return replace(self, options=options, source=source, drafter=drafter)
+
+    def _allow_for_widening(self, budget: StageBudget, model: Decoder) -> StageBudget:
+        if not budget.widens:
+            return budget
+        precision, weights = self.source.precision, model.weights(model.all_layers)
+        wide = {key: x._replace(bits=8) for key, x in precision.layouts.items() if x.bits in (5, 6)}
+        widened = total_bytes(weights, replace(precision, layouts=precision.layouts | wide))
+        return budget._replace(memory=budget.memory * total_bytes(weights, precision) // widened)
+
+
+def plan_model(source: ModelSource, options: EngineOptions) -> Plan:
+    """With no drafter and no partition yet. It refuses options that do not suit the model."""
+    rope = source.declare().rope
+    if (options.max_model_len or 0) > rope.max_context:
+        raise ValueError(
+            f"max_model_len is {options.max_model_len}, but the model has only "
+            f"{rope.max_context} positions; lower it, or stretch RoPE with hf_overrides"
+        )
+    plan = Plan(options, source, options.max_model_len or rope.default_context)
+    model = plan.declare()
+    caches = model.caches(model.all_layers)
+    options = options.replace(block_size=choose_block_size(caches, options))
+    return replace(plan, options=options, window=max(cache.window for cache in caches))
+
+
+def make_plan(
+    source: ModelSource,
+    options: EngineOptions,
+    will_run: bool = True,
+    check_tokenizer: Callable[[Repository], None] = lambda repository: None,
+) -> Plan:
+    plan = plan_model(source, options)
+    if config := options.speculation():
+        target = Target(source, source.declare(), plan.options, will_run, check_tokenizer)
+        drafter = METHODS[config.method].open(config, target)
+        plan = replace(plan, drafter=drafter, exports=drafter.exports)
+    return plan.partitioned()

@@ -1,0 +1,101 @@
+"""A declared tensor as a lazy view of a stored one.
+
+A view holds no data. Reading some rows through it reads only what they need of the stored tensor,
+and quantised weights stay quantised wherever their groups survive.
+"""
+
+from collections.abc import Callable, Sequence
+
+import msgspec
+import torch
+from torch import Tensor
+
+from outrider.quant.quantized import Quantized, dense
+
+Shape = tuple[int, ...]
+Read = Callable[[Sequence[range]], Tensor | Quantized]  # takes a range for each dimension
+
+
+class Change(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    """One step from a source towards the declared tensor."""
+
+    @property
+    def keeps_codes(self) -> bool:
+        return True
+
+    def source_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+        raise NotImplementedError
+
+
+class SomeRows(Change, frozen=True):
+    first: int
+    total: int
+
+    def source_shape(self, shape: Shape) -> Shape:
+        return self.total, *shape[1:]
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+        rows, *rest = ranges
+        return source([range(self.first + rows.start, self.first + rows.stop), *rest])
+
+
+class Deinterleaved(Change, frozen=True):
+    """RoPE pairs each head's two halves. The source has the two rows of each pair side by side."""
+
+    heads: int
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+        (rows, *rest), size = ranges, shape[0] // self.heads
+        whole = range(rows.start // size * size, -(-rows.stop // size) * size)
+        order = torch.arange(len(whole)).view(-1, size // 2, 2).mT.flatten()
+        return source([whole, *rest])[order[rows.start - whole.start : rows.stop - whole.start]]
+
+
+class Transposed(Change, frozen=True):
+    @property
+    def keeps_codes(self) -> bool:
+        return False
+
+    def source_shape(self, shape: Shape) -> Shape:
+        return shape[::-1]
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
+        return dense(source(ranges[::-1])).mT
+
+
+class Offset(Change, frozen=True):
+    amount: float
+
+    @property
+    def keeps_codes(self) -> bool:
+        return False
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
+        return dense(source(ranges)).float() + self.amount  # 16 bits would lose a small weight
+
+
+AnyChange = SomeRows | Deinterleaved | Transposed | Offset
+
+
+class View(msgspec.Struct, frozen=True, array_like=True):
+    source: str
+    item: tuple[int, int] | None = None  # if the source is a stack: which one, of how many
+    changes: tuple[AnyChange, ...] = ()
+
+    def then(self, change: AnyChange) -> "View":
+        return View(self.source, self.item, (*self.changes, change))
+
+    def source_shape(self, shape: Shape) -> Shape:
+        for change in reversed(self.changes):
+            shape = change.source_shape(shape)
+        return shape
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+        if not self.changes:
+            return source(ranges)
+        earlier, last = View(self.source, self.item, self.changes[:-1]), self.changes[-1]
+        inner = last.source_shape(shape)
+        return last.read(lambda wanted: earlier.read(source, inner, wanted), shape, ranges)

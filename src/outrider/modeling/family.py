@@ -1,0 +1,66 @@
+"""What a file in models/ defines. docs/extending.md walks through one."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import msgspec
+
+from outrider.layers.scope import Scope
+from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.gguf.names import GgufNames
+from outrider.loading.index import Index
+from outrider.validation import Positive
+
+if TYPE_CHECKING:
+    from outrider.modeling.decoder import Decoder
+    from outrider.modeling.draft_head import DraftHead
+
+Config = dict[str, Any]
+
+
+class Family(msgspec.Struct, kw_only=True):
+    """The fields are the keys of config.json that the maths depends on. They name the model in a
+    KV store, so a field that is added later needs a default that keeps the maths as it was."""
+
+    model_type: ClassVar[str]
+    architecture: ClassVar[str]
+    wrappers: ClassVar[tuple[str, ...]] = ()  # multimodal model types whose text model it is
+    gguf_architectures: ClassVar[tuple[str, ...]] = ()
+    gguf_names: ClassVar[GgufNames] = {}
+    int8_cache_caveat: ClassVar[str | None] = None
+
+    vocab_size: Positive
+    hidden_size: Positive
+    num_hidden_layers: Positive
+    max_position_embeddings: Positive
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+
+    def declare(self, scope: Scope) -> "Decoder":
+        raise NotImplementedError
+
+    def declare_mtp(self, target: "Decoder") -> "DraftHead | None":
+        """The drafter that its checkpoints come with."""
+        return None
+
+    @classmethod
+    def standardize(cls, config: Config) -> Config:
+        """Mends a stored config before transformers fills in its defaults."""
+        return config
+
+    def adapt(self, index: Index) -> Index:
+        """From the tensors that a checkpoint stores to those that the layers declare."""
+        return index
+
+    @classmethod
+    def claims_gguf(cls, gguf: GgufMetadata) -> bool:
+        """For families that share a GGUF architecture. A subclass is asked before its base."""
+        return True
+
+    @classmethod
+    def from_gguf(cls, gguf: GgufMetadata) -> Config:
+        """The config.json that the file was converted from."""
+        return gguf.common()
+
+    def adapt_gguf(self, index: Index) -> Index:
+        """Undoes what the converter did besides renaming. `adapt` follows."""
+        return index

@@ -1,0 +1,41 @@
+"""Qwen3 with experts."""
+
+from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.scope import Scope
+from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.gguf.names import expert_names
+from outrider.modeling.block import FeedForward
+from outrider.modeling.family import Config
+from outrider.models.qwen3 import Qwen3
+from outrider.ops.types import Routing
+from outrider.validation import Positive
+
+
+class Qwen3Moe(Qwen3, kw_only=True):
+    model_type = "qwen3_moe"
+    architecture = "Qwen3MoeForCausalLM"
+    gguf_architectures = ("qwen3moe",)
+    gguf_names = Qwen3.gguf_names | expert_names("mlp", *PROJECTIONS)
+
+    num_local_experts: Positive
+    num_experts_per_tok: Positive
+    moe_intermediate_size: Positive
+    norm_topk_prob: bool
+    decoder_sparse_step: Positive
+    mlp_only_layers: list[int]
+
+    def feed_forward(self, layer: Scope, index: int) -> FeedForward:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return super().feed_forward(layer, index)
+        sizes = (self.hidden_size, self.moe_intermediate_size, self.num_local_experts)
+        routing = Routing(self.num_experts_per_tok, "softmax", self.norm_topk_prob)
+        return MixtureOfExperts(layer / "mlp", ExpertShape(*sizes, self.activation), routing)
+
+    @classmethod
+    def from_gguf(cls, gguf: GgufMetadata) -> Config:
+        return super().from_gguf(gguf) | {
+            "num_experts": gguf.get("expert_count"),
+            "num_experts_per_tok": gguf.get("expert_used_count"),
+            "moe_intermediate_size": gguf.expert_width,
+            "norm_topk_prob": True,
+        }

@@ -1,0 +1,60 @@
+"""Which family a checkpoint is of, and its config."""
+
+from outrider.loading.config import complete_config, read_config
+from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.repository import Repository
+from outrider.modeling.family import Config, Family
+from outrider.models import families
+from outrider.validation import parse
+
+
+def parse_family(config: Config) -> Family:
+    return parse(config, families()[config["model_type"]], "config.json")
+
+
+def resolve_config(repository: Repository, overrides: Config) -> Config:
+    """In today's spelling, with its family's model type and defaults."""
+    if gguf := repository.gguf:
+        try:
+            stored = _from_gguf(gguf.metadata) | {"dtype": gguf.dtype}
+        except ValueError as error:
+            raise ValueError(f"{gguf.name}: {error}") from None
+    else:
+        stored = _text_model(read_config(repository))
+    family = _family_of(stored | overrides)
+    stored, overrides = family.standardize(stored), family.standardize(overrides)
+    return complete_config(stored, overrides, family.model_type)
+
+
+def _text_model(stored: Config) -> Config:
+    for family in families().values():
+        if stored.get("model_type") in vars(family).get("wrappers", ()):
+            text = {"architectures": [family.architecture]} | stored["text_config"]
+            scheme = text.get("quantization_config") or stored.get("quantization_config")
+            return text | {"quantization_config": scheme}
+    return stored
+
+
+def _family_of(config: Config) -> type[Family]:
+    known = {family.architecture: family for family in families().values()}
+    architectures = config.get("architectures") or []
+    for architecture in architectures:
+        if architecture in known:
+            return known[architecture]
+    if not architectures and config.get("model_type") in families():
+        return families()[config["model_type"]]
+    raise ValueError(
+        f"unsupported architecture {', '.join(architectures) or '(unnamed)'} with model_type "
+        f"{config.get('model_type')!r}; these are supported: {', '.join(known)}"
+    )
+
+
+def _from_gguf(gguf: GgufMetadata) -> Config:
+    subclasses_first = sorted(families().values(), key=lambda family: -len(family.__mro__))
+    for family in subclasses_first:
+        if gguf.architecture in family.gguf_architectures and family.claims_gguf(gguf):
+            return family.from_gguf(gguf) | {"model_type": family.model_type}
+    known = sorted({name for family in subclasses_first for name in family.gguf_architectures})
+    raise ValueError(
+        f"unsupported architecture {gguf.architecture}; these are supported: {', '.join(known)}"
+    )
