@@ -21,6 +21,8 @@ def pytest_collection_finish():
 
 
 def an_engine_is_open():
+    """Of those with several ranks."""
+
     def look():
         return any(thread.name == "supervisor" for thread in threading.enumerate())
 

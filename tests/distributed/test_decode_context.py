@@ -4,20 +4,13 @@ import functools
 
 import pytest
 import torch
-from outrider.distributed.decode_context import choose_block_size
 from torch.testing import assert_close
 
-from outrider.cache.kinds import Paged, PagedCache, PagedRows, Ring
-from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity
 from outrider.core.spans import Span
 from outrider.distributed import mesh
-from outrider.distributed import parallel as plan
-from outrider.loading.repository import Repository
-from outrider.ops import create_backend
-from outrider.runner.runner import Runner
-from outrider.runner.source import open_model
 from support import tiny_models
+from support.planning import load_runner, plan_for
 from support.ranks import connect, groups_of, together
 
 CONTEXT, TEXT = 300, tiny_models.prompt(300)
@@ -46,13 +39,9 @@ def models(tmp_path_factory):
 def run(group, folder, interleave=1, backend="cpu", steps=NUMBERED, **settings):
     """Every token's logprobs, and the runner."""
     split = {"decode_context_parallel_size": group.size, "cp_kv_cache_interleave_size": interleave}
-    options = EngineOptions(model=str(folder), dtype="float32", **split, **settings)
-    source = open_model(Repository(options.model), options)
-    options = plan.settle(source.declare(), options)
-    runner = Runner(source, None, create_backend(backend, "cpu", 1), options, group)
-    size = options.block_size
-    runner.load(lambda _: None)
-    runner.storage = runner.storage._replace(ring_slack=4)
+    plan = plan_for(folder, dtype="float32", backend=backend, **split, **settings)
+    runner, size = load_runner(plan, group), plan.options.block_size
+    runner.format = runner.format._replace(ring_slack=4)
     blocks = -(-CONTEXT // size)
     runner.allocate(Capacity(140, 2, 140, 2 * blocks, size, CONTEXT))
     tables, logits = [list(range(slot, 2 * blocks, 2))[::-1] for slot in (0, 1)], []
@@ -125,23 +114,26 @@ def test_each_of_two_ranks_holds_half_of_an_int8_cache(family, layer, tmp_path):
     expected, whole = alone(folder, kv_cache_dtype="int8")
     for logprobs, runner in on_ranks(2, folder, kv_cache_dtype="int8"):
         assert_close(logprobs, expected, rtol=0, atol=1e-4)
-        for ours, theirs in zip(runner.caches, whole.caches, strict=True):
-            is_split = isinstance(ours, Paged) and not getattr(ours, "indexes", False)
-            per_token = ours.bytes_per_token(runner.storage)
-            assert per_token * (1 + is_split) == theirs.bytes_per_token(whole.storage)
-            if is_split:
-                assert ours.read_blocks([0]).size == per_token * runner.storage.block_size
+        indexers = {"deepseek_v32": 1, "deepseek_v4": layer.get("compress_ratios") == [4]}
+        paged = [pair for pair in zip(runner.caches, whole.caches) if pair[0].group == "paged"]
+        assert sum(ours.shard.size == 1 for ours, _ in paged) == indexers.get(family, 0)
+        for ours, theirs in paged:
+            per_token = ours.footprint(runner.format).per_token
+            assert per_token * ours.shard.size == theirs.footprint(whole.format).per_token
+            assert ours.read([0], 0).size == per_token * runner.format.block_size
 
 
-def test_block_sizes():
-    plain = [PagedCache(2, 64)]
-    compressed = [Ring(8, 8), PagedRows(8, 4), PagedRows(8, 4, indexes=True), PagedRows(8, 128)]
-    assert [choose_block_size(plain, size, 1, None) for size in (1, 2, 3)] == [16, 32, 48]
-    assert [choose_block_size(compressed, size, 1, None) for size in (1, 2)] == [128, 256]
-    assert choose_block_size(plain, 2, 3, None) == 96
-    assert choose_block_size(plain, 2, 3, 6) == 6
-    assert choose_block_size(compressed, 1, 64, 5) == 5
+def test_block_sizes(models):
+    def block_size(family, size, interleave, given=None):
+        split = {"decode_context_parallel_size": size, "cp_kv_cache_interleave_size": interleave}
+        return plan_for(models(family), block_size=given, **split).options.block_size
+
+    assert [block_size("llama", size, 1) for size in (1, 2, 3)] == [16, 32, 48]
+    assert [block_size("deepseek_v4", size, 1) for size in (1, 2)] == [128, 256]
+    assert block_size("llama", 2, 3) == 96
+    assert block_size("llama", 2, 3, 6) == 6
+    assert block_size("deepseek_v4", 1, 64, 5) == 5
     with pytest.raises(ValueError, match=r"block_size 16 .* use 6, 12, 18 or another multiple"):
-        choose_block_size(plain, 2, 3, 16)
+        block_size("llama", 2, 3, 16)
     with pytest.raises(ValueError, match="use 256, 512"):
-        choose_block_size(compressed, 2, 1, 128)
+        block_size("deepseek_v4", 2, 1, 128)

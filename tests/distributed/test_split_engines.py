@@ -1,8 +1,6 @@
-"""Whole engines with several ranks, held to the table in docs/parallelism.md."""
+"""Whole engines with several ranks, against one."""
 
 import functools
-import re
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -27,27 +25,23 @@ PROMPTS = [LONG, LONG[:121], [5], [7, 8, 9], tiny_models.prompt(45, seed=1)]
 NARROW = {"temperature": 3, "logit_bias": dict.fromkeys(range(1, 9, 2), 30)}
 PARAMS = [SamplingParams(seed=seed, max_tokens=12, logprobs=0, **NARROW) for seed in range(5)]
 PARAMS[-1] = PARAMS[-1].replace(prompt_logprobs=0)
-# What every case does, since its prompts are longer than a step and are sent twice
-ALWAYS = ("Chunked prefill and prefix caching", "Prompt logprobs")
 
 
 class Case(NamedTuple):
     family: str
     drafter: str | None
-    rows: tuple[str, ...]
     options: tuple[tuple[str, object], ...] = ()
 
 
 STAGES = ("pipeline_parallel_size", 2)
 FEW_BITS = (("quantization", "int8"), ("kv_cache_dtype", "int8"))
 ALONE = {
-    "llama": Case("llama", "eagle3", ("Llama and its kin", "`eagle3`", "Capture")),
-    "v3": Case("deepseek_v3", "mtp", ("DeepSeek-V3", "`mtp`", "Pipeline stages"), (STAGES,)),
-    "v3.2": Case("deepseek_v32", "ngram", ("DeepSeek-V3.2", "`ngram`")),
-    "v4": Case("deepseek_v4", "mtp", ("DeepSeek-V4", "`mtp`")),
-    "eager": Case(
-        "llama", "draft_model", ("`draft_model`", "`enforce_eager`"), (("enforce_eager", True),)
-    ),
+    "llama": Case("llama", "eagle3"),
+    "window": Case("mistral", "ngram", (STAGES,)),
+    "v3": Case("deepseek_v3", "mtp", (STAGES,)),
+    "v3.2": Case("deepseek_v32", "ngram"),
+    "v4": Case("deepseek_v4", "mtp"),
+    "eager": Case("llama", "draft_model", (("enforce_eager", True),)),
 }
 DRAFTERS = {"llama": "eagle3", "deepseek_v3": "mtp", "deepseek_v32": "mtp", "deepseek_v4": "mtp"}
 PAIRS = [
@@ -55,29 +49,11 @@ PAIRS = [
     ("Tensor", "Decode context"),
     ("Prefill context", "Decode context"),
 ]
-STORE_ROW, FEW_BITS_ROW = "Connectors", "Quantised weights and an int8 cache"
 
 
-def read_table():
-    page = (Path(__file__).parents[2] / "docs" / "parallelism.md").read_text()
-    header, _, *rows = re.search(r"^\| With \|.*?\n\n", page, re.M | re.S)[0].strip().splitlines()
-    _, *splits = cells(header)
-    return {name: dict(zip(splits, rest, strict=True)) for name, *rest in map(cells, rows)}
-
-
-def cells(line):
-    return [cell.strip() for cell in line.split("|")[1:-1]]
-
-
-TABLE = read_table()
-
-
-def ranks_row(split):
-    return f"{split.replace(' ', '-')} ranks"
-
-
-def tolerance(split, *rows):
-    return min({"Exact": 0, "Rounding": 1e-4}[TABLE[row][split]] for row in rows)
+def tolerance(*splits):
+    """Prefill-context ranks keep every bit. The others take sums in another order."""
+    return 0 if set(splits) == {"Prefill context"} else 1e-4
 
 
 class Outcome(NamedTuple):
@@ -94,7 +70,7 @@ def run(tmp_path_factory, small_llama):
     @functools.cache
     def folder(family):
         made = tiny_models.make(family, tmp_path_factory.mktemp(family))
-        if family != "llama":
+        if family.startswith("deepseek"):
             tiny_deepseek.add_mtp(made, family)
         return made
 
@@ -139,20 +115,12 @@ def assert_agree(ours, theirs, within):
     assert ours.cached >= 256
 
 
-def test_every_row_of_the_table_is_checked():
-    rows = {row for case in ALONE.values() for row in case.rows}
-    rows |= {ranks_row(first) for first, _ in PAIRS}
-    assert TABLE.keys() == {*rows, *ALWAYS, STORE_ROW, FEW_BITS_ROW}
-    assert all(row.keys() == SPLITS.keys() for row in TABLE.values())
-    assert TABLE["Prefill-context ranks"]["Tensor"] == TABLE["Tensor ranks"]["Prefill context"]
-
-
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.parametrize("name", ALONE)
 def test_each_split_alone(run, name, split):
-    family, drafter, rows, options = ALONE[name]
+    family, drafter, options = ALONE[name]
     one, several = run(family, drafter), run(family, drafter, *options, (SPLITS[split], 2))
-    assert_agree(several, one, tolerance(split, *rows, *ALWAYS))
+    assert_agree(several, one, tolerance(split))
     assert sum(one.accepted) > 0
 
 
@@ -160,7 +128,7 @@ def test_each_split_alone(run, name, split):
 @pytest.mark.parametrize(("family", "drafter"), DRAFTERS.items())
 def test_pairs_with_two_stages_and_a_drafter(run, family, drafter, first, second):
     several = run(family, drafter, STAGES, (SPLITS[first], 2), (SPLITS[second], 2))
-    assert_agree(several, run(family, drafter), tolerance(second, ranks_row(first)))
+    assert_agree(several, run(family, drafter), tolerance(first, second))
     assert sum(several.accepted) > 0
 
 
@@ -172,7 +140,7 @@ def test_ranks_load_what_others_saved(run, split, tmp_path, monkeypatch):
     readers = [] if split == "Prefill context" else [(SPLITS[split], 2)]
     loaded = run(*case, *readers, store=store, role="kv_consumer")
     for outcome in (saved, loaded):
-        assert_agree(outcome, run(*case), tolerance(split, STORE_ROW))
+        assert_agree(outcome, run(*case), tolerance(split))
     assert saved.loaded == 0 and loaded.loaded >= 256
 
 
@@ -182,7 +150,7 @@ def test_in_few_bits_a_split_moves_logprobs_less_than_quantising_does(run, split
         return sum(abs(a - b) for a, b in zip(ours.prompt_logprobs, theirs.prompt_logprobs))
 
     one, several = run("llama", None, *FEW_BITS), run("llama", None, *FEW_BITS, (SPLITS[split], 2))
-    if tolerance(split, FEW_BITS_ROW) == 0:
+    if tolerance(split) == 0:
         assert several == one
     assert distance(several, one) < distance(one, run("llama", "eagle3"))
 

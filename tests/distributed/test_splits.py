@@ -8,19 +8,16 @@ from itertools import pairwise
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch.testing import assert_close
 
-from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity
 from outrider.core.spans import Span
-from outrider.distributed import mesh, prefill_context, tensor
-from outrider.distributed import parallel as plan
+from outrider.distributed import mesh, prefill_context
 from outrider.errors import StageError
-from outrider.loading.repository import Repository
-from outrider.ops import create_backend
-from outrider.runner.runner import Runner
-from outrider.runner.source import open_model
+from outrider.modeling.decoder import Exports
 from support import tiny_deepseek, tiny_gguf, tiny_models, tiny_quantized
+from support.planning import load_runner, plan_for
 from support.ranks import connect, groups_of, together
 
 CONTEXT, SLOTS, WIDTH = 256, 4, 64
@@ -78,15 +75,13 @@ def script(block_size, embeds):
 class Ranks:
     """The runners of one stage."""
 
-    def __init__(self, source, layers, options):
+    def __init__(self, plan, layers):
+        options = plan.options
         self.groups = groups_of(options.ranks_per_stage)
         blocks = SLOTS * -(-CONTEXT // options.block_size)
         capacity = Capacity(400, SLOTS, 32, blocks, options.block_size, CONTEXT, snapshots=1)
-        self.runners = []
-        for group in self.groups:
-            ops = create_backend(options.backend, "cpu", 1)
-            self.runners.append(runner := Runner(source, layers, ops, options, group))
-            runner.load(lambda size: None)
+        self.runners = [load_runner(plan, group, layers) for group in self.groups]
+        for runner in self.runners:
             runner.allocate(capacity)
         connect(self.groups)
 
@@ -101,11 +96,8 @@ class Ranks:
 
 
 def open_stages(folder, cuts=(0, 6), **settings):
-    options = EngineOptions(model=str(folder), **settings)
-    source = open_model(Repository(str(folder)), options)
-    source.taps = [1, 3, 6]
-    options = plan.settle(source.declare(), options)
-    return options, [Ranks(source, range(*ends), options) for ends in pairwise(cuts)]
+    plan = replace(plan_for(folder, **settings), exports=Exports((1, 3, 6)))
+    return plan.options, [Ranks(plan, range(*ends)) for ends in pairwise(cuts)]
 
 
 def results(folder, around_layer=None, **settings):
@@ -159,18 +151,15 @@ def test_pieces_cover_a_step_and_level_the_causal_work():
     assert len({sum(turns[rank][0].rows) + sum(turns[-1 - rank][0].rows) for rank in range(3)}) == 1
 
 
-@pytest.fixture
-def by_token(monkeypatch):
-    """Two ranks split the script's larger steps by token, as four do."""
-    monkeypatch.setattr(tensor, "RANKS_WORTH_SPLITTING", 2)
-
-
 @pytest.mark.parametrize(
     ("family", "ranks"),
     [
         ("llama", 2),
         ("llama with biases", 4),  # more ranks than key heads, and uneven widths
         ("qwen2", 2),
+        ("granite", 2),
+        ("granitemoe", 2),
+        ("phi3", 2),
         ("qwen3_moe", 2),
         ("minimax_m2", 2),
         ("minimax_m2", 4),
@@ -182,15 +171,8 @@ def by_token(monkeypatch):
         ("deepseek_v4", 4),  # more ranks than output groups
     ],
 )
-def test_tensor_ranks_agree_with_one(models, by_token, family, ranks):
+def test_tensor_ranks_agree_with_one(models, family, ranks):
     check(models(family), sizes(tensor=ranks), cuts=(0, 3, 6))
-
-
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
-def test_splitting_by_token_changes_no_bit(models, family, monkeypatch):
-    split = results(models(family), **sizes(tensor=4))
-    monkeypatch.setattr(tensor, "TOKENS_WORTH_SPLITTING", 10**6)
-    assert_close(split, results(models(family), **sizes(tensor=4)), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -201,17 +183,12 @@ def test_splitting_by_token_changes_no_bit(models, family, monkeypatch):
         ("deepseek_v4", sizes(2, 2, 2)),
     ],
 )
-def test_the_splits_compose(models, by_token, family, split):
+def test_the_splits_compose(models, family, split):
     check(models(family), split, block_size=256 if family == "deepseek_v4" else 32)
 
 
-@pytest.mark.parametrize(
-    ("family", "split", "rows"),
-    [("llama", sizes(prefill=2), {48}), ("deepseek_v3", sizes(tensor=4), {24, 96})],
-)
-def test_a_rank_multiplies_only_its_own_rows(models, monkeypatch, family, split, rows):
-    """Tensor ranks do so for the matrices that they all have whole."""
-    _, [stage] = open_stages(models(family), cuts=(0, 2), block_size=32, **split)
+def test_a_prefill_rank_multiplies_only_its_own_rows(models, monkeypatch):
+    _, [stage] = open_stages(models("llama"), cuts=(0, 2), block_size=32, **sizes(prefill=2))
     ops, seen = stage.runners[1].ops, set()
 
     def linear(x, *rest, original=ops.linear, **named):
@@ -220,7 +197,7 @@ def test_a_rank_multiplies_only_its_own_rows(models, monkeypatch, family, split,
 
     monkeypatch.setattr(ops, "linear", linear)
     stage.run([Span(0, 0, [1] * 96, 1, 0, [0, 1, 2])], {})
-    assert seen == rows
+    assert seen == {48}
 
 
 def test_the_reference_backend_splits_too(models):
@@ -271,7 +248,8 @@ def test_a_rank_holds_its_part_of_the_weights_and_of_the_cache(models):
     def sizes_of(split):
         [stage] = open_stages(models("llama"), **split)[1]
         return [
-            (each.shard, each.weight_bytes, each.cache_bytes_per_token) for each in stage.runners
+            (each.model.peers.cache_shard, each.weight_bytes, each.footprint.per_token)
+            for each in stage.runners
         ]
 
     [(name, weights, cache)] = sizes_of(sizes())
@@ -279,12 +257,11 @@ def test_a_rank_holds_its_part_of_the_weights_and_of_the_cache(models):
     for split, weight_share in ((sizes(tensor=2), 0.5), (sizes(decode=2), 1)):
         names, *amounts = zip(*sizes_of(split))
         assert amounts == [pytest.approx([weights * weight_share] * 2, 0.01), (cache / 2,) * 2]
-        assert [*names] == plan.shard_names(EngineOptions(model="any", **split))
         assert len(set(names)) == 2
 
 
-def test_a_rehearsal_needs_no_peer_and_a_recording_outlives_a_connection(models):
-    options, [stage] = open_stages(models("llama"), block_size=32, **sizes(tensor=2, decode=2))
+def test_a_profile_run_needs_no_peer_and_a_recording_outlives_a_connection(models):
+    _, [stage] = open_stages(models("llama"), block_size=32, **sizes(tensor=2, decode=2))
     first, *_ = script(32, embeds=False)
     stage.groups[3].close()
     with pytest.raises(StageError):
@@ -292,7 +269,7 @@ def test_a_rehearsal_needs_no_peer_and_a_recording_outlives_a_connection(models)
     connect(stage.groups)
     assert_close(stage.run(first, {}), alone(models("llama"))[0], atol=1e-4, rtol=0)
     stage.groups[0].close()
-    stage.runners[1].profile_run(options.replace(max_num_batched_tokens=40))
+    stage.runners[1].profile_run()
 
 
 @pytest.mark.parametrize(

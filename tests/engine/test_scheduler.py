@@ -4,17 +4,18 @@ from collections import Counter
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from outrider import SamplingParams
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
 from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.kv_transfer import catalog
-from outrider.kv_transfer import scheduler as transfers
 from outrider.speculation.adaptive import AdaptiveSpeculator
 from outrider.speculation.ngram import NgramDrafter
+from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.speculator import FixedSpeculator
-from support.fake_model import EOS, VOCAB, FakeDrafter, FakePipeline, continuation
+from support.fake_model import EOS, SPOILT, VOCAB, FakeDrafter, FakeHead, FakePipeline, continuation
 from support.fake_store import StoringPipeline
 
 ROOMY = Capacity(tokens=512, slots=16, outputs=512, blocks=1000, block_size=4, context=2000)
@@ -52,7 +53,13 @@ def assert_plain(request):
         assert request.prompt_logprobs == list(range(1, len(prompt)))
 
 
-def simulate(seed, with_store=False):
+class CheckedRemoteDrafter(RemoteDrafter):
+    def receive(self, request, drafts):
+        assert SPOILT not in drafts
+        super().receive(request, drafts)
+
+
+def simulate(seed, with_store=False, with_head=False, with_window=False):
     random = Random(seed)
     size, context, tokens = (
         random.choice([1, 3, 4, 16]),
@@ -63,20 +70,30 @@ def simulate(seed, with_store=False):
     shares = random.random() < 0.8
     snapshots = random.choice([0, 0, 1, 3]) * shares
     capacity = Capacity(tokens, random.randint(1, 6), tokens, blocks, size, context, snapshots)
-    stages, drafter = random.randint(1, 4), FakeDrafter(random, random.choice([0, 0.6, 0.9, 1]))
-    speculator = random.choice(
-        [None, FixedSpeculator(drafter), AdaptiveSpeculator([drafter, NgramDrafter(range(1, 4))])]
+    if with_window:
+        window = random.choice([1, 2, 7, 16, 30])
+        window_blocks = (-(-window // size) + 2) * random.choice([1, 2, 5, 30])
+        capacity = replace(capacity, window=window, window_blocks=window_blocks)
+    stages, accuracy, most = (
+        random.randint(1, 4),
+        random.choice([0, 0.6, 0.9, 1]),
+        random.randint(1, 6),
     )
-    speculation = speculator and Speculation(
-        speculator, random.randint(1, 6), random.random() < 0.7
-    )
-    pipeline, storing = FakePipeline(capacity, stages), None
+    drafter, ngrams = FakeDrafter(random, accuracy), NgramDrafter(range(1, 4))
+    speculators = [None, FixedSpeculator(drafter), AdaptiveSpeculator([drafter, ngrams])]
+    if with_head:
+        remote = CheckedRemoteDrafter(first_order=most)
+        speculators = [FixedSpeculator(remote, ahead=drafter), AdaptiveSpeculator([remote, ngrams])]
+    speculator, run_ahead = random.choice(speculators), random.random() < 0.7
+    speculation = speculator and Speculation(speculator, most, run_ahead, int(with_head))
+    head, most = FakeHead(random, accuracy) if with_head else None, most if speculator else 0
+    pipeline, store = FakePipeline(capacity, stages, max_drafts=most, head=head), None
     if with_store:
         has_rings = bool(snapshots) or (not shares and random.random() < 0.5)
-        pipeline = StoringPipeline(capacity, stages, random, has_rings)
-        storing = pipeline.storing
+        pipeline = StoringPipeline(capacity, stages, random, has_rings, most)
+        store = pipeline.store
     scheduler = Scheduler(
-        capacity, stages, shares, speculation, storing=storing, is_asynchronous=seed % 4 > 0
+        capacity, stages, shares, speculation, store=store, is_asynchronous=seed % 4 > 0
     )
     requests = [random_request(random, capacity) for _ in range(20)]
     arrived = 0
@@ -90,7 +107,7 @@ def simulate(seed, with_store=False):
         elif event < 0.106:
             scheduler.abandon_steps()
             pipeline.results.clear()
-        elif event < 0.3 and storing and storing.store.catch_up():
+        elif event < 0.3 and store and store.store.catch_up():
             pass
         elif event < 0.7 and (step := scheduler.plan()):
             pipeline.submit(step)
@@ -98,7 +115,7 @@ def simulate(seed, with_store=False):
             scheduler.apply(pipeline.results.popleft())
         elif scheduler.has_requests:
             while not (step := scheduler.plan()):  # with nothing in flight, there must be work
-                assert storing.store.catch_up()
+                assert store.store.catch_up()
             pipeline.submit(step)
         elif arrived == len(requests):
             break
@@ -106,14 +123,23 @@ def simulate(seed, with_store=False):
         assert request.finish_reason
         assert_plain(request)
     assert scheduler.cache_manager.pool.num_free == capacity.blocks and not drafter.known
+    assert not with_window or scheduler.cache_manager.windows.pool.num_free == window_blocks
     return scheduler.stats
 
 
-@pytest.mark.parametrize("first_seed", range(0, 600, 100))
-def test_random_workloads(first_seed):
+@pytest.mark.parametrize(
+    ("first_seed", "features"),
+    [
+        *((seed, {}) for seed in (0, 100, 200)),
+        *((seed, {"with_head": True}) for seed in (300, 400)),
+        *((seed, {"with_window": True}) for seed in (500, 600)),
+        (700, {"with_head": True, "with_window": True}),
+    ],
+)
+def test_random_workloads(first_seed, features):
     seen = Counter()
     for seed in range(first_seed, first_seed + 100):
-        stats = simulate(seed)
+        stats = simulate(seed, **features)
         rejected = stats.draft_tokens - stats.accepted_tokens
         seen.update(
             preempted=stats.preemptions,
@@ -124,11 +150,11 @@ def test_random_workloads(first_seed):
     assert min(seen.values()) > 20, seen
 
 
-def test_random_workloads_over_a_faulty_store(monkeypatch, caplog):
+@pytest.mark.parametrize("with_window", [False, True])
+def test_random_workloads_over_a_faulty_store(monkeypatch, caplog, with_window):
     monkeypatch.setattr(catalog, "RUN_TOKENS", 8)
-    monkeypatch.setattr(transfers, "RUN_TOKENS", 8)
     caplog.set_level("ERROR")
-    runs = [simulate(seed, with_store=True) for seed in range(60)]
+    runs = [simulate(seed, with_store=True, with_window=with_window) for seed in range(90)]
     for name in ("store_loaded_tokens", "store_errors", "preemptions", "accepted_tokens"):
         assert sum(getattr(stats, name) for stats in runs) > 20, name
 

@@ -2,14 +2,24 @@
 hash of every row read, so one stale, missing or misplaced row changes the text."""
 
 from collections import defaultdict, deque
+from functools import partial
 
+from outrider.cache.kinds import CacheFormat
+from outrider.config.options import EngineOptions
 from outrider.core.spans import PENDING, SpanResult, StepResult
 from outrider.speculation.drafter import Drafter, Kind, Offer
 
 VOCAB = 12
 EOS = 0
-WINDOW = 3
-RING = WINDOW + 4 * 7  # the slack for four stages with six drafts each
+LIVE = 3  # earlier rows that a ring has to hold
+SPOILT = -2  # what a head drafts from a wrong row
+
+
+def ring_size(stages, max_drafts):
+    """With the slack that the engine would give it."""
+    drafter = {"method": "ngram", "num_speculative_tokens": max_drafts} if max_drafts else None
+    options = EngineOptions(model="fake", pipeline_parallel_size=stages, speculative_config=drafter)
+    return LIVE + 1 + CacheFormat.of(options, None).ring_slack
 
 
 def next_token(rows, noise_key):
@@ -31,11 +41,13 @@ def continuation(tokens, noise_key, count):
 
 
 class FakePipeline:
-    def __init__(self, capacity, stages, step_seconds=lambda rows: 1.0):
+    def __init__(self, capacity, stages, step_seconds=lambda rows: 1.0, max_drafts=6, head=None):
         self.capacity, self.stages, self.step_seconds = capacity, stages, step_seconds
-        self.kv_slots, self.tables, self.requests, self.latest = {}, {}, {}, {}
-        self.results = deque()
+        self.rows, self.window_rows, self.requests, self.latest = {}, {}, {}, {}
+        self.tables, self.window_tables = defaultdict(list), defaultdict(list)
+        self.results, self.head = deque(), head
         self.rings, self.has_rings = defaultdict(dict), bool(capacity.snapshots)
+        self.ring_size = ring_size(stages, max_drafts)
 
     def submit(self, step):
         spans, capacity = step.spans, self.capacity
@@ -54,35 +66,77 @@ class FakePipeline:
     def run(self, span):
         assert 0 <= span.slot < self.capacity.slots and span.end < self.capacity.context
         request = self.requests[span.slot] = span.new_request or self.requests[span.slot]
-        table, size = self.tables.setdefault(span.slot, []), self.capacity.block_size
+        table, window_table = self.tables[span.slot], self.window_tables[span.slot]
         table[span.first_new_block :] = span.new_blocks
+        window_table[span.first_new_window_block :] = span.new_window_blocks
         assert max(table) < self.capacity.blocks
-        kv_slots = [(table[position // size], position % size) for position in range(span.end)]
+        assert max(window_table, default=-1) < self.capacity.window_blocks
+        places = [self.place(table, position) for position in range(span.end)]
         result, contradicted = SpanResult([]), False
         if span.tokens == [PENDING]:
             span.tokens = self.latest[span.slot].tokens or [0]
         self.latest[span.slot] = result
         for position, token in enumerate(span.tokens, span.start):
-            self.kv_slots[kv_slots[position]] = hash(
-                (self.kv_slots[kv_slots[position - 1]] if position else 0, token)
-            )
+            before = self.rows[places[position - 1]] if position else 0
+            self.rows[places[position]] = hash((before, token))
             if self.has_rings:
-                self.check_ring(self.rings[span.slot], position, kv_slots)
+                ring, size = self.rings[span.slot], self.ring_size
+                self.copy_row(ring, lambda at, size=size: at % size, LIVE, position, places)
+            if window := self.capacity.window:
+                find = partial(self.place, window_table)
+                self.copy_row(self.window_rows, find, window - 1, position, places)
             contradicted |= result.tokens[-1:] not in ([], [token])
             if position < span.end - span.num_outputs or contradicted:
                 continue
             if position + 1 < request.prompt_length:
                 result.prompt_logprobs.append(position + 1)
             else:
-                rows = [self.kv_slots[kv_slot] for kv_slot in kv_slots[: position + 1]]
+                rows = [self.rows[place] for place in places[: position + 1]]
                 result.tokens.append(next_token(rows, request.noise_key))
+        if self.head:
+            rows = [self.rows[place] for place in places]
+            self.head.follow(span, request, result, rows, partial(self.place, table))
         return result
 
-    def check_ring(self, ring, position, kv_slots):
-        """A ring of the last few rows has to agree with the pages."""
-        ring[position % RING] = self.kv_slots[kv_slots[position]]
-        for earlier in range(max(0, position - WINDOW), position):
-            assert ring[earlier % RING] == self.kv_slots[kv_slots[earlier]]
+    def place(self, table, position):
+        block, row = divmod(position, self.capacity.block_size)
+        return table[block], row
+
+    def copy_row(self, cache, find, earlier, position, places):
+        """A cache of the last few rows has to agree with the pages."""
+        seen = range(max(0, position - earlier), position)
+        if any(cache.get(find(each)) != self.rows[places[each]] for each in seen):
+            self.meet_wrong_row(places[position])
+        cache[find(position)] = self.rows[places[position]]
+
+    def meet_wrong_row(self, place):
+        raise AssertionError("a ring or a window lacks a row")
+
+
+class FakeHead:
+    """A drafter on the last stage. As in a real one, its row for a position depends on the token
+    after it, and its own drafts take rows in the target's blocks."""
+
+    def __init__(self, random, accuracy):
+        self.random, self.accuracy, self.rows = random, accuracy, {}
+
+    def follow(self, span, request, result, rows, find):
+        known = request.tokens[span.start + 1 : span.end + 1]
+        following = known + result.tokens
+        for position in range(span.start, span.end):  # after a miss, the rows are junk
+            token = following[position - span.start : position - span.start + 1]
+            self.rows[find(position)] = hash((rows[position], *token))
+        if not (span.drafts_wanted and result.tokens):
+            return
+        last = span.start + len(following) - 1
+        rows = [*rows[: last + 1], hash((rows[last], following[-1]))]
+        is_sound = all(self.rows.get(find(each)) == rows[each + 1] for each in range(last + 1))
+        for depth in range(span.drafts_wanted):
+            if depth:
+                self.rows[find(last + depth)] = None
+            token = next_token(rows, request.noise_key) + (self.random.random() >= self.accuracy)
+            result.drafts.append(token % VOCAB if is_sound else SPOILT)
+            rows.append(hash((rows[-1], result.drafts[-1])))
 
 
 class FakeDrafter(Drafter):

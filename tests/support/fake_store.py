@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 import numpy as np
 
-from outrider.cache.kinds import Paged, Ring, Storage
+from outrider.cache.kinds import CacheFormat
 from outrider.config.kv_transfer import KVTransferConfig
 from outrider.kv_transfer.catalog import Catalog
 from outrider.kv_transfer.mover import Mover, part_name
-from outrider.kv_transfer.scheduler import Storing
+from outrider.kv_transfer.scheduler import OpenStore
 from outrider.kv_transfer.store import Store
 from outrider.kv_transfer.worker import StageTransfers
-from support.fake_model import RING, WINDOW, FakePipeline, rows_of
+from support.fake_model import LIVE, FakePipeline, rows_of
 from support.store_helpers import InMemory
 
 
@@ -50,73 +50,76 @@ def as_bytes(rows):
     return np.array(rows, np.int64).view(np.uint8)
 
 
-class FakePages(Paged):
-    def __init__(self, kv_slots, size):
-        self.kv_slots, self.size, self.true_rows = kv_slots, size, set()
+class FakeBlocks:
+    """As much of a cache as a store needs."""
 
-    def bytes_per_block(self, storage):
+    def __init__(self, group, rows, size, true_rows):
+        self.group, self.rows, self.size, self.true_rows = group, rows, size, true_rows
+
+    def place_bytes(self, form):
         return 8 * self.size
 
-    def _locate(self, blocks):
-        return []
+    def populate(self, places):
+        pass
 
-    def read_blocks(self, blocks):
-        rows = [[self.kv_slots[block, row] for row in range(self.size)] for block in blocks]
+    def read(self, places, position):
+        rows = [[self.rows[block, row] for row in range(self.size)] for block in places]
         assert all(map(self.true_rows.issuperset, rows)), "spoilt rows are being saved"
         return as_bytes(rows)
 
-    def write_blocks(self, blocks, contents):
-        for block, rows in zip(blocks, contents.view(np.int64).tolist(), strict=True):
-            self.kv_slots.update({(block, row): value for row, value in enumerate(rows)})
+    def write(self, places, position, contents):
+        for block, rows in zip(places, contents.view(np.int64).tolist(), strict=True):
+            self.rows.update({(block, row): value for row, value in enumerate(rows)})
 
 
-class FakeRing(Ring):
-    def __init__(self, rings):
-        self.rings = rings
+class FakeRing(FakeBlocks):
+    def place_bytes(self, form):
+        return 8 * LIVE
 
-    def live_bytes(self, storage):
-        return 8 * WINDOW
+    def read(self, places, position):
+        ring = self.rows[places[0]]
+        return as_bytes(
+            [ring.get(each % self.size, 0) for each in range(position - LIVE, position)]
+        )
 
-    def read_live(self, slot, position):
-        live = range(position - WINDOW, position)
-        return as_bytes([self.rings[slot].get(each % RING, 0) for each in live])
-
-    def write_live(self, slot, position, contents):
-        for each, row in enumerate(contents.view(np.int64).tolist(), position - WINDOW):
-            self.rings[slot][each % RING] = row
+    def write(self, places, position, contents):
+        for each, row in enumerate(contents.view(np.int64)[0].tolist(), position - LIVE):
+            self.rows[places[0]][each % self.size] = row
 
 
 class StoringPipeline(FakePipeline):
     """After a failed load it computes from whatever is in the cache, as a real one does."""
 
-    def __init__(self, capacity, stages, random, has_rings):
-        super().__init__(capacity, stages)
-        self.kv_slots, self.has_rings = defaultdict(int), has_rings
-        entries, size, parts = {}, capacity.block_size, [part_name(0, "")]
-        self._pages = FakePages(self.kv_slots, size)
-        caches = [self._pages, *[FakeRing(self.rings)] * has_rings]
+    def __init__(self, capacity, stages, random, has_rings, max_drafts):
+        super().__init__(capacity, stages, max_drafts=max_drafts)
+        self.rows, self.has_rings, self._true_rows = defaultdict(int), has_rings, set()
+        entries, size = {}, capacity.block_size
+        layers = {0: [FakeBlocks("paged", self.rows, size, self._true_rows)]}
+        if has_rings:
+            layers[0].append(FakeRing("state", self.rings, self.ring_size, None))
+        if capacity.window:
+            layers[1] = [FakeBlocks("window", self.window_rows, size, self._true_rows)]
         store = FakeStore(random, entries)
-        mover = Mover(store, b"fake", {0: caches}, Storage(None, size, 0), announces=True)
+        mover = Mover(store, b"fake", layers, CacheFormat(None, size, 0), writes_pointers=True)
         self._transfers = StageTransfers(store, [mover], lambda own: [own], writes=True)
-        self.storing = Storing(
+        self._layers = list(layers)
+        parts = {each.group: [part_name(layer, "")] for layer in layers for each in layers[layer]}
+        self.store = OpenStore(
             FakeStore(random, entries, later=True),
             KVTransferConfig(kv_connector="fake"),
-            [Catalog(0, b"fake", size, parts, parts * has_rings)],
+            [Catalog(0, b"fake", capacity, parts)],
         )
 
     def submit(self, step):
         for span in step.spans:
-            self._pages.true_rows.update(
-                rows_of(span.new_request.tokens if span.new_request else [])
-            )
-        with self._transfers.during(step) as around, (around or nullcontext)(0):
+            self._true_rows.update(rows_of(span.new_request.tokens if span.new_request else []))
+        with self._transfers.during(step) as around, ExitStack() as layers:
+            for layer in self._layers if around else ():
+                layers.enter_context(around(layer))
             super().submit(step)
         for span, result in zip(step.spans, self.results[-1].spans):
             result.first_bad = span.transfer and span.transfer.first_bad
 
-    def check_ring(self, ring, position, kv_slots):
-        """A wrong row in the ring goes into the pages, and so into the text."""
-        live = range(max(0, position - WINDOW), position)
-        if any(ring.get(each % RING) != self.kv_slots[kv_slots[each]] for each in live):
-            self.kv_slots[kv_slots[position]] = 0
-        ring[position % RING] = self.kv_slots[kv_slots[position]]
+    def meet_wrong_row(self, place):
+        """It goes into the pages, and so into the text."""
+        self.rows[place] = 0
