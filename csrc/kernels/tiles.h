@@ -53,7 +53,8 @@ OUTRIDER_INLINE void multiply_add(Floats (&sums)[Panels][Rows], const float* a, 
                                   const Element* const (&b)[Panels], int b_stride, int depth,
                                   const Element* const (&upcoming)[Panels]) {
   constexpr int kPerLine = kCacheLine / (kTile * sizeof(Element));
-  const auto step = [&](int k) {
+  // Inlined any later, the sums would live in memory and be stored at every step.
+  const auto step = [&](int k) __attribute__((always_inline)) {
     add_products(sums, a + k, a_stride, [&](int panel) { return load(b[panel] + k * b_stride); });
   };
   int k = 0;

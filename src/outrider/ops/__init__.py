@@ -73,7 +73,7 @@ def create_backend(name: str, device: str, threads: int) -> Ops:
 
 
 def _best_kind(backend: str) -> str:
-    """Never the interpreter, which is far too slow to get by accident."""
+    """What device "auto" means. Never Triton's interpreter, which is too slow to get by chance."""
     if backend == "cuda" or (backend != "cpu" and torch.cuda.is_available()):
         return "cuda"
     return "cpu"
@@ -88,7 +88,7 @@ def _backend_for(name: str, kind: str) -> str:
 def _count_cards(kind: str) -> int:
     if kind == "npu":
         _require("torch_npu", "device 'npu'", "install the build that matches PyTorch and CANN")
-        importlib.import_module("torch_npu")  # teaches PyTorch the device
+        importlib.import_module("torch_npu")  # registers the device with PyTorch
     return torch.get_device_module(kind).device_count()
 
 

@@ -36,7 +36,7 @@ def populate(rows: Tensor) -> None:
 
 
 def release_freed() -> None:
-    """glibc keeps freed blocks that lie below a live one, however large. Only it has this call."""
+    """Makes glibc give back freed blocks that lie below a live one. Other libcs lack this call."""
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)
 

@@ -42,12 +42,12 @@ class Region(NamedTuple):
         target[self.where] = source.reshape(self.shape)
 
     def populate(self) -> None:
-        """With whatever lies between the pieces."""
+        """Faults in the pages of the pieces, and of whatever lies between them."""
         if self.tensor.is_cpu:
             pages.populate(self.tensor[self.where[0].min() : self.where[0].max() + 1])
 
     def _integers(self) -> Any:
-        """NumPy where it can reach: it copies whole runs, and wakes none of PyTorch's threads."""
+        """As NumPy on the host, which copies whole runs and wakes none of PyTorch's threads."""
         integers = self.tensor.view(_SAME_SIZE_INTEGERS[self.tensor.itemsize])
         return integers.numpy() if integers.is_cpu else integers
 

@@ -20,7 +20,7 @@ class Shard(NamedTuple):
         return rows // self.run % self.size == self.rank
 
     def places(self, rows: Tensor) -> Tensor:
-        """Where it keeps those of `rows` that it holds."""
+        """The local indices of those of `rows` that this shard holds."""
         held = rows[self.holds(rows)]
         return held // (self.run * self.size) * self.run + held % self.run
 

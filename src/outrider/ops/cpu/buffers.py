@@ -21,7 +21,7 @@ class Buffers:
         self._spare: dict[int, list[Tensor]] = defaultdict(list)
 
     def lease(self, rows: int, width: int) -> Tensor:
-        """Its memory comes back once it and its views have been dropped."""
+        """A tensor whose memory is reused once it and its views have been dropped."""
         if rows * width < SMALLEST_KEPT:
             return torch.empty(rows, width, dtype=torch.float32)
         size = 1 << (rows * width - 1).bit_length()

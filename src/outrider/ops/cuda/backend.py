@@ -56,7 +56,7 @@ class CudaOps(Ops):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._recorder: Recorder | None = None
-        self.programs = 1  # how many it takes to fill the device
+        self.programs = 1  # how many Triton programs it takes to fill the device
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             if gpu.major < 8:

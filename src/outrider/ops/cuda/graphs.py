@@ -28,7 +28,7 @@ class Graphs:
         sizes = ladder(Size.of(full))
         top = sizes[-1]
         pad(full, Size(0, 0, 0), top)  # so the passes below write to no cache
-        # One token and no outputs: what comes back with a row has a row for each token.
+        # With one token and no outputs, only the results that are per token have a row.
         probe = forward(full.cut(1, 1, 0))
         self._per_token = {name for name, rows in probe.items() if len(rows)}
         self._results = {
@@ -102,8 +102,8 @@ class Recorder:
 
 
 def _borrow(x: Tensor) -> Tensor:
-    """The same memory, which later ops may have once the model's code has dropped `x`. Owning it
-    would pin a buffer for every host op on every rung of the ladder."""
+    """A view of `x` that does not own its memory, so later ops may reuse it once the model's code
+    has dropped `x`. Owning it would pin a buffer for every host op in every graph."""
     owned = x.untyped_storage()
     memory = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), x.device, len(owned))
     return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())

@@ -29,7 +29,7 @@ class Size(NamedTuple):
 
 
 def ladder(full: Size) -> list[Size]:
-    """In rising order. Rungs are close where a step's cost grows with its rows."""
+    """The padded sizes in rising order, closer together where a step's cost grows with its rows."""
     rungs = (1, 2, 4, 8, 16, 32, 48, 64, 96, *range(128, MAX_PADDED_TOKENS + 1, 64))
     return sorted(
         {

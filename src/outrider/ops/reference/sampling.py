@@ -21,7 +21,7 @@ def sample(logits: Tensor, draw: np.void) -> int:
 
 
 def keyed_uniforms(key: np.uint64, count: int) -> Tensor:
-    """SplitMix64. The half keeps them off 0 and 1, where the noise would be infinite."""
+    """SplitMix64. Adding 0.5 keeps the results off 0 and 1, where the noise would be infinite."""
     x = key + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
