@@ -68,7 +68,7 @@ def transformers() -> tuple[float, float]:
 def step(engine: Engine, position: int, blocks: list[int]) -> float:
     new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
     engine.executor.submit(Step(0, [Span(0, position, [1], 1, 0, blocks, new_request)]))
-    return engine.executor.result().busy_seconds[0]
+    return engine.executor.result()[0].busy_seconds[0]
 
 
 def long_context(engine: Engine) -> None:
@@ -76,8 +76,8 @@ def long_context(engine: Engine) -> None:
     runner, size = engine.executor.first.runner, engine.capacity.block_size
     blocks, before = list(range(2 * LONG // size)), psutil.Process().memory_info().rss
     for cache in runner.model.caches(runner.layers):
-        if not cache.storage.ring:
-            cache.storage.data[: 2 * LONG // cache.ratio].normal_()
+        if cache.group == "paged":
+            cache.storage.data[: 2 * LONG // cache.tokens_per_row].normal_()
     grown = (psutil.Process().memory_info().rss - before) / (2 * LONG)
     ratios = [step(engine, LONG, blocks) / step(engine, SHORT, blocks) for _ in range(15)]
     print(

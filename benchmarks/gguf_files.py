@@ -32,7 +32,7 @@ def compare(size: str, kind: str, rounds: int, passages: int) -> None:
     started = time.perf_counter()
     ours = Outrider(path, None)
     seconds, theirs = time.perf_counter() - started, LlamaCpp(size, kind)
-    memory = ours.llm._engine.source.weight_bytes() / path.stat().st_size
+    memory = ours.llm._engine.executor.first.runner.weight_bytes / path.stat().st_size
     print(
         f"{size} {kind}: loaded in {seconds:.1f} s; weights are {memory:.3f}x the file, target "
         f"1.15x or less; same ids for a chat: {same_chat_ids(ours, theirs)}",

@@ -97,7 +97,7 @@ def run_ahead() -> None:
             kind: compare(f"run-ahead on against off, {kind}", race(on, off, kind), target)
             for kind, target in (("chat", 0.97), ("edit", 1.4))
         }
-        print("layers:", *([stage.num_layers for stage in llm._engine.stages] for llm in (on, off)))
+        print("layers:", *(llm._engine.plan.layer_counts for llm in (on, off)))
         with LLM(DRAFT, **COMMON) as draft:
             record["draft_seconds"] = step_seconds(draft._engine, repeats=9)
             record["texts"] = {
@@ -130,7 +130,7 @@ def latency() -> None:
 def one_and_two(model: str, count: int, length: int, tokens: int, rounds: int) -> list[Any]:
     random, params = Random(0), GREEDY.replace(max_tokens=tokens, ignore_eos=True)
     with two_nodes(model) as two, LLM(model, **COMMON) as one:
-        print("layers:", [stage.num_layers for stage in two._engine.stages])
+        print("layers:", two._engine.plan.layer_counts)
         return [
             tuple(time_requests(llm._engine, prompts, params) for llm in (two, one))
             for _ in range(rounds)

@@ -48,8 +48,6 @@ def test_every_rank_gets_the_same_sum_and_the_same_parts(size, transport):
         together(Group.all_reduce, groups, sums)
         assert all(torch.equal(each, sums[0]) for each in sums)
         torch.testing.assert_close(sums[0], parts.sum(0))
-        scattered = together(Group.reduce_scatter, groups, [torch.stack([x] * size) for x in parts])
-        torch.testing.assert_close(torch.stack(scattered), sums)
     groups[0].close()
 
 
@@ -79,7 +77,7 @@ def test_an_idle_rank_sleeps():
         if group.rank == 0:
             time.sleep(0.2)
         started = time.thread_time()
-        group.share(bytearray(1) if group.rank == 0 else None)
+        group.broadcast(bytearray(1) if group.rank == 0 else None)
         return time.thread_time() - started
 
     assert together(idle, connect(groups_of(2)))[1] < 0.05
@@ -99,7 +97,7 @@ def test_closing_frees_every_rank_that_waits_and_the_group_can_meet_again(closer
 
     assert all_freed(lambda: groups[0].all_reduce(torch.ones(1)))
     connect(groups)
-    assert all_freed(lambda: groups[1].share(None))
+    assert all_freed(lambda: groups[1].broadcast(None))
     with tempfile.TemporaryDirectory() as folder:  # rank 1 never comes
         assert all_freed(lambda: groups[0].connect(folder), lambda: groups[2].connect(folder))
     values = torch.ones(3, 1)
@@ -123,7 +121,7 @@ def test_ranks_out_of_step_fail_rather_than_mix_tensors():
 def join_and_die(folder):
     _, second = groups_of(2)
     second.connect(folder)
-    second.share(None)
+    second.broadcast(None)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -132,7 +130,7 @@ def test_a_killed_rank_is_noticed():
     with tempfile.TemporaryDirectory() as folder:
         (child := context.Process(target=join_and_die, args=[folder])).start()
         first.connect(folder)
-    first.share(bytearray(1))
+    first.broadcast(bytearray(1))
     with pytest.raises(StageError, match="lost each other"):
         first.all_reduce(torch.ones(1))
     child.join()

@@ -227,12 +227,10 @@ def test_a_gguf_is_compared_in_every_part_however_it_is_named(llama, tmp_path, g
 
 def test_an_order_names_each_tensor_once(llama):
     with cpu_llm(llama, **OPTIONS) as llm:
-        specs = llm._engine.stages * 8
-    sent = messages.encode(Assign.of(specs))
-    assert sent.count(b"lm_head.weight") == messages.encode(specs[0]).count(b"lm_head.weight") > 0
-    assert [each.source.index for each in decode(sent, type=Assign).specs] == [
-        each.source.index for each in specs
-    ]
+        plan, specs = llm._engine.plan, llm._engine.ranks * 8
+    sent = messages.encode(Assign(plan, specs))
+    assert sent.count(b"lm_head.weight") == messages.encode(plan).count(b"lm_head.weight") > 0
+    assert decode(sent, type=Assign).plan.source.index == plan.source.index
 
 
 def test_another_version_is_named():
@@ -290,7 +288,7 @@ def test_the_default_partition_follows_speed_and_memory(start, monkeypatch):
     monkeypatch.setattr(machine, "_speed", lambda backend, device, threads: threads)
     start(1, num_threads=2)
     with start(0).result(60) as llm:
-        assert [stage.num_layers for stage in llm._engine.stages] == [2, 4]
+        assert llm._engine.plan.layer_counts == (2, 4)
     costs = [10] * 12
     assert balance(costs, costs, [StageBudget(1), StageBudget(3)]) == [3, 9]
     assert balance(costs, costs, [StageBudget(1), StageBudget(3, memory=60)]) == [7, 5]
@@ -335,7 +333,7 @@ def test_torchrun(llama, expected, tmp_path):
         "skip_tokenizer_init=True)\n"
         "params = SamplingParams(seed=2, max_tokens=60, ignore_eos=True, logit_bias={4: 9})\n"
         f"print(llm.generate({{'prompt_token_ids': {PROMPT}}}, params)[0].outputs[0].token_ids)\n"
-        "print([stage.node for stage in llm._engine.stages])"
+        "print([rank.node for rank in llm._engine.ranks])"
     )
     launcher = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1 --standalone"
     done = subprocess.run(

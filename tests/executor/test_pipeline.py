@@ -16,7 +16,7 @@ from outrider.executor.partition import StageBudget, balance
 from outrider.executor.stage import Stage
 from support import tiny_models
 from support.helpers import complete, cpu_llm, draft_model, eventually
-from support.planning import plan
+from support.planning import place
 
 GREEDY = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True)
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -57,30 +57,24 @@ def test_balance_finds_the_best_cuts():
 def test_the_default_partition_counts_the_head_and_the_drafter(tmp_path):
     target = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=12, vocab_size=6144)
     drafter = tiny_models.make("llama", tmp_path / "drafter", num_hidden_layers=1)
-    assert [spec.num_layers for spec in plan(target, pipeline_parallel_size=2)] == [8, 4]
-    drafted = plan(target, pipeline_parallel_size=2, speculative_config=draft_model(drafter))
-    assert [spec.num_layers for spec in drafted] == [7, 5]
+    assert place(target, pipeline_parallel_size=2)[0].layer_counts == (8, 4)
+    drafted, _ = place(target, pipeline_parallel_size=2, speculative_config=draft_model(drafter))
+    assert drafted.layer_counts == (7, 5)
 
 
-def test_stages_share_out_the_threads(llama):
-    assert [spec.threads for spec in plan(llama, pipeline_parallel_size=3, num_threads=8)] == [
-        3,
-        3,
-        2,
-    ]
-    assert [spec.threads for spec in plan(llama, pipeline_parallel_size=3, num_threads=2)] == [
-        1,
-        1,
-        1,
-    ]
+@pytest.mark.parametrize(("threads", "shares"), [(8, [3, 3, 2]), (2, [1, 1, 1])])
+def test_stages_share_out_the_threads(llama, threads, shares):
+    _, specs = place(llama, pipeline_parallel_size=3, num_threads=threads)
+    assert [spec.threads for spec in specs] == shares
 
 
 def test_a_stage_holds_only_its_own_weights_and_cache(llama):
-    stage, loaded = Stage(plan(llama, pipeline_layer_partition=[1, 2, 3])[1]), []
+    plan, specs = place(llama, pipeline_layer_partition=[1, 2, 3])
+    stage, loaded = Stage(plan, specs[1]), []
     stage.load(loaded.append)
     layer_floats = 64 * (128 + 64 + 64) + 128 * 64 + 3 * 64 * 128 + 2 * 64
     assert sum(loaded) == 2 * layer_floats * 4
-    assert stage.memory_report().cache_bytes_per_token == 2 * (2 * 2 * 32 * 4)
+    assert stage.memory_report().footprint == (2 * (2 * 2 * 32 * 4), 0, 0)
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,12 @@ import torch
 
 from outrider import SamplingParams
 from outrider.config.kv_transfer import KVTransferConfig
-from outrider.core.spans import Pages, Rings
 from outrider.kv_transfer import catalog
 from outrider.kv_transfer import scheduler as transfers
 from outrider.kv_transfer import store as stores
 from outrider.kv_transfer.mover import Mover
 from outrider.outputs import Stats
-from outrider.runner.runner import Runner
+from outrider.runner.runner import ModelRunner, Runner
 from support import tiny_deepseek, tiny_models
 from support.fake_store import FakeStore
 from support.helpers import as_prompts, complete, cpu_llm, draft_model, eagle3
@@ -152,7 +151,7 @@ def test_a_head_has_entries_of_its_own(models, filled, tmp_path, plain):
 
 
 def test_a_draft_model_loads_its_rows_too(llama, small_llama, tmp_path, plain, monkeypatch):
-    passes, forward = [], Runner.run
+    passes, forward = [], ModelRunner.run
 
     def note(self, spans, *rest):
         outputs = forward(self, spans, *rest)
@@ -160,7 +159,7 @@ def test_a_draft_model_loads_its_rows_too(llama, small_llama, tmp_path, plain, m
             passes.append((spans[0].start, outputs["logits"].tolist()))
         return outputs
 
-    monkeypatch.setattr(Runner, "run", note)
+    monkeypatch.setattr(ModelRunner, "run", note)
     *_, first = run(llama, disk(tmp_path), speculative_config=draft_model(small_llama))
     (start, logits), *later = passes
     passes.clear()
@@ -440,13 +439,13 @@ def test_a_request_resumes_from_the_store_after_a_stage_is_lost(models, tmp_path
 
 
 def test_steps_that_move_nothing_are_replayed(llama, filled, monkeypatch):
-    hooks, forward = [], Runner.run
+    hooks, forward = [], ModelRunner.run
 
     def note(self, spans, received, around=None):
         hooks.append(around)
         return forward(self, spans, received, around)
 
-    monkeypatch.setattr(Runner, "run", note)
+    monkeypatch.setattr(ModelRunner, "run", note)
     run(llama, disk(filled))
     assert hooks[0] and hooks[1:] == [None] * 23
 

@@ -15,7 +15,7 @@ from outrider.executor.messages import Start
 from outrider.executor.stage import Stage
 from support import tiny_models
 from support.helpers import as_prompts, complete, cpu_llm
-from support.planning import plan
+from support.planning import place
 from support.ranks import gloo
 
 
@@ -47,14 +47,14 @@ def test_steps_prepared_early_give_the_same_text(llama, monkeypatch, cache_bytes
     assert sum(early) > 0.7 * len(early)
 
 
-def test_bundles_go_from_card_to_card(llama, tmp_path, monkeypatch):
+def test_tensors_go_from_card_to_card(llama, tmp_path, monkeypatch):
     monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
-    specs = plan(llama, pipeline_parallel_size=3, block_size=16, num_threads=1)
-    start = Start(0, Capacity(16, 1, 16, 1, 16, 16), None, [], b"key", folder=str(tmp_path))
+    plan, specs = place(llama, pipeline_parallel_size=3, block_size=16, num_threads=1)
+    start = Start(Capacity(16, 1, 16, 1, 16, 16), None, None, set(), key=b"key", folder=str(tmp_path))
     all_connections, reports = [], queue.SimpleQueue()
     for spec in specs:
-        spec.direct_links = (spec.rank > 0, spec.rank < 2)
-        (stage := Stage(spec)).load(lambda size: None)
+        spec.direct_links = (spec.stage > 0, spec.stage < 2)
+        (stage := Stage(plan, spec)).load(lambda size: None)
         stage.allocate(start.capacity)
         all_connections.append(Connections(stage, start, reports.put))
     with ThreadPoolExecutor(3) as pool:

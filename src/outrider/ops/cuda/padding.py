@@ -43,8 +43,10 @@ def ladder(full: Size) -> list[Size]:
 def pad(full: Batch, real: Size, padded: Size) -> None:
     """Extra tokens get KV slot -1, which is never written, and belong to no span: extra spans are
     empty. Their rows are computed from whatever the buffers hold, and no other row reads them."""
-    if real != padded:
-        buffers = (full.tokens, full.positions, full.kv_slots, full.span_starts, full.output_rows)
+    for kv_slots in (full.kv_slots, full.window_kv_slots):
+        if real == padded or kv_slots is None:
+            continue
+        buffers = (full.tokens, full.positions, kv_slots, full.span_starts, full.output_rows)
         launch(_pad, (1,), *buffers, *real, *padded, MOST=MAX_PADDED_TOKENS)
 
 
