@@ -20,6 +20,7 @@ NO_MULTIPLES = {
     "attention_bias": True,
     "mlp_bias": True,
 }
+ACTIVATIONS = ["swish", "gelu", "gelu_pytorch_tanh", "relu2"]
 SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 150, "max_window_layers": 3}
 
 
@@ -30,6 +31,9 @@ SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 150, "max_win
         *((family, {}) for family in tiny_models.FAMILIES | tiny_models.SPARSE_FAMILIES),
         ("llama", NO_MULTIPLES),
         ("qwen2", SOME_LAYERS_SLIDE),
+        *(("llama", {"hidden_act": name}) for name in ACTIVATIONS),
+        ("mixtral", {"hidden_act": "gelu", "sliding_window": 37}),
+        ("granitemoe", {"hidden_act": "relu2", "tie_word_embeddings": True}),
     ],
 )
 def test_logprobs(tmp_path, family, overrides, backend):

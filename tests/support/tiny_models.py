@@ -33,11 +33,32 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+LONGROPE = {  # for heads of 16, of which 12 rotate
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "partial_rotary_factor": 0.75,
+    "factor": 2.0,
+    "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+    "long_factor": [1.2, 2.0, 4.0, 8.0, 16.0, 32.0],
+}
+MULTIPLIERS = {
+    "embedding_multiplier": 1.5,
+    "attention_multiplier": 0.17,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.8,
+}
 FAMILIES = {
     "llama": {"head_dim": 32, "rope_parameters": LLAMA3_ROPE},
     "mistral": {"sliding_window": 37},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 32},
+    "granite": MULTIPLIERS,
+    "phi3": {
+        "rope_parameters": LONGROPE,
+        "original_max_position_embeddings": 1024,
+        "sliding_window": 45,
+    },
+    "smollm3": {"no_rope_layer_interval": 2},
 }
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
 EXPERTS = {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3}
@@ -57,7 +78,10 @@ MLA = EXPERTS | {
 }
 # With few heads, many scores are exactly 0, and transformers breaks those ties arbitrarily.
 INDEXER = {"index_n_heads": 32, "index_head_dim": 32, "index_topk": 8}
+LOCAL_EXPERTS = {"intermediate_size": 32, "num_local_experts": 8, "num_experts_per_tok": 2}
 SPARSE_FAMILIES = {
+    "granitemoe": MULTIPLIERS | LOCAL_EXPERTS | {"num_experts_per_tok": 3},
+    "mixtral": LOCAL_EXPERTS,
     "qwen3_moe": {
         "head_dim": 32,
         "moe_intermediate_size": 32,
