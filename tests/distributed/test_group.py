@@ -67,7 +67,7 @@ def test_messages_of_any_length_reach_every_rank():
     groups = connect(groups_of(3))
     for size in (0, 5, 1 << 20):
         message = bytearray(os.urandom(size))
-        assert together(Group.share, groups, [message, None, None]) == [message] * 3
+        assert together(Group.broadcast, groups, [message, None, None]) == [message] * 3
         messages = [bytes(message[rank:]) for rank in range(3)]
         assert together(Group.gather_bytes, groups, messages) == [messages] * 3
 

@@ -14,6 +14,7 @@ import torch
 
 from outrider import SamplingParams
 from outrider.config.kv_transfer import KVTransferConfig
+from outrider.core.batch import Capacity
 from outrider.kv_transfer import catalog
 from outrider.kv_transfer import scheduler as transfers
 from outrider.kv_transfer import store as stores
@@ -184,7 +185,7 @@ def test_ranks_move_their_shares_and_fail_together(llama, tmp_path, split, saved
         cold, _ = ask(llm)
         llm._engine.executor.flush_stores()
         assert ask(llm) == (cold, 288)
-        flip(tmp_path / saved[Pages, 2, 4])
+        flip(tmp_path / saved["paged", 2, 4])
         longer = [*LONG, *[3] * 40]
         outputs, cached = ask(llm, longer)
         llm._engine.executor.flush_stores()
@@ -274,7 +275,7 @@ def saved(monkeypatch):
     names, save = {}, Mover.save
 
     def note(self, layer, piece):
-        names[type(piece), layer, piece.first_block] = f"{self._key(layer, piece)}.kv"
+        names[piece.group, layer, piece.first_block] = f"{self._key(layer, piece)}.kv"
         save(self, layer, piece)
 
     monkeypatch.setattr(Mover, "save", note)
@@ -286,9 +287,13 @@ def saved(monkeypatch):
     [
         (
             "llama",
-            [(Pages, 5, 8, flip, 128), (Pages, 0, 16, truncate, 256), (Pages, -1, 0, flip, 0)],
+            [
+                ("paged", 5, 8, flip, 128),
+                ("paged", 0, 16, truncate, 256),
+                ("paged", -1, 0, flip, 0),
+            ],
         ),
-        ("deepseek_v4", [(Rings, 0, 17, flip, 0), (Rings, -1, 17, truncate, 0)]),
+        ("deepseek_v4", [("state", 0, 17, flip, 0), ("state", -1, 17, truncate, 0)]),
     ],
 )
 def test_damage_costs_a_recompute_and_is_mended(models, tmp_path, family, faults, saved, caplog):
@@ -406,9 +411,9 @@ def test_a_lookups_time_starts_when_its_turn_comes(monkeypatch):
     now = 1000.0
     monkeypatch.setattr(transfers, "time", SimpleNamespace(monotonic=lambda: now))
     store = FakeStore(random.Random(0), {}, later=True)
-    catalogs = [catalog.Catalog(0, b"fake", 16, ["0/"], [])]
+    catalogs = [catalog.Catalog(0, b"fake", Capacity(16, 3, 3, 9, 16, 64), {"paged": ["0/"]})]
     config = KVTransferConfig(kv_connector="fake")
-    moving = transfers.Transfers(transfers.Storing(store, config, catalogs), Stats())
+    moving = transfers.Transfers(transfers.OpenStore(store, config, catalogs), Stats())
     waiting = [Mock(first_bad_block=None, extend_keys=lambda *_: [bytes(32)]) for _ in range(3)]
     assert not moving.has_looked_up(waiting)
     now += 0.9 * store.timeout

@@ -39,8 +39,8 @@ class Stream:
     async def read(self) -> list[CompletionOutput]:
         """The news of each request that has some, indexed by its place in the stream."""
         await self._wait(self._has_news)
-        status, self._unread = self._unread, {}
-        return [status[index] for index in sorted(status)]
+        deltas, self._unread = self._unread, {}
+        return [deltas[index] for index in sorted(deltas)]
 
     async def read_all(self) -> list[CompletionOutput]:
         await self._wait(lambda: not self._unfinished)
@@ -212,18 +212,18 @@ class StepLoop:
         for request in grown:
             delivery = self._retire(request) if request.finish_reason else self._deliveries[request]
             self._observe(delivery, now)
-            status = by_loop.setdefault(delivery.stream.loop, [])
-            status.append((delivery.stream, delivery.next_delta(now)))
-        for loop, status in by_loop.items():  # one wake-up a step, however many streams
-            _call_soon(loop, partial(_hand_out, status))
+            deltas = by_loop.setdefault(delivery.stream.loop, [])
+            deltas.append((delivery.stream, delivery.next_delta(now)))
+        for loop, deltas in by_loop.items():  # one wake-up a step, however many streams
+            _call_soon(loop, partial(_hand_out, deltas))
 
     def _retire(self, request: Request) -> Delivery:
         self._retired += 1
         return self._deliveries.pop(request)
 
 
-def _hand_out(status: list[tuple[Stream, CompletionOutput]]) -> None:
-    for stream, delta in status:
+def _hand_out(deltas: list[tuple[Stream, CompletionOutput]]) -> None:
+    for stream, delta in deltas:
         stream.put(delta)
 
 

@@ -50,7 +50,9 @@ def test_steps_prepared_early_give_the_same_text(llama, monkeypatch, cache_bytes
 def test_tensors_go_from_card_to_card(llama, tmp_path, monkeypatch):
     monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
     plan, specs = place(llama, pipeline_parallel_size=3, block_size=16, num_threads=1)
-    start = Start(Capacity(16, 1, 16, 1, 16, 16), None, None, set(), key=b"key", folder=str(tmp_path))
+    start = Start(
+        Capacity(16, 1, 16, 1, 16, 16), None, None, set(), key=b"key", folder=str(tmp_path)
+    )
     all_connections, reports = [], queue.SimpleQueue()
     for spec in specs:
         spec.direct_links = (spec.stage > 0, spec.stage < 2)

@@ -120,12 +120,20 @@ def test_v4_drafts_with_its_mtp_layer(device, tmp_path, host_waits, draft_logits
         ("deepseek_v3", {"first_k_dense_replace": 0}),
         ("deepseek_v32", {"index_topk": 3}),
         ("minimax_m2", {}),
+        ("granitemoe", {}),
     ],
 )
 def test_models_with_experts_and_latents(device, tmp_path, family, changes):
     model = tiny_models.make(family, tmp_path, **SMALL | changes)
     actual, _ = generate(model, [5], 2, device=device, backend="cuda", enforce_eager=True)
     assert_same_text(actual, generate(model, [5], 2, **ORACLE)[0])
+
+
+def test_padded_steps_write_to_no_window_block(device, tmp_path):
+    """Three requests pad a step to four rows, where the prompts' step had a token."""
+    model = tiny_models.make("mistral", tmp_path, **SMALL | {"sliding_window": 6})
+    actual, _ = generate(model, [5, 9, 3], 3, device=device, backend="cuda")
+    assert_same_text(actual, generate(model, [5, 9, 3], 3, **ORACLE)[0])
 
 
 @needs_gpu
