@@ -110,8 +110,8 @@ def test_any_partition(llama, weights, partition):
     assert len(stats.stage_busy_seconds) == len(partition) and min(stats.stage_busy_seconds) > 0
 
 
-@pytest.mark.parametrize("family", ["mistral", "qwen2"])
-def test_windows_and_tied_embeddings_across_a_cut(tmp_path, family):
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "granitemoe", "mixtral", "phi3", "smollm3"])
+def test_other_families_across_a_cut(tmp_path, family):
     folder = tiny_models.add_tokenizer(tiny_models.make(family, tmp_path))
     options = {"pipeline_parallel_size": 2, "max_num_batched_tokens": 29, "num_threads": 4}
     assert check(folder, "int4", speculative_config=NGRAM, **options).accepted_tokens > 0

@@ -68,7 +68,7 @@ def test_the_interface(connector):
         ("valkey", None, {"max_bytes": 1}, "--maxmemory"),
         ("Mine", "no_such_module", {}, "kv_connector_module_path: cannot import"),
         ("Path", "pathlib", {}, "extends outrider.cache.stores.Connector"),
-        ("Connector", "store_helpers", {}, "yet to define delete, get, has, put"),
+        ("Connector", "support.store_helpers", {}, "yet to define delete, get, has, put"),
     ],
 )
 def test_a_bad_config_is_named(name, module, extra, message):

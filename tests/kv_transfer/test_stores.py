@@ -69,7 +69,7 @@ def disk(path, role="kv_both", **extra):
 def hooked(path, role="kv_both", **extra):
     return disk(path, role, **extra) | {
         "kv_connector": "Hooked",
-        "kv_connector_module_path": "store_helpers",
+        "kv_connector_module_path": "support.store_helpers",
     }
 
 

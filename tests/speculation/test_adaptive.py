@@ -86,10 +86,12 @@ def test_a_model_drafter_takes_a_long_ngram_match():
     speculator = AdaptiveSpeculator([drafter, NgramDrafter(range(1, 5))])
     for rows in (1, 9):
         speculator.observe(rows, 1 + rows / 50, 0)
-    copying = Request([*range(100, 140), *range(100, 120)], SamplingParams(max_tokens=99), 0, ())
+    copying = Request(
+        [*range(100, 140), *range(100, 120)], SamplingParams(max_tokens=99), 0, (), 999
+    )
     assert speculator.draft({copying: 6}, rows=1) == {copying: list(range(120, 126))}
     assert drafter.spent == 0
-    novel = Request(list(range(100, 140)), SamplingParams(max_tokens=99), 0, ())
+    novel = Request(list(range(100, 140)), SamplingParams(max_tokens=99), 0, (), 999)
     assert speculator.draft({novel: 6}, rows=1)[novel] and drafter.spent > 0
 
 
@@ -103,4 +105,7 @@ def test_a_model_drafter_takes_a_long_ngram_match():
     ],
 )
 def test_ngram_drafts(tokens, sizes, expected):
-    assert NgramDrafter(sizes).offer(Request(tokens, SamplingParams(), 0, ()), 3).ready == expected
+    assert (
+        NgramDrafter(sizes).offer(Request(tokens, SamplingParams(), 0, (), 999), 3).ready
+        == expected
+    )

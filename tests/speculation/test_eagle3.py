@@ -174,7 +174,7 @@ def test_a_collapse_is_reported_once(llama, head, caplog, adaptive):
     [
         ({"hidden_size": 96}, "hidden size of 64, and the model's is 96"),
         ({"vocab_size": 600}, "vocabulary of 512, and the model's is 600"),
-        ({"num_hidden_layers": 4}, r"taps layers \[1, 3, 5\], and the model has 4"),
+        ({"num_hidden_layers": 4}, r"reads layers \[1, 3, 5\], and the model has 4"),
     ],
 )
 def test_a_head_for_another_model_is_refused(tmp_path, head, target, message):
@@ -194,7 +194,11 @@ def test_a_head_for_another_model_is_refused(tmp_path, head, target, message):
         ({}, {"norm.weight": None}, r"missing tensors: norm\.weight"),
         ({}, {"d2t": torch.full((256,), 300)}, "ids outside"),
         ({"speculators_model_type": "medusa"}, {}, "'medusa'"),
-        ({"eagle_aux_hidden_state_layer_ids": [1, 2]}, {}, "takes 3 taps, and 2 are named"),
+        (
+            {"eagle_aux_hidden_state_layer_ids": [1, 2]},
+            {},
+            "takes 3 hidden states, and 2 are named",
+        ),
         ({"outrider_format": 99}, {}, "newer Outrider"),
     ],
 )

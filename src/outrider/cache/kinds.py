@@ -62,7 +62,7 @@ class Cache(ABC):
     group: ClassVar[CacheGroup]
     window = 0  # in the group "window": how many positions it needs
     tokens_per_row = 1
-    block_multiple = 1  # of which the block size must be one
+    block_multiple = 1  # the block size must be a multiple of this
 
     @abstractmethod
     def footprint(self, form: CacheFormat) -> Footprint: ...

@@ -41,7 +41,7 @@ class CacheManager:
         self._takes_snapshots = bool(places or (transfers and transfers.saves_snapshots))
 
     def forget_prefixes(self) -> None:
-        """While nothing runs."""
+        """Empties the pools, so no request may be running."""
         self.pool = BlockPool(self._capacity.blocks)
         self.windows = WindowBlocks(self._capacity) if self._capacity.window else None
 
@@ -53,8 +53,8 @@ class CacheManager:
         if self._transfers and not self._transfers.has_looked_up(self.waiting):
             return None
         needed = self._blocks_for(request.length)
-        # Only running requests' blocks can be shared for free, which settles most refusals fast.
-        if needed > self.pool.num_free + max(map(_num_blocks, self.running), default=0):
+        # A quick refusal: at best, it shares all the blocks of one running request.
+        if needed > self.pool.num_free + max((len(x.blocks) for x in self.running), default=0):
             return None
         if (hits := self._find_prefix(request)) is None:
             return None
@@ -94,8 +94,10 @@ class CacheManager:
 
     def slide_prompts(self) -> None:
         """A prompt gets its window blocks as it goes, and before newer requests get any."""
-        for request in list(self.running) if self.windows else ():
-            if self.windows and request in self.running and request.is_prefilling:
+        if self.windows is None:
+            return
+        for request in list(self.running):
+            if request in self.running and request.is_prefilling:
                 self.reserve(request, self.windows.prompt_rows(request))
                 if request.computed == request.sent:  # so no result is coming to free a block
                     self.make_room(request, request.sent + 1)
@@ -154,7 +156,8 @@ class CacheManager:
         """Publishes the blocks that are now full of accepted tokens' rows."""
         full = range(request.computed // self._block_size, computed // self._block_size)
         request.computed = computed
-        if published := full if self._share_prefixes else range(0):
+        published = full if self._share_prefixes else range(0)
+        if published:
             self._extend_keys(request)
         for index in published:
             self.pool.publish(request.blocks[index], request.block_keys[index])
@@ -200,9 +203,8 @@ class CacheManager:
         """How many blocks it need not compute, and whether that takes nothing from the store."""
         keys, shared, stored = request.block_keys[:hits], hits, 0
         stops = self.windows.stops(keys) if self.windows else range(1, hits + 1)
-        local = max(
-            (n for n in stops if not self.snapshots or keys[n - 1] in self.snapshots), default=0
-        )
+        snapshots = self.snapshots
+        local = max((n for n in stops if not snapshots or keys[n - 1] in snapshots), default=0)
         if self._transfers:
             pages, stored = self._transfers.reach(request)
             shared = max(shared, pages)
@@ -214,7 +216,3 @@ class CacheManager:
 
     def _blocks_for(self, rows: int) -> int:
         return -(-rows // self._block_size)
-
-
-def _num_blocks(request: Request) -> int:
-    return len(request.blocks)

@@ -27,10 +27,9 @@ def plan_capacity(
         if options.enable_prefix_caching:
             snapshots = min(max(1, min(states) // 5), MAX_SNAPSHOTS)
         slots = min(slots, max(1, min(states) - snapshots))
-    left = [
-        Device(budget - (slots + snapshots) * needs.per_slot, needs) for budget, needs in devices
-    ]
-    # A window may lie across a block more than it fills, and a load from a store needs another.
+    held = slots + snapshots
+    left = [Device(budget - held * needs.per_slot, needs) for budget, needs in devices]
+    # A window that starts inside a block reaches into one more, and a span needs one to write to.
     least = (-(-window // size) + 2) * size
     tokens, window_tokens = _divide(left, context, least, slots, options)
     blocks = tokens // size
@@ -87,13 +86,14 @@ def _divide(
     windows = min(even, max(slots * (least + options.max_num_batched_tokens), even // 4))
     if not any(each.needs.per_token for each in devices):
         windows = even
-    # They give way to the context: wholly if it was asked for, and otherwise by up to half.
+    # They shrink to make the context fit: to one window if it was asked for, or else by half.
     paged = -(-context // size) * size
     spare = min(x.fitting(x.needs.per_window_token, paged * x.needs.per_token) for x in devices)
     floor = max(least, 0 if options.max_model_len else windows // 2)
     windows = max(floor, min(windows, spare)) // size * size
     tokens = min(x.fitting(x.needs.per_token, windows * x.needs.per_window_token) for x in devices)
-    # Blocks that hold no rows still cost bookkeeping, so there are no more than windows can end.
+    # If all layers slide, paged blocks take no cache but still cost bookkeeping. A whole context
+    # for each window is all that could be used.
     return min(tokens, (windows // least + 1) * max(paged, least)), windows
 
 

@@ -42,7 +42,7 @@ from outrider.validation import Count, checked
 logger = logging.getLogger("outrider")
 
 # A stage that is lost this often, before a request gets its next token, is being killed by it.
-MAX_SETBACKS = 3
+MAX_LOSSES = 3
 
 
 class Engine:
@@ -77,7 +77,7 @@ class Engine:
             self, _close, self.executor, self.scheduler.transfers, self._stepping
         )
         self._is_cut_off = False
-        self._setbacks: dict[Request, int] = {}  # since each one's last token
+        self._losses: dict[Request, int] = {}  # the losses since each one's last token
 
     def _check_draft_tokenizer(self, draft: Repository) -> None:
         if self.tokenizer and has_tokenizer(draft):
@@ -90,15 +90,12 @@ class Engine:
         self.plan = startup.fit_to_machines(self.plan, placements)
         self.options, self.ranks = self.plan.options, startup.place_ranks(self.plan, placements)
         self._vocab_size = family.vocab_size
-        self._eos_ids = self.generation.eos_ids | (
-            self.tokenizer.eos_ids if self.tokenizer else set()
-        )
-        self.grammars = (
-            self.tokenizer.grammars(self._vocab_size, self._eos_ids) if self.tokenizer else None
-        )
-        self.capacity, self.scheduler = startup.start(
-            self.executor, self.plan, self.ranks, self.grammars
-        )
+        self._eos_ids, self.grammars = self.generation.eos_ids, None
+        if self.tokenizer:
+            self._eos_ids |= self.tokenizer.eos_ids
+            self.grammars = self.tokenizer.grammars(self._vocab_size, self._eos_ids)
+        self.scheduler = startup.start(self.executor, self.plan, self.ranks, self.grammars)
+        self.capacity = self.scheduler.capacity
 
     def step(self) -> list[Request]:
         """Fills the pipeline, then takes in its oldest result. Returns the requests that grew."""
@@ -113,21 +110,21 @@ class Engine:
                 result, arrived_at = self.executor.result()
         except ConnectionLost:
             self._is_cut_off, running = True, self.scheduler.cache_manager.running
-            self._setbacks = {each: self._setbacks.get(each, 0) + 1 for each in running}
+            self._losses = {each: self._losses.get(each, 0) + 1 for each in running}
             self.scheduler.start_over()
             return []
         grown = self.scheduler.apply(result, arrived_at)
-        for request in grown if self._setbacks else ():
-            self._setbacks.pop(request, None)
+        for request in grown if self._losses else ():
+            self._losses.pop(request, None)
         return grown
 
     def _recover(self) -> bool:
         """Requests resume from their accepted tokens, and keyed sampling gives the same text."""
         self._is_cut_off = not self.executor.reconnect()
-        if not self._is_cut_off and MAX_SETBACKS in self._setbacks.values():
+        if not self._is_cut_off and MAX_LOSSES in self._losses.values():
             raise StageError(
                 f"{self.executor.last_loss}; a request has now been cut off "
-                f"{MAX_SETBACKS} times in a row, so those that are open are given up"
+                f"{MAX_LOSSES} times in a row, so those that are open are given up"
             )
         return not self._is_cut_off
 
@@ -149,7 +146,7 @@ class Engine:
         self.executor.check()
 
     def encode(self, prompt: Any) -> Encoded:
-        if isinstance(prompt, Mapping):  # `salt_of` reads that
+        if isinstance(prompt, Mapping):  # its cache_salt is for `salt_of`
             prompt = {key: value for key, value in prompt.items() if key != "cache_salt"}
         match prompt:
             case str(text) | {"prompt": str(text)} if isinstance(prompt, str) or len(prompt) == 1:

@@ -41,13 +41,13 @@ class SentStep(NamedTuple):
     """A step in the pipeline."""
 
     step: Step
-    spans_sent: list[SentSpan]
+    spans: list[SentSpan]
     at: float
     was_alone: bool  # no step was in front of it
 
     @property
     def is_stale(self) -> bool:
-        return self.step.ahead and all(sent_span.is_void for sent_span in self.spans_sent)
+        return self.step.ahead and all(sent_span.is_void for sent_span in self.spans)
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Scheduler:
         self.cache_manager = CacheManager(
             capacity, share_prefixes, lookahead, self.stats, self._forget, self.transfers
         )
-        self._max_tokens = capacity.tokens
+        self.capacity, self._max_tokens = capacity, capacity.tokens
         self._stages = stages
         self._speculation = speculation
         # With a drafter, not even the next step's positions are known until this one has ended.
@@ -115,15 +115,12 @@ class Scheduler:
         self.cache_manager.slide_prompts()
         self._add_decodes(plan)
         self._add_prompt_chunks(plan)
-        spans_sent = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
-        if not spans_sent:
+        sent = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
+        if not sent:
             return None
-        spans, ahead = (
-            [sent_span.span for sent_span in spans_sent],
-            not (plan.decodes or plan.chunks),
-        )
+        spans, ahead = [each.span for each in sent], not (plan.decodes or plan.chunks)
         step, self._voids = Step(next(self._numbers), spans, [], ahead, self._voids), []
-        self._in_flight.append(SentStep(step, spans_sent, self._clock(), not self._in_flight))
+        self._in_flight.append(SentStep(step, sent, self._clock(), not self._in_flight))
         return step
 
     def await_store(self) -> bool:
@@ -158,7 +155,7 @@ class Scheduler:
         self.stats.steps += 1
         self._learn_costs(sent, result, arrived_at)
         grown = []
-        for sent_span, outcome in zip(sent.spans_sent, result.spans, strict=True):
+        for sent_span, outcome in zip(sent.spans, result.spans, strict=True):
             if sent_span.is_void:
                 continue
             if outcome.first_bad is not None:
@@ -187,7 +184,7 @@ class Scheduler:
         if sent.was_alone:  # so the time that no stage accounts for went to the links
             self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
         verifying = sum(busy) - sum(seconds for _, seconds in result.draft_rounds)
-        if all(each.span.end <= each.request.prefill_end for each in sent.spans_sent):
+        if all(each.span.end <= each.request.prefill_end for each in sent.spans):
             self._chunks.observe(sent.step.spans, verifying)
         if self._speculation:
             speculator = self._speculation.speculator
@@ -319,7 +316,7 @@ class Scheduler:
         if self._speculation is None or end < request.prefill_end:
             return 0
         wanted = self._speculation.speculator.drafter.drafts_wanted(request)
-        # If all the span's drafts hold, the drafts start from its very end.
+        # If all the span's drafts hold, the new ones start from its very end.
         rows = min(end + wanted - 1, request.max_length - 2)
         return max(0, self.cache_manager.reserve(request, rows) - end + 1)
 

@@ -34,9 +34,8 @@ def size_up(options: EngineOptions) -> Sizes:
     for layers, held in zip(plan.stages, plan.rank_models()):
         per_token, per_window_token, per_slot = held.footprint
         per_request = per_slot + round(per_window_token * plan.window)
-        stages.append(
-            StageSize(layers.start, len(layers), held.weight_bytes, per_token, per_request)
-        )
+        sizes = (held.weight_bytes, per_token, per_request)
+        stages.append(StageSize(layers.start, len(layers), *sizes))
     model = source.declare()
     weights = model.weights(model.all_layers)
     return Sizes(

@@ -65,7 +65,7 @@ def place_ranks(plan: Plan, placements: list[Placement]) -> list[RankSpec]:
 
 def start(
     executor: Executor, plan: Plan, specs: list[RankSpec], grammars: Grammars | None
-) -> tuple[Capacity, Scheduler]:
+) -> Scheduler:
     """Loads all weights, and gives the caches the memory that is left."""
     options, ranks = plan.options, range(plan.options.ranks_per_stage)
     total = sum(each.weight_bytes for rank in ranks for each in plan.rank_models(rank))
@@ -86,7 +86,7 @@ def start(
         store = open_store(config, catalogs, Footprint.total(x.footprint for x in saving), lagging)
     else:
         executor.start(capacity, grammars, None)
-    return capacity, Scheduler(
+    return Scheduler(
         capacity,
         options.num_stages,
         options.enable_prefix_caching,
@@ -119,9 +119,8 @@ def _speculation(
 ) -> Speculation | None:
     if not ((method := plan.drafter) and (config := plan.options.speculation())):
         return None
-    drafters = [method.drafter(config, worker, store.draft if store else None)]
-    if not isinstance(drafters[0], NgramDrafter):  # which costs nothing, so it always stands by
-        drafters.append(NgramDrafter(config.lookup_sizes))
+    own = method.drafter(config, worker, store.draft if store else None)
+    drafters = [*filter(None, [own]), NgramDrafter(config.lookup_sizes)]
     fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if method.on_last_stage else None)
     speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
     most = config.num_speculative_tokens

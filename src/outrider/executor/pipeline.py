@@ -57,7 +57,7 @@ class FirstRank:
             earlier.retire()
             keeper.join()
         with contextlib.closing(own), contextlib.suppress(ConnectionLost):
-            with self.busy:  # any pass that begins later finds its connections cut
+            with self.busy:  # waits out a pass; any later one finds its connections cut
                 pass
             own.connect()
             own.wait_until_cut()
@@ -103,7 +103,7 @@ class Pipeline(Executor):
             try:
                 self._connections.run(step, {})
             except BaseException as error:
-                # Others may be left in the middle of a pass, or waiting for its tensors.
+                # Others may be left in the middle of a pass, or waiting for this stage's tensors.
                 is_lost = isinstance(error, StageError)
                 if is_lost or self.first.group or any(self.first.spec.direct_links):
                     self._connections.break_off(f"a step of {self.first.spec} was broken off")

@@ -83,7 +83,7 @@ class Plan(msgspec.Struct, frozen=True):
         model, precision, costs, sizes = self.declare(), self.source.precision, [], []
         for index, scope in enumerate(model.scopes):
             held = self.rank_model(model, range(index, index + 1))
-            # A decode step costs the bytes that it reads; looking up an embedding reads few.
+            # A layer costs the bytes that a decode step reads of it.
             drafting = held.drafter.bytes_read if held.drafter else 0
             costs.append(bytes_read(scope.weights, precision) + drafting)
             sizes.append(held.weight_bytes)

@@ -24,7 +24,7 @@ from outrider.sampling.sampler import Sampler
 
 
 class Stage:
-    """As one of its ranks has it."""
+    """One rank's part of a stage."""
 
     def __init__(self, plan: Plan, spec: RankSpec) -> None:
         self.spec, self.options = spec, plan.options
@@ -40,9 +40,7 @@ class Stage:
         self._last_samples = LastSamples()
         self._fingerprints: tuple[Fingerprints, Fingerprints] = {}, {}
         self.transfers: StageTransfers | None = None
-        self.on_aux_states: Callable[[Step, Intermediates], None] | None = (
-            None  # how training sees them
-        )
+        self.on_aux_states: Callable[[Step, Intermediates], None] | None = None  # for training
 
     @property
     def is_asynchronous(self) -> bool:

@@ -31,7 +31,7 @@ class Found:
 
 @dataclass
 class Catalog:
-    """The entries of one model: the target, or its drafter. A part is one rank's share of a
+    """The entries of one model: the target, or its drafter. A part is one rank's shard of a
     layer, and a run or a snapshot is there when every part of it is."""
 
     number: int  # by which pieces name it

@@ -27,7 +27,7 @@ def pointer_key(model: bytes, block_key: bytes) -> str:
 
 
 def entry_key(model: bytes, part: str, group: CacheGroup, run: Run) -> str:
-    """Of one rank's share of a layer. A layer has either paged or window blocks, never both."""
+    """Of one rank's shard of a layer. A layer has either paged or window blocks, never both."""
     if group == "state":
         return digest(model, "rings", part, run.key).hex()
     return digest(model, "pages", part, run.first, run.key).hex()

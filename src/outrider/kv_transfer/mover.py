@@ -30,7 +30,7 @@ class Mover:
     format: CacheFormat
     shard: str = ""
     writes_pointers: bool = False  # one rank of one stage does
-    # Places are first used in order, and in each group so many are known to have memory.
+    # How many of each group's places have memory already. New ones are handed out in order.
     populated: Counter[CacheGroup] = field(default_factory=Counter)
 
     def size(self, pieces: list[Piece]) -> int:
@@ -57,18 +57,18 @@ class Mover:
             return True
         if (payload := next(fetched)) is None:
             return False
-        shares = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1], dtype=int))
+        parts = np.split(np.frombuffer(payload, np.uint8), np.cumsum(sizes[:-1], dtype=int))
         run, skipped = piece.run, piece.first_block - piece.run.first
-        for cache, share in zip(self._caches(layer, piece), shares):
-            rows = share.reshape(run.stop - run.first, -1)[skipped : skipped + len(piece.places)]
+        for cache, part in zip(self._caches(layer, piece), parts):
+            rows = part.reshape(run.stop - run.first, -1)[skipped : skipped + len(piece.places)]
             cache.write(piece.places, run.stop * self.format.block_size, rows)
         return True
 
     def save(self, layer: int, piece: Piece) -> None:
         """Copies the piece now, so that its blocks are free to change. The rest happens later."""
         position = piece.run.stop * self.format.block_size
-        if shares := [cache.read(piece.places, position) for cache in self._caches(layer, piece)]:
-            self.store.write({self._key(layer, piece): [each.ravel().data for each in shares]})
+        if parts := [cache.read(piece.places, position) for cache in self._caches(layer, piece)]:
+            self.store.write({self._key(layer, piece): [each.ravel().data for each in parts]})
         if self.writes_pointers and piece.keys and layer == max(self.layers):
             # Any run that holds a block serves, so writers may overwrite each other's pointers.
             pointer: Payload = [msgspec.msgpack.encode(piece.run)]

@@ -54,7 +54,7 @@ class PromptTransfers:
     lookup: Future[list[Found] | None] | None  # None once `found` is in
     found: list[Found]
     kept: list[int]  # leading blocks that are in the store, or on their way
-    deadline: float | None = None  # from when it is first in line, as lookups take turns
+    deadline: float | None = None  # set once it is first in line, since lookups queue
     kept_snapshots: set[bytes] = field(default_factory=set)
     loading: bool = False  # from admission until the first span is back
 
@@ -64,8 +64,7 @@ class Transfers:
         self._store, self._config, self._catalogs, self._draft, *_ = opened
         self._longest_prompt = opened.longest_prompt
         self._stats = stats
-        self._capacity = self._catalogs[0].capacity
-        self._block_size = self._capacity.block_size
+        self._block_size = self._catalogs[0].capacity.block_size
         self._stateful = [each for each in self._catalogs if "state" in each.parts]
         self.saves_snapshots = self._config.saves and bool(self._stateful)
         self._prompts: dict[Request, PromptTransfers] = {}
@@ -199,9 +198,8 @@ class Transfers:
             found = prompt.found[each.number]
             loads += each.loads(found, "paged", request.blocks, first, stop)
             if "window" in each.parts:
-                loads += each.loads(
-                    found, "window", request.window_blocks, request.window_start, stop
-                )
+                table, start = request.window_blocks, request.window_start
+                loads += each.loads(found, "window", table, start, stop)
             if "state" in each.parts:
                 loads.append(each.snapshot(prompt.keys[each.number], stop, span.slot))
         return loads

@@ -32,7 +32,7 @@ class Move(NamedTuple):
 
     @property
     def is_early(self) -> bool:
-        """It reads a snapshot, whose place another span may take once the pass is over."""
+        """Whether it saves a snapshot, whose place another span may take after the pass."""
         return self.piece.group == "state" and self.piece.places != [self.slot]
 
 
@@ -56,7 +56,7 @@ class StageTransfers:
         moving = [(span, span.transfer) for span in step.spans if span.transfer]
         if step.spans and not moving:
             yield None
-            if not step.ahead:  # which may be dropped
+            if not step.ahead:  # an ahead step may be dropped, and its errors with it
                 step.store_errors += self.store.take_errors()
             return
         self._invalid |= {span.slot for span, each in moving if each.first_bad is not None}
@@ -91,7 +91,7 @@ class StageTransfers:
     ) -> None:
         mover = self._movers[number]
         came = bytes(mover.load(layer, move.piece, fetched) for move in loads)
-        # What one rank lacks invalidates the next layer on all of them. A head has only the one.
+        # What one rank lacks invalidates the next layer on all of them. A head has one rank.
         for move, *on_ranks in zip(loads, *(self._gather(came) if number == TARGET else [came])):
             if not all(on_ranks):
                 move.transfer.fail(move.piece.first_block)

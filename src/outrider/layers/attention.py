@@ -37,12 +37,8 @@ class Attention:
     """With fewer key heads than tensor ranks, several ranks have a copy of each."""
 
     def __init__(self, scope: Scope, rope: Rope, shape: AttentionShape, inputs: int) -> None:
-        self._rope, self._shape, self._ranks, size = (
-            rope,
-            shape,
-            scope.peers.tensor,
-            shape.head_size,
-        )
+        self._rope, self._shape, self._ranks = rope, shape, scope.peers.tensor
+        size = shape.head_size
         heads, kv_heads = scope.split_heads(shape.heads, shape.kv_heads)
         queries, keys = heads.times(size), kv_heads.times(size)
         self._qkv = scope.linear(

@@ -30,10 +30,8 @@ class HyperConnection:
         outputs = {f"{scope.prefix}{name}_fn": Split.of(size)}
         self._mixer = scope.add(Linear(outputs, Split.of(n * shape.width), role="exact", suffix=""))
         self._norm = scope.norm(None, n * shape.width, shape.norm_epsilon)
-        self._base, self._scale = (
-            scope.table(f"{name}_base", size),
-            scope.table(f"{name}_scale", parts),
-        )
+        self._base = scope.table(f"{name}_base", size)
+        self._scale = scope.table(f"{name}_scale", parts)
 
     def read(self, ops: Ops, streams: Tensor) -> tuple[Tensor, HyperMix]:
         logits, n = self._mixer(ops, streams, self._norm), self._shape.streams

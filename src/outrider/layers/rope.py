@@ -48,9 +48,8 @@ class Rope:
         stretched = self._trained * self._factor if settings.rope_type in ("linear", "yarn") else 0
         self.max_context = max(max_positions, int(stretched))
         # longrope's long factors change short texts too, so they have to be asked for.
-        self.default_context = (
-            self._trained if settings.rope_type == "longrope" else self.max_context
-        )
+        is_long = settings.rope_type == "longrope"
+        self.default_context = self._trained if is_long else self.max_context
 
     @property
     def score_gain(self) -> float:
@@ -62,10 +61,8 @@ class Rope:
         frequencies, gain = self._frequencies(context)
         # Models are trained on float32 angles. Their cosines are taken in float64, so that stages
         # on different machines round to the same table.
-        positions, table = (
-            torch.arange(context, dtype=torch.float32),
-            torch.empty(context, self._size, dtype=torch.float32),
-        )
+        positions = torch.arange(context, dtype=torch.float32)
+        table = torch.empty(context, self._size, dtype=torch.float32)
         for some, rows in zip(positions.split(4096), table.split(4096)):
             angles = (some[:, None] * frequencies).double()
             rows[:] = torch.cat([angles.cos(), angles.sin()], dim=1) * gain

@@ -24,8 +24,8 @@ SPLIT_UNITS = (64, 32, 1)
 class Scope:
     prefix: str = ""
     peers: Peers = NO_PEERS
-    # Sliding windows shorter than this free the rows that leave them. A drafter's cannot, as it
-    # shares the target's blocks and may lag behind.
+    # A layer whose sliding window is shorter than this context keeps only that window. Drafters
+    # leave it at 0 and keep every row, as they share the target's blocks and may lag behind.
     context: int = 0
     weights: list[Weight] = field(default_factory=list)
     caches: list[Cache] = field(default_factory=list)

@@ -96,12 +96,12 @@ class Decoder:
 
     def forward(
         self,
-        ops: Ops,
         layers: range,
         exports: Exports,
+        ops: Ops,
         batch: Batch,
         embedded: Tensor | None = None,
-        around_layer: AroundLayer = nullcontext,
+        around_layer: AroundLayer | None = None,
     ) -> Intermediates:
         """The tensors for the next stage; from the last one, its logits and exports."""
         carried = dict(batch.received)
@@ -114,7 +114,7 @@ class Decoder:
         for index in layers:
             if index in exports.aux_layers:
                 carried[aux_name(index)] = self.aux_state(ops, x)
-            with around_layer(index):
+            with (around_layer or nullcontext)(index):
                 x = self._layers[index](ops, x, batch, carried)
         if not self.is_last(layers):
             carried["hidden"] = x

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -112,7 +112,8 @@ class ModelRunner(Runner):
     ) -> None:
         weights = [*dict.fromkeys([*borrowed, *model.weights(layers)])]
         super().__init__(source, weights, {i: model.scopes[i].caches for i in layers}, options)
-        self.model, self.layers, self._exports, self._peers = model, layers, exports, model.peers
+        self.model, self.layers, self._peers = model, layers, model.peers
+        self._forward = functools.partial(model.forward, layers, exports)
         self.incoming = model.intermediate_widths(layers.start, exports)
         self.outgoing = model.intermediate_widths(layers.stop, exports)
 
@@ -120,10 +121,8 @@ class ModelRunner(Runner):
         """Runs the largest step on a cache of one block, so that its memory can be measured."""
         options, window = self._options, max((cache.window for cache in self.caches), default=0)
         tokens, size = options.max_num_batched_tokens, options.tokens_per_block
-        outputs, blocks = (
-            max_outputs(tokens, options.max_num_seqs, options),
-            [0] * -(-tokens // size),
-        )
+        outputs = max_outputs(tokens, options.max_num_seqs, options)
+        blocks = [0] * -(-tokens // size)
         capacity = Capacity(tokens, 1, outputs, 1, size, tokens, window=window, window_blocks=1)
         self.prepare(capacity, self.model.ropes, self.incoming)
         for rows in self.batches.full.received.values():
@@ -158,16 +157,6 @@ class ModelRunner(Runner):
         if embedded is not None or around:
             return self._gathered(self._forward(ops, batch, embedded, around))
         return self._gathered(self._captured(batch))
-
-    def _forward(
-        self,
-        ops: Ops,
-        batch: Batch,
-        embedded: Tensor | None = None,
-        around: AroundLayer | None = None,
-    ) -> Intermediates:
-        around = around or nullcontext
-        return self.model.forward(ops, self.layers, self._exports, batch, embedded, around)
 
     def _gathered(self, tensors: Intermediates) -> Intermediates:
         if "logits" not in tensors:

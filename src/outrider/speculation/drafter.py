@@ -9,7 +9,7 @@ from outrider.core.request import Request
 
 
 class Kind(NamedTuple):
-    """Drafts of one kind are right about equally often, at first believed to be `prior`."""
+    """Drafts of one kind are right about equally often. `prior` is that rate, until measured."""
 
     name: Hashable
     prior: float
@@ -17,7 +17,7 @@ class Kind(NamedTuple):
 
 @dataclass(slots=True)
 class Offer:
-    """What a drafter could draft next for one request."""
+    """What a drafter could propose next for one request."""
 
     kinds: list[Kind]  # one for each draft
     ready: list[int] = field(default_factory=list)  # those that it already knows

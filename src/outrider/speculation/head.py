@@ -62,7 +62,7 @@ class HeadMethod(DraftMethod, frozen=True):
 
 @dataclass
 class Chain:
-    """A request's drafts in the making, and where they start if none of its drafts is right."""
+    """A request's new drafts, and where they start if none of its span's `drafts` is right."""
 
     span: int  # in the step
     slot: int
@@ -182,7 +182,7 @@ class HeadDrafter(DraftWorker):
     def _start(
         self, chains: list[Chain], samples: Array, states: Array
     ) -> tuple[NextRows, NDArray[np.void]]:
-        """Counts the right drafts. The draws cover every position that a chain could reach."""
+        """Counts the accepted drafts. The draws cover every position that a chain could reach."""
         draws: list[Draw] = []
         firsts, checks, most = [], [], max(len(chain.drafts) for chain in chains)
         for chain in chains:

@@ -61,8 +61,8 @@ class DraftWorker(ABC):
 class DraftMethod(msgspec.Struct, frozen=True, tag_field="method"):
     """A drafter that has been found and checked, in a form that can be sent to a stage."""
 
-    # There it follows every step, and drafts from the target's hidden states. On the first stage
-    # it runs beside the scheduler, and only when asked.
+    # A drafter on the last stage follows every step, and can use the target's hidden states. Any
+    # other is on the first stage, and runs only when the scheduler asks.
     on_last_stage: ClassVar[bool] = False
     lookahead: ClassVar[int] = 0  # tokens after a position that its cache row depends on
 
@@ -79,9 +79,10 @@ class DraftMethod(msgspec.Struct, frozen=True, tag_field="method"):
 
     def drafter(
         self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
-    ) -> Drafter:
-        """The scheduler's side. It gets a `worker` and a `store` only on the first stage."""
-        raise NotImplementedError
+    ) -> Drafter | None:
+        """What the scheduler asks for drafts. Only a drafter on the first stage, in the
+        scheduler's own process, is given its `worker` and its `store`."""
+        return None
 
     def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes | None:
         """What the keys of its entries in a KV store start from, if it has any."""

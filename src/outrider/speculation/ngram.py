@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 
-from outrider.config.speculative import SpeculativeConfig
 from outrider.core.request import Request
-from outrider.kv_transfer.draft_store import DraftStore
 from outrider.speculation.drafter import Drafter, Kind, Offer
-from outrider.speculation.method import DraftMethod, DraftWorker
+from outrider.speculation.method import DraftMethod
 
 # Longer matches hold more often, up to about this length.
 LONGEST_MATCH = 16
@@ -69,7 +67,7 @@ class NgramDrafter(Drafter):
         distance, length = self._indices[request].match(request)
         if distance == 0:
             return Offer([])
-        # A source that runs into the present goes on into the drafts: the text is repeating.
+        # A match near the end runs on into the drafts themselves: the text is repeating.
         drafts = [request.tokens[step % distance - distance] for step in range(limit)]
         kinds = [KINDS[min(length + step, LONGEST_MATCH) - 1] for step in range(limit)]
         return Offer(kinds, drafts)
@@ -82,7 +80,4 @@ class NgramDrafter(Drafter):
 
 
 class Ngram(DraftMethod, frozen=True, tag="ngram"):
-    def drafter(
-        self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
-    ) -> Drafter:
-        return NgramDrafter(config.lookup_sizes)
+    """It needs nothing of its own, as an `NgramDrafter` stands by for every method."""

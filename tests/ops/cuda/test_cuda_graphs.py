@@ -10,6 +10,7 @@ from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
 from outrider.distributed.group import Group
 from outrider.ops import create_backend
+from outrider.ops.types import Softmax
 from support import tiny_models
 from support.kernel_checks import SMALL, SMALL_V4
 from support.planning import open_runner
@@ -36,18 +37,19 @@ class Head:
         self.table = ops.pack(draw(10, WIDTH))
         self.qkv = ops.pack(draw(4 * SIZE, 2 * WIDTH) / 8)
         self.rotations = draw(32, SIZE).to(ops.device)
-        self.cache = ops.allocate_cache(8 * BLOCK, 1, SIZE, torch.float32).fill_(7)
-        self.batches = BatchBuilder(Capacity(24, 4, 20, 8, BLOCK, 32), {"taps": WIDTH}, ops.device)
+        self.cache = ops.allocate_kv(8 * BLOCK, 1, SIZE, torch.float32)
+        self.cache.tensors[0].fill_(7)
+        self.batches = BatchBuilder(Capacity(24, 4, 20, 8, BLOCK, 32), {"state": WIDTH}, ops.device)
 
     def between_ops(self, x):
         x.mul_(self.gain)  # a graph that held this would keep the gain that it was captured with
 
     def __call__(self, batch):
         ops = self.ops
-        x = ops.join((ops.embed(batch.tokens, self.table), None), (batch.received["taps"], None))
+        x = ops.join((ops.embed(batch.tokens, self.table), None), (batch.received["state"], None))
         ops.host(self.between_ops, x)
         queries = ops.rotate_and_store(ops.linear(x, self.qkv), self.rotations, self.cache, batch)
-        mixed = ops.attend(queries, self.cache, batch, 0.25)
+        mixed = ops.attend(queries, self.cache, batch, Softmax(0.25)).values
         return {"hidden": mixed, "outputs": ops.take_rows(mixed, batch.output_rows)}
 
 
@@ -59,12 +61,12 @@ def test_padding_changes_no_result_and_no_slot(ops):
         for head in (*eager, *captured):
             head.gain = 1 + number / 8
         for head in captured:
-            head.batches.full.received["taps"].fill_(torch.nan)
-        taps = {"taps": torch.randn(sum(len(span.tokens) for span in spans), WIDTH)}
-        actual = [run(head.batches.build(spans, taps)) for run, head in zip(replays, captured)]
-        expected = [head(head.batches.build(spans, taps)) for head in eager]
+            head.batches.full.received["state"].fill_(torch.nan)
+        state = {"state": torch.randn(sum(len(span.tokens) for span in spans), WIDTH)}
+        actual = [run(head.batches.build(spans, state)) for run, head in zip(replays, captured)]
+        expected = [head(head.batches.build(spans, state)) for head in eager]
         torch.testing.assert_close(actual, expected)
-        torch.testing.assert_close([h.cache for h in captured], [h.cache for h in eager])
+        torch.testing.assert_close(*([h.cache.tensors for h in side] for side in (captured, eager)))
 
 
 def test_a_host_op_stands_between_two_graphs(monkeypatch):
