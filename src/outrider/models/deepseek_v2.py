@@ -13,6 +13,7 @@ SOFTMAX, SIGMOID = 1, 2  # values of GGUF's expert_gating_func
 class DeepseekV2(DeepseekV3, kw_only=True):
     model_type = "deepseek_v2"
     architecture = "DeepseekV2ForCausalLM"
+    gguf_architectures = DeepseekV3.gguf_architectures
 
     topk_method: str | None = None
 

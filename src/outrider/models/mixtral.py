@@ -14,6 +14,7 @@ from outrider.validation import Positive
 class Mixtral(Mistral, kw_only=True):
     model_type = "mixtral"
     architecture = "MixtralForCausalLM"
+    gguf_architectures = Mistral.gguf_architectures
     gguf_names = Mistral.gguf_names | expert_names("block_sparse_moe", *NUMBERED)
 
     num_local_experts: Positive
@@ -27,7 +28,7 @@ class Mixtral(Mistral, kw_only=True):
 
     @classmethod
     def claims_gguf(cls, gguf: GgufMetadata) -> bool:
-        return gguf.count("expert_count") > 0
+        return gguf.has_tensor(".ffn_gate_inp.")  # a dense file may give a count of experts too
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:

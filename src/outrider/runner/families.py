@@ -52,7 +52,9 @@ def _family_of(config: Config) -> type[Family]:
 def _from_gguf(gguf: GgufMetadata) -> Config:
     subclasses_first = sorted(families().values(), key=lambda family: -len(family.__mro__))
     for family in subclasses_first:
-        if gguf.architecture in family.gguf_architectures and family.claims_gguf(gguf):
+        # Were they inherited, every new variation of Llama would take Llama's files.
+        own = vars(family).get("gguf_architectures", ())
+        if gguf.architecture in own and family.claims_gguf(gguf):
             return family.from_gguf(gguf) | {"model_type": family.model_type}
     known = sorted({name for family in subclasses_first for name in family.gguf_architectures})
     raise ValueError(
