@@ -167,9 +167,14 @@ def check_tensors(
     used = {part for name in expected for part in index.parts(name).values()}
     # AutoGPTQ writes a bias of zeros for a module that has none.
     used |= {name.removesuffix("qweight") + "bias" for name in used if name.endswith(".qweight")}
+    # A stack may have more items than the config has experts.
+    taken = {(view.source, view.item) for view in map(index.view, expected)}
+    items = {
+        n for n, view in index.views.items() if view.item and (view.source, view.item) not in taken
+    }
     if unused := [
         name
-        for name in index.tensors.keys() - used
+        for name in (index.tensors.keys() | items) - used
         if not (name.startswith(tuple(spare_prefixes)) or name.endswith(SPARE_SUFFIXES))
     ]:
         raise ValueError(f"{owner} has tensors that its config leaves unused: {_some(unused)}")
