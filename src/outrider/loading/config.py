@@ -1,5 +1,6 @@
 """config.json and generation_config.json."""
 
+import logging
 from typing import Any
 
 import msgspec
@@ -7,6 +8,12 @@ import msgspec
 from outrider.loading.repository import Repository
 from outrider.sampling_params import SamplingParams
 from outrider.validation import parse
+
+# Remarks that transformers makes on every Phi config, with longrope and without
+IDLE_REMARKS = ("Please set the `factor` field", "'default': {'original_max_position_embeddings'}")
+logging.getLogger("transformers.modeling_rope_utils").addFilter(
+    lambda record: not any(remark in record.getMessage() for remark in IDLE_REMARKS)
+)
 
 
 def read_config(repository: Repository) -> dict[str, Any]:
