@@ -17,9 +17,10 @@ from outrider.loading.gguf.blocks import NATIVE
 from outrider.loading.gguf.header import read_header
 from outrider.loading.gguf.splitting import SPLITTINGS
 from outrider.loading.gguf.vocabulary import Vocabulary
+from outrider.loading.index import Index
 from outrider.loading.origin import Origin
 from outrider.loading.repository import Repository
-from outrider.loading.tensors import Index, TensorReader
+from outrider.loading.tensors import TensorReader
 from outrider.ops.pages import Arena
 from outrider.quant.quantized import Quantized, dense
 from support import tiny_deepseek, tiny_gguf, tiny_models
@@ -78,10 +79,66 @@ def test_a_matrix_and_its_shards_have_the_packages_values(tmp_path, kind):
 @pytest.mark.parametrize("family", tiny_gguf.ARCHITECTURES)
 def test_each_family_runs_as_from_its_folder(tmp_path, family):
     special = {"glm_moe_dsa": {"index_topk_pattern": "FS"}, "qwen3_moe": {"mlp_only_layers": []}}
+    special["smollm3"] = {"num_hidden_layers": 4, "no_rope_layer_interval": 4}  # no key says so
     changes = special.get(family, {})
-    folder = tiny_models.make(family, tmp_path / "folder", num_hidden_layers=2, **changes)
+    folder = tiny_models.make(family, tmp_path / "folder", **{"num_hidden_layers": 2} | changes)
     path = tiny_gguf.convert(folder, tmp_path / "m.gguf", split_latent=family != "deepseek_v2")
     torch.testing.assert_close(scores(path), scores(folder), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options"),
+    [
+        ({}, {"max_model_len": 2048}),  # takes the long factors
+        ({"rope_parameters": {"rope_theta": 25e4}, "sliding_window": None}, {}),  # as Phi-4
+    ],
+)
+def test_other_kinds_of_phi(tmp_path, changes, options):
+    folder = tiny_models.make("phi3", tmp_path / "folder", num_hidden_layers=2, **changes)
+    found, expected = (
+        scores(each, **options) for each in (tiny_gguf.convert(folder, tmp_path / "m.gguf"), folder)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "experts"), [("llama", 0), ("llama", 1), ("granite", 0)])
+def test_a_dense_file_may_count_experts_and_list_its_heads(tmp_path, family, experts):
+    def edit(out):
+        out.add_expert_count(experts)
+        out.add_expert_used_count(experts)
+        out.add_head_count_kv([2, 2])
+
+    folder = tiny_models.make(family, tmp_path / "folder", num_hidden_layers=2)
+    path = tiny_gguf.convert(folder, tmp_path / "m.gguf", edit=edit)
+    torch.testing.assert_close(scores(path), scores(folder), atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return tiny_models.make("mixtral", tmp_path_factory.mktemp("mixtral"), num_hidden_layers=1)
+
+
+def test_an_early_mixtral_has_a_tensor_for_each_expert(mixtral, tmp_path):
+    def unstack(out):
+        for key in [key for key in out.tensors[0] if "_exps" in key]:
+            for number, matrix in enumerate(out.tensors[0].pop(key).tensor):
+                out.add_tensor(key.replace("_exps", f".{number}"), matrix)
+
+    path = tiny_gguf.convert(mixtral, tmp_path / "m.gguf", edit=unstack)
+    torch.testing.assert_close(scores(path), scores(mixtral), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("count", "message"), [(7, r"unused: .*experts\.7"), (9, r"missing .*\.8")]
+)
+def test_a_stack_of_another_count_is_named(mixtral, tmp_path, count, message):
+    def recount(out):
+        out.add_expert_count(count)
+        del out.tensors[0]["blk.0.ffn_gate_inp.weight"]
+        out.add_tensor("blk.0.ffn_gate_inp.weight", np.ones((count, 64), np.float32))
+
+    with pytest.raises(ValueError, match=message):
+        scores(tiny_gguf.convert(mixtral, tmp_path / "m.gguf", edit=recount))
 
 
 def test_every_type_in_one_model(wide, tmp_path):
@@ -165,6 +222,24 @@ def test_sentencepiece_joins_the_best_scoring_pair_first():
 
 
 @pytest.mark.parametrize(
+    ("architecture", "name", "strips"),
+    [("phi3", "Tuned", True), ("llama", "Phi-3-mini", True), ("llama", "Tuned", False)],
+)
+def test_phi3_drops_the_space_after_a_marker(tmp_path, architecture, name, strips):
+    out = gguf.GGUFWriter(tmp_path / "m.gguf", architecture)
+    out.add_name(name)
+    out.add_tokenizer_model("llama")
+    out.add_token_list(["<unk>", "<s>", "</s>", "▁", "a", "\n", "<|endoftext|>", "<|end|>"])
+    out.add_token_types([2, 3, 4, 1, 1, 1, 3, 3])
+    out.add_eos_token_id(6)
+    repository = Repository(str(tiny_gguf.finish(out)))
+    encode, kept = Tokenizer(repository).encode, [] if strips else [5]
+    assert encode("<|end|>\na") == [1, 7, 3, *kept, 4]
+    assert encode("<|endoftext|>\na") == [1, 6, 3, 5, 4]
+    assert read_generation_config(repository, {}).eos_ids == {6, 7}
+
+
+@pytest.mark.parametrize(
     ("name", "words"),
     [
         ("smollm", ["He", "'s", " inCase", " ", "1", "2", "3", "4", " x中文"]),
@@ -207,7 +282,7 @@ def odd_tensor(kind, size):
     ("edit", "message"),
     [
         (lambda out: out.add_string("general.architecture", "gemma"), "architecture gemma"),
-        (lambda out: out.add_expert_count(8), "Mixtral"),
+        (lambda out: out.add_head_count_kv([2, 2, 2, 2, 2, 0]), r"llama\.attention\.head_count_kv"),
         (lambda out: out.add_string("llama.block_count", "six"), r"llama\.block_count"),
         (lambda out: out.add_tokenizer_pre("runes"), "'runes' is not supported; set tokenizer"),
         (lambda out: out.add_rope_freq_base(0.0), "rope_theta"),
@@ -226,7 +301,7 @@ def test_tags(q4_k_m, tmp_path):
     for name in ("a-Q4_K_M", "a-UD-Q4_K_M", "a-Q4_K", "a.Q8_0", "b.Q8_0", *not_models):
         shutil.copy(q4_k_m, tmp_path / f"{name}.gguf")
     for tag, name in {"Q4_K_M": "a-Q4_K_M", "q4_k": "a-Q4_K", "b.Q8_0.gguf": "b.Q8_0"}.items():
-        assert list(Repository(f"{tmp_path}:{tag}").gguf.index().marks) == [f"{name}.gguf"]
+        assert list(Repository(f"{tmp_path}:{tag}").gguf.index({}).marks) == [f"{name}.gguf"]
     for suffix, message in {
         ":Q8_0": "several.*a.Q8_0, b",
         ":Q2_K": "no GGUF",

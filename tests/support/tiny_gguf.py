@@ -13,6 +13,11 @@ from safetensors.torch import load_file
 ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
+    "mixtral": "llama",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "phi3": "phi3",
+    "smollm3": "smollm3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
@@ -21,6 +26,7 @@ ARCHITECTURES = {
     "deepseek_v3": "deepseek2",
     "glm_moe_dsa": "glm-dsa",
 }
+INTERLEAVING = ("llama", "granite", "granitemoe", "smollm3")
 # Where a block keeps float16 factors. Its other bytes may be anything.
 FACTORS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q2_K": (80, 82), "IQ4_XS": (0,)}
 
@@ -86,10 +92,13 @@ def _rearranged(folder, config, split_latent):
         module = name.split(".")[-2]
         if expert := re.search(r"experts\.(\d+)\.", name):
             experts.setdefault(name.replace(expert[0], "experts."), {})[int(expert[1])] = tensor
-        elif module in heads and ARCHITECTURES[config["model_type"]] == "llama":
+        elif module in heads and ARCHITECTURES[config["model_type"]] in INTERLEAVING:
             tensors[name] = (
                 tensor.unflatten(0, (heads[module], 2, -1)).transpose(1, 2).flatten(0, 2)
             )
+        elif module == "input_linear":
+            for part, half in zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1)):
+                tensors[name.replace("block_sparse_moe.input_linear", f"mlp.experts.{part}")] = half
         elif module == "kv_b_proj" and split_latent:
             sizes = [config["qk_nope_head_dim"], config["v_head_dim"]]
             keys, values = tensor.unflatten(0, (heads["q_proj"], -1)).split(sizes, dim=1)
@@ -129,6 +138,11 @@ def _add_settings(out, config, split_latent):
         "index_n_heads": out.add_indexer_head_count,
         "index_head_dim": out.add_indexer_key_length,
         "index_topk": out.add_indexer_top_k,
+        "embedding_multiplier": out.add_embedding_scale,
+        "attention_multiplier": out.add_attention_scale,
+        "residual_multiplier": out.add_residual_scale,
+        "logits_scaling": out.add_logit_scale,
+        "original_max_position_embeddings": out.add_rope_scaling_orig_ctx_len,
     }.items():
         if config.get(key):
             add(config[key])
@@ -141,13 +155,23 @@ def _add_settings(out, config, split_latent):
         (out.add_value_length_mla if split_latent else out.add_value_length)(value)
         out.add_rope_dimension_count(config["qk_rope_head_dim"])
     else:
-        out.add_key_length(size)
+        if config.get("head_dim"):
+            out.add_key_length(size)
+            out.add_value_length(size)
         out.add_rope_dimension_count(int(size * rope.get("partial_rotary_factor", 1)))
     if rope["rope_type"] == "yarn":
         out.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         out.add_rope_scaling_factor(rope["factor"])
         out.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
         out.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
+    if out.arch == "phi3" and not config["sliding_window"]:
+        out.add_sliding_window(0)
+    if rope["rope_type"] == "longrope":
+        trained = rope["original_max_position_embeddings"]
+        stretch = config["max_position_embeddings"] / trained
+        out.add_rope_scaling_attn_factors(math.sqrt(1 + math.log(stretch, trained)))
+        for which in ("long", "short"):
+            out.add_tensor(f"rope_factors_{which}.weight", np.float32(rope[f"{which}_factor"]))
     if rope["rope_type"] == "llama3":
         frequencies = rope["rope_theta"] ** -(np.arange(0, size, 2) / size)
         turns = frequencies * rope["original_max_position_embeddings"] / math.tau

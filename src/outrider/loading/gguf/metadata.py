@@ -1,5 +1,6 @@
 """A GGUF file's settings. Each family reads from them the config.json that they stand for."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,10 @@ class GgufMetadata:
     def get(self, key: str, kind: Any = Positive, default: Any = REQUIRED) -> Any:
         name = f"{self.architecture}.{key}"
         if name in self._metadata:
-            return checked(name, self._metadata[name], kind)
+            value = self._metadata[name]
+            # A number may be given once for each layer.
+            is_repeated = kind is Positive and isinstance(value, list) and value[1:] == value[:-1]
+            return checked(name, value[0] if is_repeated and value else value, kind)
         if default is REQUIRED:
             raise ValueError(f"its metadata lacks {name}")
         return default
@@ -46,7 +50,7 @@ class GgufMetadata:
 
     @property
     def expert_width(self) -> int:
-        downs = (each for key, each in self._tensors.items() if ".ffn_down_exps." in key)
+        downs = (t for key, t in self._tensors.items() if re.search(r"ffn_down(_exps|\.0)\.", key))
         return next((each.shape[-1] for each in downs), 1)
 
     def experts(self) -> Config:

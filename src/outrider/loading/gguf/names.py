@@ -35,10 +35,13 @@ def declared_tensors(
         prefix, local = (f"model.layers.{layer[1]}.", key[layer.end() :]) if layer else ("", key)
         module, _, kind = local.rpartition(".")
         name = (names if layer else ENDS).get(module)
+        stem, _, number = module.partition(".")
         if local in names:
             tensors[f"{prefix}{names[local]}"] = tensor
         elif isinstance(name, str):
             tensors[f"{prefix}{name}.{kind}"] = tensor
+        elif (stack := names.get(f"{stem}_exps")) and number.isdigit():  # early files of Mixtral
+            tensors[f"{prefix}{stack[0].format(number)}.{kind}"] = tensor
         elif name and len(tensor.shape) == 3:
             tensors[prefix + local] = tensor
             (count, rows, _), parts = tensor.shape, len(name)

@@ -32,7 +32,7 @@ def _cased_words(digits: str, suffix: str = "", trailing: str = "", but: str = "
 
 _BY_NAMES = {
     "default": Splitting((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}")),
-    "gpt-2 phi-2 gigachat a.x-4.0 mellum mpt olmo trillion": Splitting((GPT2,)),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum mpt olmo trillion granite-docling": Splitting((GPT2,)),
     "smollm starcoder refact command-r minerva-7b": Splitting((ONE_DIGIT, GPT2)),
     "llama3 llama-v3 llama-bpe falcon3 midm-2.0": Splitting(
         (_plain_words(THREE_DIGITS),), whole_words=True, adds_bos=True

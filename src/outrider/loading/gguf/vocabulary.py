@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file describes. It gives the ids that llama.cpp gives."""
 
+import re
 from itertools import chain, repeat
 from typing import Any
 
@@ -27,6 +28,7 @@ ENDS_OF_TEXT = (
     *("<|end|>", "[EOS]", "[EOT]"),
 )
 NEXT_SPEAKERS = ("<|user|>", "<|observation|>")  # with which GLM ends its turn
+NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary(msgspec.Struct):
@@ -46,6 +48,7 @@ class Vocabulary(msgspec.Struct):
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
+    strips_after_added: bool = False  # Phi-3 drops the space after such tokens. No key says so.
 
     def __post_init__(self) -> None:
         """The converters of many fine-tunes give the end of a turn the type of plain text."""
@@ -73,10 +76,14 @@ class Vocabulary(msgspec.Struct):
             raise ValueError(f"its kind, {self.model!r}, is not supported; set tokenizer")
         for kinds, special in (((UNKNOWN, CONTROL, UNUSED), True), ((USER_DEFINED,), False)):
             texts = filter(None, (self.tokens[index] for index in self._of_type(*kinds)))
-            tokenizer.add_tokens([AddedToken(t, normalized=False, special=special) for t in texts])
+            tokenizer.add_tokens([self._added(text, special) for text in texts])
         adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
         tokenizer.post_processor = self._framing(adds_bos)
         return tokenizer
+
+    def _added(self, text: str, special: bool) -> AddedToken:
+        strips = self.strips_after_added and text not in NEVER_STRIPPING
+        return AddedToken(text, rstrip=strips, normalized=False, special=special)
 
     def _of_type(self, *kinds: int) -> list[int]:
         return [i for i, kind in enumerate(self.token_type) if kind in kinds]
@@ -133,6 +140,9 @@ def read_vocabulary(metadata: dict[str, Any], source: str) -> Vocabulary:
     keys = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
     if keys.get("model") == "llama":  # SentencePiece's own defaults
         keys = {"bos_token_id": 1, "eos_token_id": 2} | keys
+        # llama.cpp goes by the name alone, and so misses fine-tunes and "Phi 3 Mini".
+        names = f"{metadata.get('general.architecture')} {metadata.get('general.name')}"
+        keys["strips_after_added"] = bool(re.search("phi-?3", names, re.IGNORECASE))
     return parse(keys, Vocabulary, source)
 
 
