@@ -130,7 +130,7 @@ def test_wrong_tensors_are_named(folder, changes, message):
     ("changes", "message"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "unsupported architecture MambaForCausalLM"),
-        ({"hidden_act": "gelu"}, "gelu.*hidden_act"),
+        ({"hidden_act": "mish"}, "mish.*hidden_act"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),

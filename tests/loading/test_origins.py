@@ -14,9 +14,10 @@ from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
 from outrider.config.options import EngineOptions
+from outrider.layers.weights import total_bytes
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
-from outrider.runner.source import ModelSource, describe_model, fetch_tensors, open_model
+from outrider.runner.source import ModelSource, describe_model, open_model
 from support import tiny_gguf
 
 COMMIT, EARLY, LATE = "c" * 40, "model-1.safetensors", "model-2.safetensors"
@@ -95,14 +96,20 @@ def opened(model, nnodes=1, action=open_model):
 
 
 def fetch(source, layers):
-    fetch_tensors(source.declare().weights(layers), source.index)
+    weights = source.declare().weights(layers)
+    TensorReader(source.index).fetch(name for weight in weights for name in weight.shapes())
+
+
+def weight_bytes(source):
+    model = source.declare()
+    return total_bytes(model.weights(model.all_layers), source.precision)
 
 
 def test_a_node_downloads_only_its_shards(hub, sharded):
     hub.folder = sharded
     source = opened("a/model", nnodes=2)
     assert (hub.downloads, source.index.origin.revision) == ([], COMMIT)
-    source.relocate("a/model")
+    source = source.on_this_machine("a/model")
     fetch(source, range(3, 6))
     assert hub.downloads == [LATE]
     assert torch.equal(
@@ -121,13 +128,13 @@ def test_a_tag_downloads_one_model_and_a_plan_none(hub, llama, tmp_path):
     )
     planned = opened("a/model:Q8_0", action=describe_model)
     assert hub.downloads == []
-    assert opened("a/model:Q8_0").weight_bytes() == planned.weight_bytes()
+    assert weight_bytes(opened("a/model:Q8_0")) == weight_bytes(planned)
     assert hub.downloads == [f"Q8_0/m-Q8_0-0000{part}-of-00002.gguf" for part in (1, 2)]
     with pytest.raises(ValueError, match=r"several GGUF files; give a/model:TAG.*m-F32"):
         Repository("a/model")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
-        assert opened("a/model:Q8_0").weight_bytes() == planned.weight_bytes()
+        assert weight_bytes(opened("a/model:Q8_0")) == weight_bytes(planned)
 
 
 def test_each_node_has_its_own_part_of_a_folder(sharded, tmp_path):
@@ -137,7 +144,7 @@ def test_each_node_has_its_own_part_of_a_folder(sharded, tmp_path):
     fetch(source, range(3))
     with pytest.raises(ValueError, match=f"lacks the shards {LATE}"):
         fetch(source, range(3, 6))
-    source.relocate(str(other))
+    source = source.on_this_machine(str(other))
     assert torch.equal(
         TensorReader(source.index).read(LAST, (128, 64)), load_file(other / LATE)[LAST]
     )

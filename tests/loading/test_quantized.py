@@ -3,20 +3,24 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from outrider.layers.weights import Linear, Precision
+from outrider.config.options import EngineOptions
+from outrider.layers.precision import Precision
+from outrider.layers.scope import Scope
+from outrider.layers.weights import Linear, Split
 from outrider.loading.listing import index_tensors
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
-from outrider.ops.reference.backend import ReferenceBackend
+from outrider.ops.reference.backend import ReferenceOps
 from outrider.quant.quantized import Layout, Quantized, dense
 from outrider.quant.schemes import read_scheme
-from outrider.runner.source import check_tensors
+from outrider.runner.source import check_tensors, open_model
 from support import tiny_deepseek, tiny_models, tiny_quantized
 from support.helpers import complete, cpu_llm, draft_model, edit_json, plan
 from support.oracle import GREEDY, PROMPT, scores
@@ -44,7 +48,11 @@ FORMATS = [
     (compressed, FP8 | {"strategy": "channel"}, FLOATING),
     (compressed, FP8 | {"strategy": "block", "block_structure": [32, 128]}, FLOATING),
 ]
-reference = ReferenceBackend(torch.device("cpu"), torch.get_num_threads())
+reference = ReferenceOps(torch.device("cpu"), torch.get_num_threads())
+
+
+def matrix(inputs, **outputs):
+    return Scope().matrix(inputs, outputs)
 
 
 def open_tensors(folder, tensors, config=None):
@@ -58,7 +66,7 @@ def test_a_matrix_and_its_shards_have_the_formats_values(tmp_path, writer, setti
     expected, tensors = writer(torch.randn(64, 384), **settings)
     config = tiny_quantized.quantization_config(writer, settings)
     index = open_tensors(tmp_path, {f"m.{word}": each for word, each in tensors.items()}, config)
-    linear, reader = Linear({"m": 64}, 384), TensorReader(index)
+    linear, reader = matrix(384, m=64), TensorReader(index)
     layouts = check_tensors("it", [linear], index)
     assert layouts.get("m.weight") == index.scheme.planned_layout("m.weight") == layout
     whole, peak = linear.read(reader), expected.abs().max()
@@ -67,7 +75,7 @@ def test_a_matrix_and_its_shards_have_the_formats_values(tmp_path, writer, setti
 
     precision = Precision("float32", None, layouts, index.scheme.reordered)
     start = 96  # whole groups in every layout
-    linear.rows, linear.columns = {"m": range(13, 50)}, range(start, 250)
+    linear = matrix(Split(384, range(start, 250)), m=Split(64, range(13, 50)))
     shard = linear.read(reader)
     if index.scheme.reordered:  # it is in int8 now
         assert (dense(shard) - expected[13:50, start:250]).abs().max() <= 2**-7 * peak
@@ -119,14 +127,15 @@ def test_shards_of_a_fused_matrix_add_up_to_it(tmp_path, quantization):
     index = open_tensors(tmp_path, {name: torch.randn(shape) for name, shape in shapes.items()})
     x, precision = torch.randn(3, 192), Precision("float32", quantization)
 
-    def product(x, **shard):
-        linear = Linear({"a": 8, "b": 6}, 192, bias=True, **shard)
+    def product(x, rows=range(8), columns=range(192), rank=0):
+        outputs, ranks = {"a": Split(8, rows), "b": Split.of(6)}, SimpleNamespace(rank=rank)
+        linear = Linear(outputs, Split(192, columns), bias=True, ranks=ranks)
         linear.load(TensorReader(index), reference, precision)
         return reference.linear(x, linear.matrix)
 
-    rows = {"a": range(2, 5)}
+    rows = range(2, 5)
     left = product(x[:, :64], rows=rows, columns=range(64))
-    right = product(x[:, 64:], rows=rows, columns=range(64, 192), adds_bias=False)
+    right = product(x[:, 64:], rows=rows, columns=range(64, 192), rank=1)
     torch.testing.assert_close(left + right, product(x)[:, [2, 3, 4, *range(8, 14)]])
 
 
@@ -149,6 +158,23 @@ def test_a_model_runs_and_drafts(tmp_path, family, writer, settings):
     with cpu_llm(exact, skip_tokenizer_init=True, speculative_config=draft_model(folder)) as llm:
         complete(llm, PROMPT, GREEDY)
         assert llm.stats().accepted_tokens > 5
+
+
+@pytest.mark.parametrize(
+    ("writer", "settings"),
+    [(awq, {}), (gptq, {"sym": True}), (compressed, FP8 | {"strategy": "channel"})],
+)
+def test_fused_projections_stay_quantised_on_each_rank(tmp_path, writer, settings):
+    folder, exact = quantised(tmp_path, "phi3", writer, settings)
+    options = EngineOptions(model=str(folder))
+    source = open_model(Repository(options.model), options)
+    model = source.declare()
+    names = [name for each in model.weights(model.all_layers) for name in each.projections()]
+    assert len(names) == 14 and all(map(source.precision.stored_layout, names))
+    expected = scores(exact)
+    split = scores(folder, backend="reference", tensor_parallel_size=2)
+    assert (split - expected).abs().max() < 0.02
+    assert (scores(folder, tensor_parallel_size=2) - expected).abs().median() < 0.05
 
 
 def test_gptq_with_its_settings_and_weights_under_their_old_names(tmp_path):
@@ -249,7 +275,7 @@ def test_symmetric_gptq_has_its_zero_in_the_middle_whatever_is_stored(tmp_path, 
     expected, tensors = gptq(torch.randn(64, 128), checkpoint_format="gptq_v2", **settings)
     config = tiny_quantized.quantization_config(gptq, settings)  # which claims the first format
     index = open_tensors(tmp_path, {f"m.{word}": each for word, each in tensors.items()}, config)
-    found = dense(Linear({"m": 64}, 128).read(TensorReader(index)))
+    found = dense(matrix(128, m=64).read(TensorReader(index)))
     assert (found - expected).abs().max() <= 2**-10 * expected.abs().max()
 
 
@@ -264,7 +290,7 @@ def test_an_embedding_may_have_a_scheme_of_its_own():
 def test_a_scale_that_would_be_ignored_is_refused(tmp_path):
     index = open_tensors(tmp_path, {"m.weight": torch.ones(4, 4), "m.scale": torch.ones(1)})
     with pytest.raises(ValueError, match=r"m\.scale cannot scale"):
-        check_tensors("it", [Linear({"m": 4}, 4)], index)
+        check_tensors("it", [matrix(4, m=4)], index)
 
 
 def test_an_expert_in_another_format_is_named(tmp_path):
