@@ -7,9 +7,6 @@ few tiles to fill the GPU also splits each context, and a second kernel merges t
 The launch depends only on the batch's sizes, never on its contents, so a graph can hold it.
 """
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """Activation functions, and the ops that treat each element alone."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """Choosing experts, sorting the choices by expert, and adding up the experts' outputs."""
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,5 @@
 """Hyper-connections. One kernel makes each token's few weights, and another applies them."""
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import triton
 import triton.language as tl
 from torch import Tensor

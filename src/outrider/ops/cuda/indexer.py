@@ -3,9 +3,6 @@
 Nothing is sorted. Scores are kept as integers of the same order, and bisection finds the cut-off.
 """
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl

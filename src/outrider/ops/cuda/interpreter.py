@@ -4,8 +4,6 @@ Triton's own switch, TRITON_INTERPRET, holds for a whole process and must be set
 imports Triton. Switching for one launch at a time lets a process both interpret and compile.
 """
 
-# mypy: disable-error-code="import"
-
 import functools
 import threading
 import warnings

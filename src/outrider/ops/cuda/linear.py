@@ -8,9 +8,6 @@ program takes a tile of one expert's pairs, so its weights are read once for the
 launch allows for the most tiles that any routing could make, and so a graph can hold it.
 """
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from typing import NamedTuple
 
 import torch

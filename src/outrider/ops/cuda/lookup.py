@@ -1,8 +1,5 @@
 """How a program finds its share of a step, and its rank's shard of a cache."""
 
-# ruff: noqa: ANN001, ANN201
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from typing import Any, NamedTuple
 
 import triton

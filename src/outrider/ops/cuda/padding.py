@@ -1,8 +1,5 @@
 """The fixed sizes that steps are padded to, and what the padding holds."""
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from typing import NamedTuple
 
 import triton

@@ -5,9 +5,6 @@ makes the matrix for the tensor cores. A row is loaded once, as both key and val
 few programs to fill the GPU also splits each token's rows.
 """
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import triton
 import triton.language as tl
 from torch import Tensor

@@ -3,9 +3,6 @@
 One program takes one token. Padding belongs to no span, and its programs write nothing.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from typing import Any, NamedTuple
 
 import torch

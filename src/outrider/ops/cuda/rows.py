@@ -1,8 +1,5 @@
 """Moving rows, or parts of heads: gathering, normalising, rotating and rounding them on the way."""
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

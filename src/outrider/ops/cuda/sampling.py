@@ -4,9 +4,6 @@ Nothing is sorted. A token's gap is how far its scaled logit lies under the best
 filter is a bound on the gap, found by bisection.
 """
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import numpy as np
 import torch
 import triton

@@ -3,9 +3,6 @@
 Scores are in base 2. Each split leaves its weighted mean of values and its log-sum-exp.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import math
 from typing import NamedTuple
 

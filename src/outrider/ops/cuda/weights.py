@@ -5,9 +5,6 @@ of the product holds both factors of an output. 4-bit codes go two to a byte, lo
 and all wider ones take a byte.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
