@@ -1,5 +1,7 @@
 """Each test runs in Triton's interpreter, and again on a GPU if there is one."""
 
+import importlib.util
+
 import pytest
 import torch
 
@@ -12,6 +14,15 @@ def device(request):
     if request.param != "cpu" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    """Only in this folder: `test_general_ops.py` runs the interpreter as it is installed."""
+    if importlib.util.find_spec("triton"):
+        from support.quick_interpreter import install
+
+        install(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -20,8 +20,6 @@ _turn = threading.Lock()  # the interpreter keeps its state in globals
 _interpreted = functools.cache(interpreter.InterpretedFunction)
 _triton_cast, _triton_dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 _triton_patch_language = interpreter._patch_lang
-# Its checks for overflow treble the cost of integer arithmetic, and only a debug run reads them.
-_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
@@ -30,7 +28,6 @@ def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -
         patch.object(JITFunction, "__call__", _call_from_kernel),
         patch.object(interpreter, "_patch_lang", _patch_language),
         patch.multiple(InterpreterBuilder, cast_impl=_cast, create_dot=_dot),
-        patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
         np.errstate(all="ignore"),  # masked lanes and padding rows may hold anything
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):
@@ -46,29 +43,7 @@ def _patch_language(kernel: Any) -> Any:
     scope = _triton_patch_language(tl.sum.fn)
     scope._changes += _triton_patch_language(kernel)._changes
     scope.set_attr(tl.tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
-    scope.set_attr(tl.block_type, "__init__", _init_block_type)
-    scope.set_attr(tl.tensor, "__init__", _init_tensor)
     return scope
-
-
-# Much of the interpreter's time goes on working out the same few types and shapes.
-
-_triton_init_block_type, _triton_init_tensor = tl.block_type.__init__, tl.tensor.__init__
-_known_fields: dict[Any, dict[str, Any]] = {}
-
-
-def _init_block_type(block: Any, element: Any, shape: Any) -> None:
-    if (key := (element.name, *map(int, shape))) not in _known_fields:
-        _triton_init_block_type(block, element, shape)
-        _known_fields[key] = dict(vars(block))
-    vars(block).update(_known_fields[key])
-
-
-def _init_tensor(tensor: Any, handle: Any, kind: Any) -> None:
-    if kind.name not in _known_fields:
-        _triton_init_tensor(tensor, None, kind)
-        _known_fields[kind.name] = dict(vars(tensor))
-    vars(tensor).update(_known_fields[kind.name], handle=handle)
 
 
 # NumPy has no bfloat16, so the interpreter holds it as integers, truncates to it, and would
