@@ -2,30 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from outrider.engine.engine import Engine
 from outrider.engine.step_loop import StepLoop
-from outrider.server import tokenization
+from outrider.server import protocol, tokenization
 from outrider.server.chat import ChatReply
 from outrider.server.completions import CompletionReply
 from outrider.server.errors import ApiError
 from outrider.server.metrics import Metrics
 from outrider.server.model import ServedModel
-from outrider.server.protocol import (
-    Body,
-    ChatBody,
-    CompletionBody,
-    GenerationBody,
-    Json,
-    ResponsesBody,
-    parse,
-    read_fields,
-)
+from outrider.server.protocol import Body, GenerationBody, Json, parse, read_fields
 from outrider.server.reply import Reply
 from outrider.server.responses import ResponsesReply
 from outrider.server.settings import ServerSettings
@@ -33,6 +23,7 @@ from outrider.server.transport import Generation
 from outrider.server.web import json_response, make_app, read_body
 
 AnyBody = TypeVar("AnyBody", bound=GenerationBody)
+Endpoint = Callable[[Request], Awaitable[Response]]
 
 
 class Api:
@@ -45,36 +36,21 @@ class Api:
 
     def app(self) -> FastAPI:
         keyed = APIRouter()
-        keyed.post("/v1/chat/completions")(self.chat)
-        keyed.post("/v1/completions")(self.completions)
-        keyed.post("/v1/responses")(self.responses)
+        keyed.post("/v1/chat/completions")(self._generating(protocol.ChatBody, ChatReply))
+        keyed.post("/v1/completions")(self._generating(protocol.CompletionBody, CompletionReply))
+        keyed.post("/v1/responses")(self._generating(protocol.ResponsesBody, ResponsesReply))
         keyed.get("/v1/models")(self.models)
         keyed.get("/v1/models/{name:path}")(self.model)
-        keyed.post("/tokenize")(self.tokenize)
-        keyed.post("/detokenize")(self.detokenize)
+        keyed.post("/tokenize")(self._answering(tokenization.tokenize))
+        keyed.post("/detokenize")(self._answering(tokenization.detokenize))
         keyed.get("/tokenizer_info")(self.tokenizer_info)
-        return make_app(keyed, self.health, self.metrics, self._settings)
-
-    async def chat(self, request: Request) -> Response:
-        return await self._generate(request, ChatBody, ChatReply)
-
-    async def completions(self, request: Request) -> Response:
-        return await self._generate(request, CompletionBody, CompletionReply)
-
-    async def responses(self, request: Request) -> Response:
-        return await self._generate(request, ResponsesBody, ResponsesReply)
+        return make_app(keyed, self.health, self._metrics.registry, self._settings)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [*map(self._card, self._model.names)]})
 
     async def model(self, name: str) -> Response:
         return json_response(self._card(self._model.name_for(Body(model=name))))
-
-    async def tokenize(self, request: Request) -> Response:
-        return await self._answer(request, tokenization.tokenize)
-
-    async def detokenize(self, request: Request) -> Response:
-        return await self._answer(request, tokenization.detokenize)
 
     async def tokenizer_info(self) -> Response:
         return json_response(tokenization.tokenizer_info(self._model))
@@ -83,27 +59,25 @@ class Api:
         self.steps.check_health()
         return json_response({"status": "ok"})
 
-    async def metrics(self) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    def _generating(
+        self, kind: type[AnyBody], prepare: Callable[[ServedModel, AnyBody], Reply]
+    ) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            arrived_at = time.monotonic()
+            body = parse(read_fields(await read_body(request)), kind)
+            self._check_room(body.n)
+            reply = await asyncio.to_thread(prepare, self._model, body)
+            self._check_room(len(reply.requests))  # others may have come in meanwhile
+            return Generation(self.steps, reply, body.stream, arrived_at)
 
-    async def _generate(
-        self,
-        request: Request,
-        kind: type[AnyBody],
-        prepare: Callable[[ServedModel, AnyBody], Reply],
-    ) -> Response:
-        arrived_at = time.monotonic()
-        body = parse(read_fields(await read_body(request)), kind)
-        self._check_room(body.n)
-        reply = await asyncio.to_thread(prepare, self._model, body)
-        self._check_room(len(reply.requests))  # others may have come in meanwhile
-        return Generation(self.steps, reply, body.stream, arrived_at)
+        return endpoint
 
-    async def _answer(
-        self, request: Request, work: Callable[[ServedModel, Json], Json]
-    ) -> Response:
-        fields = read_fields(await read_body(request))
-        return json_response(await asyncio.to_thread(work, self._model, fields))
+    def _answering(self, work: Callable[[ServedModel, Json], Json]) -> Endpoint:
+        async def endpoint(request: Request) -> Response:
+            fields = read_fields(await read_body(request))
+            return json_response(await asyncio.to_thread(work, self._model, fields))
+
+        return endpoint
 
     def _check_room(self, choices: int) -> None:
         """An idle server takes any request, or one with many choices could never get in."""

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from outrider.engine.engine import Engine
 from outrider.engine.step_loop import Delivery
 
+Family = type[CounterMetricFamily | GaugeMetricFamily]
 LABELS = ["model_name", "engine"]
 SECONDS = [scale * 10**power / 10_000 for power in range(7) for scale in (10, 25, 50, 75)]
 TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
@@ -75,9 +76,7 @@ class Metrics(Collector):
             ("kv_cache_usage_perc", "The share of cache blocks held, up to 1.", cache_use),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", cache_use),
         ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", description, labels=LABELS)
-            gauge.add_metric(self._labels, level)
-            yield gauge
+            yield self._single(GaugeMetricFamily, f"vllm:{name}", description, level)
         for name, description, total in (
             ("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
             ("generation_tokens", "Tokens generated.", stats.generated_tokens),
@@ -89,12 +88,12 @@ class Metrics(Collector):
             ("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
             ("external_prefix_cache_hits", "Tokens loaded from the store.", loaded),
         ):
-            yield self._counter(f"vllm:{name}", description, total)
+            yield self._single(CounterMetricFamily, f"vllm:{name}", description, total)
         for name, description, total in (
             ("saved_tokens", "Tokens handed to the store.", stats.store_saved_tokens),
             ("errors", "Calls to the store that failed, and bad entries.", stats.store_errors),
         ):
-            yield self._counter(f"outrider:kv_store_{name}", description, total)
+            yield self._single(CounterMetricFamily, f"outrider:kv_store_{name}", description, total)
         yield self._counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafts accepted, by their place in the span.",
@@ -108,10 +107,10 @@ class Metrics(Collector):
             stats.stage_busy_seconds,
         )
 
-    def _counter(self, name: str, description: str, total: float) -> Metric:
-        counter = CounterMetricFamily(name, description, labels=LABELS)
-        counter.add_metric(self._labels, total)
-        return counter
+    def _single(self, kind: Family, name: str, description: str, value: float) -> Metric:
+        family = kind(name, description, labels=LABELS)
+        family.add_metric(self._labels, value)
+        return family
 
     def _counters(self, name: str, description: str, label: str, totals: Sequence[float]) -> Metric:
         family = CounterMetricFamily(name, description, labels=[*LABELS, label])

@@ -14,24 +14,16 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, generate_latest
+from prometheus_client import CollectorRegistry, Counter
 from starlette.types import Receive, Scope, Send
 
+from outrider.server import web
 from outrider.server.errors import ApiError
 from outrider.server.listening import HttpServer, take_port
 from outrider.server.protocol import Json, read_fields
 from outrider.server.settings import ServerSettings
 from outrider.server.upstream import CONNECT_SECONDS, Upstream, best_first, open_client
-from outrider.server.web import (
-    KEEP_ALIVE,
-    SILENCE_SECONDS,
-    STREAM_HEADERS,
-    error_response,
-    json_response,
-    make_app,
-    read_body,
-    until_hung_up,
-)
+from outrider.server.web import SILENCE_SECONDS
 
 logger = logging.getLogger("outrider")
 
@@ -86,19 +78,16 @@ class Router:
             keyed.post(path)(self.relay)
         for path in ("/v1/models", "/v1/models/{name:path}", "/tokenizer_info"):
             keyed.get(path)(self.relay)
-        return make_app(keyed, self.health, self.metrics, self._settings)
+        return web.make_app(keyed, self.health, self._registry, self._settings)
 
     async def health(self) -> Response:
         checks = (each.is_healthy(self._client) for each in self._decoders)
         if not any(await asyncio.gather(*checks)):
             raise ApiError(503, "no decode server is healthy", "no_decode_server")
-        return json_response({"status": "ok"})
-
-    async def metrics(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+        return web.json_response({"status": "ok"})
 
     async def relay(self, request: Request) -> Response:
-        path, body = request.scope["path"], await read_body(request)
+        path, body = request.scope["path"], await web.read_body(request)
         if {".", ".."} & {*path.split("/")}:  # it would lead to another route of the server's
             raise ApiError(404, "Not Found")
         fields = read_fields(body) if path in GENERATING else {}
@@ -178,16 +167,16 @@ class Relay(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        await until_hung_up(receive, self._answer(scope, receive))
+        await web.race(self._answer(scope, receive), web.disconnection(receive))
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
         try:
             await self._prefill()
             whole = await self._decode()
         except ApiError as error:
-            whole = error_response(error)
+            whole = web.error_response(error)
         except httpx2.HTTPError:
-            whole = error_response(ApiError(502, "the decode server broke off", "broken_off"))
+            whole = web.error_response(ApiError(502, "the decode server broke off", "broken_off"))
         if whole is None:
             await self._stream(b"", is_last=True)
         elif self._is_streaming:  # it is an error, and too late for its status
@@ -212,7 +201,7 @@ class Relay(Response):
         try:
             while not (await asyncio.wait([prefilling], timeout=SILENCE_SECONDS))[0]:
                 if self._call.streamed:
-                    await self._stream(KEEP_ALIVE)
+                    await self._stream(web.KEEP_ALIVE)
             prefilling.result()
         finally:
             prefilling.cancel()
@@ -221,7 +210,7 @@ class Relay(Response):
         if not self._is_streaming:
             self._is_streaming = True
             await self._send(
-                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+                {"type": "http.response.start", "status": 200, "headers": web.STREAM_HEADERS}
             )
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 

@@ -11,15 +11,10 @@ from starlette.types import Receive, Scope, Send
 from outrider.engine.step_loop import StepLoop, Stream
 from outrider.errors import StageError
 from outrider.outputs import CompletionOutput
+from outrider.server import web
 from outrider.server.errors import ApiError
 from outrider.server.reply import Event, Reply
-from outrider.server.web import (
-    KEEP_ALIVE,
-    SILENCE_SECONDS,
-    STREAM_HEADERS,
-    json_response,
-    until_hung_up,
-)
+from outrider.server.web import SILENCE_SECONDS
 
 # LangChain gives up after two minutes without a real event, so some silences end in an empty one.
 SILENCES_PER_HEARTBEAT = 4
@@ -35,22 +30,21 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._steps.stream(self._reply.requests, self._arrived_at) as stream:
-            await until_hung_up(
-                receive,
-                self._send_events(stream, send)
-                if self._streamed
-                else self._send_whole(stream, scope, receive, send),
-            )
+            if self._streamed:
+                sending = self._send_events(stream, send)
+            else:
+                sending = self._send_whole(stream, scope, receive, send)
+            await web.race(sending, web.disconnection(receive))
 
     async def _send_whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = _without_errors(await stream.read_all())
         # Naming the tokens of many scored prompts takes long enough to stall other streams.
         content = await asyncio.to_thread(self._reply.whole, outputs)
-        await json_response(content)(scope, receive, send)
+        await web.json_response(content)(scope, receive, send)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         reply, writer = self._reply, EventWriter(send)
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": web.STREAM_HEADERS})
         await writer.write(_encode(reply.opening()))
         keeping_alive = asyncio.create_task(writer.keep_alive(reply.heartbeat))
         try:
@@ -82,7 +76,7 @@ class EventWriter:
             if (wait := self._written_at + SILENCE_SECONDS - time.monotonic()) > 0:
                 await asyncio.sleep(wait)
             elif self._silences + 1 < SILENCES_PER_HEARTBEAT:
-                await self.write(KEEP_ALIVE, self._silences + 1)
+                await self.write(web.KEEP_ALIVE, self._silences + 1)
             else:
                 await self.write(_encode([heartbeat()]))
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import httpx2
 
+from outrider.server.web import race
+
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 3.0
@@ -44,17 +46,11 @@ class Upstream:
         self, client: httpx2.AsyncClient, request: httpx2.Request, stream: bool = False
     ) -> httpx2.Response:
         """A long prompt may take any time, so it is silence from /health that ends the wait."""
-        sending = asyncio.create_task(client.send(request, stream=stream))
-        watching = asyncio.create_task(self._silence(client))
         try:
-            await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
-            response = (sending if sending.done() else watching).result()
+            response = await race(client.send(request, stream=stream), self._silence(client))
         except httpx2.HTTPError as error:
             self._fail(error)
             raise
-        finally:
-            sending.cancel()
-            watching.cancel()
         self.is_down, self.rests_until = False, 0.0
         return response
 

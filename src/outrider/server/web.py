@@ -3,11 +3,12 @@
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -17,6 +18,7 @@ from outrider.server.errors import ApiError
 from outrider.server.settings import MAX_BODY_BYTES, ServerSettings
 
 Probe = Callable[[], Awaitable[Response]]
+Result = TypeVar("Result")
 
 # Comments keep proxies and Node waiting, and leave benchmarks honest.
 SILENCE_SECONDS = 15.0
@@ -39,7 +41,14 @@ def error_response(error: ApiError) -> Response:
     return json_response(error.body(), error.status, hints.get(error.status))
 
 
-def make_app(keyed: APIRouter, health: Probe, metrics: Probe, settings: ServerSettings) -> FastAPI:
+def make_app(
+    keyed: APIRouter, health: Probe, metrics: CollectorRegistry, settings: ServerSettings
+) -> FastAPI:
+    """Only the `keyed` routes need the API key, since probes and scrapers carry none."""
+
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_LATEST)
+
     async def check_key(request: Request) -> None:
         if not (keys := settings.api_keys):
             return
@@ -51,8 +60,8 @@ def make_app(keyed: APIRouter, health: Probe, metrics: Probe, settings: ServerSe
 
     app = FastAPI(openapi_url=None)
     app.include_router(keyed, dependencies=[Depends(check_key)])
-    app.get("/health")(health)  # probes and scrapers carry no key
-    app.get("/metrics")(metrics)
+    app.get("/health")(health)
+    app.get("/metrics")(scrape)
     for kind in (ApiError, ValueError, RecursionError, StageError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     if origins := settings.allowed_origins:
@@ -77,19 +86,18 @@ async def read_body(request: Request) -> bytes:
     return bytes(raw)
 
 
-async def until_hung_up(receive: Receive, work: Coroutine[Any, Any, None]) -> None:
-    """Cancels the work if the client goes first."""
-    working, hung_up = asyncio.create_task(work), asyncio.create_task(_disconnection(receive))
+async def race(*rivals: Coroutine[Any, Any, Result]) -> Result:
+    """The outcome of whichever ends first; in a tie, of the earlier. The others are cancelled."""
+    tasks = [asyncio.create_task(rival) for rival in rivals]
     try:
-        await asyncio.wait([working, hung_up], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
-        working.cancel()
-        hung_up.cancel()
+        for task in tasks:
+            task.cancel()
 
 
-async def _disconnection(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
