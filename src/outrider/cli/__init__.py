@@ -21,13 +21,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(generate)
-app.command()(chat)
-app.command()(serve)
-app.command()(route)
-app.command()(plan)
-app.command()(bench)
-app.command()(train_drafter)
+for command in (generate, chat, serve, route, plan, bench, train_drafter):
+    app.command()(command)
 
 
 def main() -> None:

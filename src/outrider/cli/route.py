@@ -6,32 +6,23 @@ from urllib.parse import urlsplit
 
 from typer import Option
 
-from outrider.cli.listening import (
-    AccessLog,
-    ApiKeys,
-    Host,
-    Origins,
-    Port,
-    ShutdownTimeout,
-    read_api_keys,
-    read_origins,
-)
+from outrider.cli import listening
 from outrider.server.settings import ServerSettings
 
 
 def route(
     prefill: Annotated[list[str], Option(help="A kv_producer server's URL. Repeatable.")],
     decode: Annotated[list[str], Option(help="A kv_consumer server's URL. Repeatable.")],
-    host: Host = ServerSettings.host,
-    port: Port = ServerSettings.port,
-    api_key: ApiKeys = None,
+    host: listening.Host = ServerSettings.host,
+    port: listening.Port = ServerSettings.port,
+    api_key: listening.ApiKeys = None,
     server_api_key: Annotated[
         str | None,
         Option(envvar="OUTRIDER_SERVER_API_KEY", help="The servers' key. Unset: the client's."),
     ] = None,
-    allowed_origins: Origins = None,
-    shutdown_timeout: ShutdownTimeout = ServerSettings.shutdown_timeout,
-    access_log: AccessLog = True,
+    allowed_origins: listening.Origins = None,
+    shutdown_timeout: listening.ShutdownTimeout = ServerSettings.shutdown_timeout,
+    access_log: listening.AccessLog = True,
 ) -> None:
     """Send each prompt to a prefill server, and stream its answer from a decode server."""
     prefill = [_server_url("--prefill", given) for given in prefill]
@@ -39,8 +30,8 @@ def route(
     settings = ServerSettings(
         host=host,
         port=port,
-        api_keys=read_api_keys(api_key),
-        allowed_origins=read_origins(allowed_origins),
+        api_keys=listening.read_api_keys(api_key),
+        allowed_origins=listening.read_origins(allowed_origins),
         shutdown_timeout=shutdown_timeout,
         access_log=access_log,
     )

@@ -4,17 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from outrider.cli import listening
 from outrider.cli.flags import with_flags
-from outrider.cli.listening import (
-    AccessLog,
-    ApiKeys,
-    Host,
-    Origins,
-    Port,
-    ShutdownTimeout,
-    read_api_keys,
-    read_origins,
-)
 from outrider.config.options import EngineOptions
 from outrider.server.settings import ReasoningFormatName, ServerSettings, ToolFormatName
 from outrider.validation import user_path
@@ -23,9 +14,9 @@ from outrider.validation import user_path
 @with_flags
 def serve(
     options: EngineOptions,
-    host: Host = ServerSettings.host,
-    port: Port = ServerSettings.port,
-    api_key: ApiKeys = None,
+    host: listening.Host = ServerSettings.host,
+    port: listening.Port = ServerSettings.port,
+    api_key: listening.ApiKeys = None,
     served_model_name: Annotated[
         list[str] | None, Option(help="The model's name in the API. Repeatable. Unset: MODEL.")
     ] = None,
@@ -39,12 +30,12 @@ def serve(
         ReasoningFormatName | None,
         Option(help="Whether <think> marks reasoning. Unset: if the template has it."),
     ] = None,
-    allowed_origins: Origins = None,
+    allowed_origins: listening.Origins = None,
     max_waiting_requests: Annotated[
         int, Option(min=0, help="Completions that may queue for a slot; more get a 429.")
     ] = ServerSettings.max_waiting_requests,
-    shutdown_timeout: ShutdownTimeout = ServerSettings.shutdown_timeout,
-    access_log: AccessLog = True,
+    shutdown_timeout: listening.ShutdownTimeout = ServerSettings.shutdown_timeout,
+    access_log: listening.AccessLog = True,
     # It is always on. The flag is here so that a command line written for vLLM runs.
     enable_auto_tool_choice: Annotated[bool, Option(hidden=True)] = True,
 ) -> None:
@@ -52,12 +43,12 @@ def serve(
     settings = ServerSettings(
         host=host,
         port=port,
-        api_keys=read_api_keys(api_key),
+        api_keys=listening.read_api_keys(api_key),
         served_model_names=served_model_name or [],
         chat_template=chat_template and _read_template(chat_template),
         tool_call_parser=tool_call_parser,
         reasoning_parser=reasoning_parser,
-        allowed_origins=read_origins(allowed_origins),
+        allowed_origins=listening.read_origins(allowed_origins),
         max_waiting_requests=max_waiting_requests,
         shutdown_timeout=shutdown_timeout,
         access_log=access_log,

@@ -1,28 +1,25 @@
 """The Python interface for asyncio programs."""
 
 import asyncio
-import copy
 import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
-from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine, salt_of
-from outrider.engine.llm import Prompt
+from outrider.engine.llm import LoadedModel, Prompt
 from outrider.engine.step_loop import StepLoop
 from outrider.engine.tokenizer import Encoded, Message
-from outrider.outputs import RequestOutput, Stats
+from outrider.outputs import RequestOutput
 from outrider.sampling_params import SamplingParams
 
 
-class AsyncLLM:
+class AsyncLLM(LoadedModel):
     """A loaded model that streams. It takes the options of `LLM`, and batches concurrent calls."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        engine = Engine(EngineOptions.from_keywords({"model": model, **options}, "option"))
-        self._stats = engine.scheduler.stats
-        self._open_steps: StepLoop | None = StepLoop(engine)
+        super().__init__(model, options)
+        self._open_steps: StepLoop | None = StepLoop(self._engine)
         self._close = weakref.finalize(self, self._steps.close)
 
     def generate(
@@ -50,25 +47,14 @@ class AsyncLLM:
             sampling_params,
         )
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation_config.json asks for."""
-        return self._steps.engine.generation.sampling_params()
-
-    def get_tokenizer(self) -> Any:
-        """The model's `transformers` tokenizer."""
-        return self._steps.engine.require_tokenizer("get_tokenizer").library
-
     def check_health(self) -> None:
         """Raises StageError while a stage is missing."""
         self._steps.check_health()
 
-    def stats(self) -> Stats:
-        return copy.deepcopy(self._stats)
-
     def close(self) -> None:
         """Ends open streams with an error, stops the stages and frees the memory."""
         self._close()
-        self._open_steps = None
+        self._open_engine = self._open_steps = None
 
     async def __aenter__(self) -> Self:
         return self

@@ -18,15 +18,40 @@ Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class LLM:
+class LoadedModel:
+    """What `LLM` and `AsyncLLM` share: an engine that is dropped when it is closed."""
+
+    def __init__(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
+        engine = Engine(EngineOptions.from_keywords({"model": model, **options}, "option"))
+        self._open_engine: Engine | None = engine
+        self._stats = engine.scheduler.stats
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return self._engine.generation.sampling_params()
+
+    def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._engine.require_tokenizer("get_tokenizer").library
+
+    def stats(self) -> Stats:
+        return copy.deepcopy(self._stats)
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise RuntimeError(f"this {type(self).__name__} has been closed")
+        return self._open_engine
+
+
+class LLM(LoadedModel):
     """A loaded model. docs/reference.md lists the options.
 
     Calls from several threads take turns.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        keywords = {"model": model, **options}
-        self._open_engine: Engine | None = Engine(EngineOptions.from_keywords(keywords, "option"))
+        super().__init__(model, options)
         self._turn = threading.Lock()
 
     def generate(
@@ -64,25 +89,11 @@ class LLM:
         encoded = [tokenizer.encode_chat(each, **variables) for each in conversations]
         return self._complete(encoded, [None] * len(encoded), sampling_params, use_tqdm)
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation_config.json asks for."""
-        return self._engine.generation.sampling_params()
-
-    def get_tokenizer(self) -> Any:
-        """The model's `transformers` tokenizer."""
-        return self._engine.require_tokenizer("get_tokenizer").library
-
-    def stats(self) -> Stats:
-        if self._open_engine is None:
-            return self._final_stats
-        return copy.deepcopy(self._open_engine.scheduler.stats)
-
     def close(self) -> None:
         """Stops the stages and frees the memory. Garbage collection and exit do so too."""
         with self._turn:
             if self._open_engine is not None:
                 self._open_engine.close()
-                self._final_stats = self.stats()
                 self._open_engine = None
 
     def __enter__(self) -> Self:
@@ -90,12 +101,6 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    @property
-    def _engine(self) -> Engine:
-        if self._open_engine is None:
-            raise RuntimeError("this LLM has been closed")
-        return self._open_engine
 
     def _complete(
         self, prompts: list[Encoded], salts: Sequence[str | None], params: Params, show: bool
