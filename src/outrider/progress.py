@@ -2,8 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Self
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
@@ -25,26 +24,21 @@ def progress_bar(description: str, total: int, show: bool = True) -> Iterator[Ad
         yield lambda amount: bar.advance(task, amount)
 
 
-class Milestones:
-    """For work long enough to be left running: a bar, and a line for the log at every tenth."""
+@contextmanager
+def milestones(description: str) -> Iterator[Callable[[float, str], None]]:
+    """For work long enough to be left running: a bar, and a line for the log at every tenth.
 
-    _STEPS = 1000
+    Yields a function that takes the share done and a detail for that line.
+    """
+    steps, shown = 1000, 0
 
-    def __init__(self, description: str) -> None:
-        self._description = description
-        self._done = 0
-        self._exit = ExitStack()
+    def report(share: float, detail: str) -> None:
+        nonlocal shown
+        done = max(shown, int(min(share, 1) * steps))
+        if done * 10 // steps > shown * 10 // steps:
+            print(f"{description}: {done / steps:.0%}; {detail}", file=sys.stderr)
+        advance(done - shown)
+        shown = done
 
-    def __enter__(self) -> Self:
-        self._advance = self._exit.enter_context(progress_bar(self._description, self._STEPS))
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._exit.close()
-
-    def report(self, share: float, detail: str) -> None:
-        done = int(min(share, 1) * self._STEPS)
-        if done * 10 // self._STEPS > self._done * 10 // self._STEPS:
-            print(f"{self._description}: {done / self._STEPS:.0%}; {detail}", file=sys.stderr)
-        self._advance(max(0, done - self._done))
-        self._done = max(self._done, done)
+    with progress_bar(description, steps) as advance:
+        yield report

@@ -22,6 +22,7 @@ SHORT_FLAGS = {
     "decode_context_parallel_size": ["-dcp"],
     "speculative_config": ["-sc"],
 }
+SAMPLING_PANEL = "Sampling (unset: as the model suggests)"
 
 Command = Callable[..., None]
 path_option = functools.partial(typer.Option, parser=user_path, metavar="PATH")
@@ -53,10 +54,7 @@ def with_flags(command: Command) -> Command:
     parameters = [
         inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=first),
         *own.values(),
-        *(
-            _flag(field, "Sampling (unset: as the model suggests)", False)
-            for field in sampling_fields
-        ),
+        *(_flag(field, SAMPLING_PANEL, False) for field in sampling_fields),
         *(_flag(field, "Engine", True) for field in engine_fields),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -82,11 +80,8 @@ def _flag(field: msgspec.structs.FieldInfo, panel: str, show_default: bool) -> i
 
 
 def _given(values: dict[str, Any], fields: Any) -> dict[str, Any]:
-    return {
-        field.name: _parse(field, values[field.name])
-        for field in fields
-        if values[field.name] is not None
-    }
+    given = (field for field in fields if values[field.name] is not None)
+    return {field.name: _parse(field, values[field.name]) for field in given}
 
 
 def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:

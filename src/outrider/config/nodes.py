@@ -21,13 +21,8 @@ def settle_nodes(options: EngineOptions, from_shell: bool = False) -> EngineOpti
             master_addr=DEFAULT_MASTER_ADDR if on_one_machine else os.environ["MASTER_ADDR"],
             master_port=int(os.environ["MASTER_PORT"]),
         )
-    options = _fill(
-        options,
-        nnodes=1,
-        node_rank=0,
-        master_addr=DEFAULT_MASTER_ADDR,
-        master_port=DEFAULT_MASTER_PORT,
-    )
+    options = _fill(options, nnodes=1, node_rank=0)
+    options = _fill(options, master_addr=DEFAULT_MASTER_ADDR, master_port=DEFAULT_MASTER_PORT)
     if (options.node_rank or 0) >= options.num_nodes:
         raise ValueError(
             f"node_rank is {options.node_rank}, but nnodes is {options.nnodes}; "

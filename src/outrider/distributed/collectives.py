@@ -4,16 +4,15 @@ import importlib
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, distributed
+from torch import Tensor
 
 from outrider.distributed.mesh import Mesh
-
-dist: Any = distributed  # its stubs leave out the process groups' constructors
+from outrider.distributed.rendezvous import dist
 
 # A longer tensor goes through in rounds, each of which stays in the processor's cache.
 ROUND_BYTES = 1 << 20
@@ -22,14 +21,6 @@ SCATTER_BYTES = 1 << 18
 
 Array = NDArray[Any]
 Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process group
-
-
-class Collectives(Protocol):
-    def all_reduce(self, x: Tensor) -> None: ...
-
-    def all_gather(self, x: Tensor, out: Tensor) -> None: ...
-
-    def abort(self) -> None: ...
 
 
 class SharedMemory:
@@ -109,6 +100,9 @@ class ProcessGroup:
 
     def abort(self) -> None:
         self._group.abort()
+
+
+Collectives = SharedMemory | ProcessGroup
 
 
 def _nccl(store: Any, rank: int, size: int) -> Any:

@@ -14,7 +14,7 @@ from torch import distributed
 
 from outrider.errors import StageError
 
-dist: Any = distributed  # its stubs leave out most of gloo
+dist: Any = distributed  # its stubs leave out gloo and the process groups' constructors
 
 LOOPBACK = "127.0.0.1"
 STORE_TIMEOUT = datetime.timedelta(seconds=10)

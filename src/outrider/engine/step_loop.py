@@ -129,8 +129,7 @@ class StepLoop:
         return self._submitted - self._retired
 
     def check_health(self) -> None:
-        if self._failure:
-            raise StageError(self._failure)
+        self.check_open()
         self.engine.check_health()
 
     def check_open(self) -> None:

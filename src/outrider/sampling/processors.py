@@ -10,7 +10,8 @@ from outrider.core.spans import NewRequest
 
 def edits_logits(request: NewRequest) -> bool:
     params = request.params
-    return bool(params.logit_bias or params.min_tokens or _penalizes(request))
+    penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    return bool(params.logit_bias or params.min_tokens or penalty)
 
 
 def edit_logits(row: Tensor, request: NewRequest, history: NDArray[np.int64]) -> None:
@@ -43,13 +44,6 @@ def mask_logits(row: Tensor, allowed: NDArray[np.bool_]) -> None:
         nothing_left = row.max() == -torch.inf
     if nothing_left:
         row[np.flatnonzero(~forbidden).tolist()] = 0
-
-
-def _penalizes(request: NewRequest) -> bool:
-    params = request.params
-    return bool(
-        params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    )
 
 
 def _count(tokens: NDArray[np.int64], row: Tensor) -> tuple[Tensor, Tensor]:

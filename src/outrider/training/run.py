@@ -20,7 +20,7 @@ from outrider.executor.plan import plan_model
 from outrider.loading.repository import Repository
 from outrider.ops import rank_devices
 from outrider.outputs import Stats
-from outrider.progress import Milestones
+from outrider.progress import milestones
 from outrider.runner.source import ModelSource, open_model
 from outrider.sampling_params import SamplingParams
 from outrider.speculation.eagle3 import default_aux_layers
@@ -118,13 +118,13 @@ class TrainingRun:
             stored = corpus.num_bytes + corpus.unsaved_bytes + writer.bytes_in_progress
             return max(work.seconds / deadline, stored / self._budget.disk_bytes)
 
-        with Milestones("Writing responses") as progress:
+        with milestones("Writing responses") as report:
             for example in writer.examples(prompts, lambda: share_done() < 1):
                 if example.tokens[: example.prompt_length].tolist() in work.state.held_out:
                     continue
                 if corpus.add(example):
                     work.save()
-                progress.report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
+                report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
         corpus.flush()
 
     def _fit(self, began: float) -> None:
@@ -136,7 +136,7 @@ class TrainingRun:
             fitting.restore(work.checkpoint)
         deadline = self._budget.seconds * (1 - TRIAL_SHARE) - 2 * self._load_seconds
         agreement = 0.0
-        with Milestones("Fitting the head") as progress:
+        with milestones("Fitting the head") as report:
             while work.seconds < deadline or fitting.updates == 0:
                 share = (
                     (work.seconds - began) / (deadline - began) if work.seconds < deadline else 0
@@ -144,7 +144,7 @@ class TrainingRun:
                 latest = fitting.update(share)
                 agreement += (latest - agreement) * (0.02 if agreement else 1)
                 passes = fitting.examples_seen / len(self._corpus)
-                progress.report(share, f"pass {passes:.1f}, {agreement:.0%} of first drafts right")
+                report(share, f"pass {passes:.1f}, {agreement:.0%} of first drafts right")
                 if work.seconds > work.state.seconds + CHECKPOINT_SECONDS:
                     fitting.save(work.checkpoint)
                     work.save()

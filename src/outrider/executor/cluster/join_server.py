@@ -76,7 +76,7 @@ class JoinServer:
     def __init__(
         self, options: EngineOptions, secret: bytes, post: Callable[[Event], None]
     ) -> None:
-        self._secret, self._post, self._nodes = secret, post, options.num_nodes
+        self._secret, self._post = secret, post
         self._store, self.address = _open_store(options, secret)
         self._port = options.master_port or 0
         self._identity = joining.identify(options)

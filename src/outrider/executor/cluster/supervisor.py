@@ -74,9 +74,9 @@ class Supervisor:
         self._failure: Exception | None = None
         self._has_run = self._is_closed = False
         self._placements = find_placements(options)
-        self._join_server = (
-            JoinServer(options, secret, self._events.put) if options.num_nodes > 1 else None
-        )
+        self._join_server: JoinServer | None = None
+        if options.num_nodes > 1:
+            self._join_server = JoinServer(options, secret, self._events.put)
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
         self._thread.start()
 
@@ -89,13 +89,10 @@ class Supervisor:
             while not self._wait_for(lambda: not self._absent(), wait):
                 self._say_who_is_awaited()
                 wait = NOTICE_SECONDS
-            remotes = [host for _, host in sorted(self._remotes.items())]
             if self._join_server:
                 self._join_server.is_settled = True
-        return [
-            *self._placements,
-            *(placement for host in remotes for placement in host.placements),
-        ]
+            remotes = [host for _, host in sorted(self._remotes.items())]
+        return self._placements + [each for host in remotes for each in host.placements]
 
     def assign(self, plan: Plan, specs: list[RankSpec], advance: Advance) -> None:
         with self._changed:

@@ -25,8 +25,8 @@ class Graphs:
     def __init__(self, forward: Forward, full: Batch, recorder: "Recorder | None") -> None:
         self._forward = forward
         self._full = full
-        sizes = ladder(Size.of(full))
-        top = sizes[-1]
+        self._sizes = ladder(Size.of(full))
+        top = self._sizes[-1]
         pad(full, Size(0, 0, 0), top)  # so the passes below write to no cache
         # With one token and no outputs, only the results that are per token have a row.
         probe = forward(full.cut(1, 1, 0))
@@ -38,10 +38,9 @@ class Graphs:
         self._replays: dict[Size, Replay] = {}
         if recorder:
             gc.collect()  # freeing a closed engine's graph in mid-capture would break the capture
-        for size in reversed(sizes):  # the smaller ones fit in the memory that the largest took
+        for size in reversed(self._sizes):  # the smaller ones reuse the largest one's memory
             step = functools.partial(_run_into, self._results, forward, full.cut(*size))
             self._replays[size] = recorder.record(step) if recorder else step
-        self._sizes = sizes
 
     def __call__(self, batch: Batch) -> Intermediates:
         real = Size.of(batch)
