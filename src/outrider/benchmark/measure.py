@@ -80,20 +80,16 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
     steps = step_seconds(engine, 3 * work.repeats)
     random, one_token = Random(0), SamplingParams(temperature=0, max_tokens=1)
     length = min(work.prefill_tokens, engine.capacity.context - 1)
-    first_token = median(
-        time_requests(
-            engine, [random_prompt(engine, length, random)], one_token
-        ).first_token_seconds
-        for _ in range(work.repeats)
-    )
+    prompts = (random_prompt(engine, length, random) for _ in range(work.repeats))
+    prefills = [time_requests(engine, [prompt], one_token) for prompt in prompts]
+    first_token = median(timing.first_token_seconds for timing in prefills)
     stats, ceiling = engine.scheduler.stats, engine.executor.first.ops.read_bandwidth()
     read = bytes_per_step(engine) / engine.options.tensor_parallel_size  # by one rank, like that
     decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
     by_position = zip(stats.accepted_tokens_by_position, stats.draft_tokens_by_position)
     acceptance = [accepted / drafted for accepted, drafted in by_position if drafted]
-    tokens_per_round = (
-        1 + stats.accepted_tokens / stats.draft_rounds if stats.draft_rounds else None
-    )
+    rounds = stats.draft_rounds
+    tokens_per_round = 1 + stats.accepted_tokens / rounds if rounds else None
     # A different first token keeps them from sharing their cache, as real requests would not.
     crowd = [
         [number, *work.prompts[number % len(work.prompts)]] for number in range(work.concurrency)
@@ -139,6 +135,5 @@ def _phase(engine: Engine, batches: list[list[list[int]]], work: Workload) -> di
 
 
 def overall_rate(timings: list[Timing]) -> float:
-    return sum(each.decode_tokens for each in timings) / sum(
-        each.decode_seconds for each in timings
-    )
+    tokens = sum(each.decode_tokens for each in timings)
+    return tokens / sum(each.decode_seconds for each in timings)

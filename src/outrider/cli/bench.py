@@ -39,9 +39,8 @@ def bench(
         raise ValueError("--plot needs matplotlib: install Outrider with its `plot` extra")
     if plot and (plot.suffix not in (".png", ".svg", ".pdf") or not plot.parent.is_dir()):
         raise ValueError(f"--plot: {plot} must end in .png, .svg or .pdf, in a folder that exists")
-    params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True, seed=0).replace(
-        **sampling
-    )
+    defaults = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True, seed=0)
+    params = defaults.replace(**sampling)
     if params.max_tokens == 1:
         raise ValueError("--max-tokens: timing decode takes at least 2")
     jobs = read_jobs(file) if file else [Job("the built-in prompt", text) for text in QUESTIONS]
@@ -57,9 +56,8 @@ def bench(
             raw = not (engine.tokenizer and engine.tokenizer.library.chat_template)
             prompts = [encode_job(job, engine.tokenizer, raw) for job in jobs]
         concurrency = min(concurrency, engine.capacity.slots)
-        figures = measure.measure(
-            engine, measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
-        )
+        work = measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
+        figures = measure.measure(engine, work)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

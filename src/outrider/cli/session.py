@@ -52,11 +52,8 @@ class Session:
             rate = (tokens - 1) / (ended - first_token)
         else:
             rate = tokens / (ended - started)
-        parts = [
-            f"{tokens} tokens, {rate:.1f} tok/s",
-            f"first token in {first_token - started:.2f} s",
-        ]
+        summary = f"{tokens} tokens, {rate:.1f} tok/s; first token in {first_token - started:.2f} s"
         if self.engine.options.speculative_config:
             drafted, accepted = stats.draft_tokens - drafted, stats.accepted_tokens - accepted
-            parts.append(f"accepted {accepted} of {drafted} drafts")
-        print(f"[{'; '.join(parts)}]", file=sys.stderr)
+            summary += f"; accepted {accepted} of {drafted} drafts"
+        print(f"[{summary}]", file=sys.stderr)

@@ -55,9 +55,7 @@ class Link:
         self._proofs = [rendezvous.proof(f"{name}/{each}") for each in (end, self._peer)]
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._beats = (
-            rendezvous.is_remote
-        )  # on one machine, a frozen process is its parent's concern
+        self._beats = rendezvous.is_remote  # on one machine, the parent watches for frozen ranks
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
         self._sender = threading.Thread(target=self._see_off, name=f"send {name}", daemon=True)

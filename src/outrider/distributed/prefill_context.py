@@ -111,10 +111,8 @@ class SplitStep:
             return self._group.all_gather(padded)
 
     def _select(self, whole: Batch, stretches: list[Stretch]) -> Batch:
-        rows, starts = (
-            self._indices(_rows(stretches)),
-            [0, *accumulate(len(p.rows) for p in stretches)],
-        )
+        rows = self._indices(_rows(stretches))
+        starts = [0, *accumulate(len(stretch.rows) for stretch in stretches)]
         outputs = [
             range(end - len(stretch.outputs), end) for stretch, end in zip(stretches, starts[1:])
         ]

@@ -112,10 +112,8 @@ class Tokenizer:
         ids = self.encode(pieces[0], add_special_tokens=False)
         for piece in pieces[1:]:
             # SentencePiece puts a space before a text. Here that goes to a newline, which is cut.
-            lead, led = (
-                self.encode(each, add_special_tokens=False) for each in ("\n", "\n" + piece)
-            )
-            ids += led[len(lead) :]
+            newline = self.encode("\n", add_special_tokens=False)
+            ids += self.encode("\n" + piece, add_special_tokens=False)[len(newline) :]
         return Encoded("".join(pieces), ids)
 
     def check_same_ids(self, draft: Repository, trust_remote_code: bool) -> None:

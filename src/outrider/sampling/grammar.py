@@ -38,9 +38,8 @@ def to_lark(wanted: StructuredOutputsParams) -> str:
         return f"start: /{llguidance.regex_to_lark(wanted.regex, '')}/"
     if wanted.choice is not None:
         return "start: " + " | ".join(map(lark_text, wanted.choice))
-    return "start: " + lark_json(
-        wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
-    )
+    schema = wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
+    return "start: " + lark_json(schema)
 
 
 def lark_text(text: str) -> str:

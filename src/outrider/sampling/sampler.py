@@ -93,11 +93,8 @@ class Sampler:
             slot, row = self._slot_of(span), len(draws)
             params, positions = slot.request.params, _predicted_positions(span)
             wanted = params.logprobs is not None or params.prompt_logprobs is not None
-            raw.append(
-                logprobs.log_softmax(self._ops, logits[row : row + len(positions)])
-                if wanted
-                else None
-            )
+            rows = slice(row, row + len(positions))
+            raw.append(logprobs.log_softmax(self._ops, logits[rows]) if wanted else None)
             for position in positions:
                 if slot.reads_history:
                     slot.edit(logits[len(draws)], position)
@@ -126,9 +123,8 @@ class Sampler:
             if position < slot.request.prompt_length:
                 assert raw is not None and params.prompt_logprobs is not None
                 given = int(slot.history[position])
-                result.prompt_logprobs.append(
-                    logprobs.report(raw[row], given, params.prompt_logprobs)
-                )
+                scores = logprobs.report(raw[row], given, params.prompt_logprobs)
+                result.prompt_logprobs.append(scores)
                 continue
             if position in slot.dead_ends:
                 result.error = slot.dead_ends[position]

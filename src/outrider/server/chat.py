@@ -52,21 +52,15 @@ class ChatReply(ChoicesReply):
         parts = parser.feed(output.text, is_last=output.finish_reason is not None)
         message = _message(parts, earlier_calls, streamed)
         if is_first:  # not sooner, or benchmarks would take it for the first token
-            only_calls_or_thought = message and not streamed
-            message = {
-                "role": "assistant",
-                "content": None if only_calls_or_thought else "",
-            } | message
+            content = None if message and not streamed else ""  # null beside calls or a thought
+            message = {"role": "assistant", "content": content} | message
         choice: Json = {"delta" if streamed else "message": message}
         if output.finish_reason == "stop" and parser.num_calls:
             choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
-            choice["logprobs"] = self.model.spelling.for_chat(
-                output.token_ids,
-                output.logprobs,
-                body.top_logprobs or 0,
-                body.return_tokens_as_token_ids,
-            )
+            top, by_id = body.top_logprobs or 0, body.return_tokens_as_token_ids
+            spelling = self.model.spelling
+            choice["logprobs"] = spelling.for_chat(output.token_ids, output.logprobs, top, by_id)
         if body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice if message or len(choice) > 1 or output.finish_reason else None
@@ -91,9 +85,8 @@ def _message(parts: list[Part], earlier_calls: int, streamed: bool) -> Json:
             function = {"name": text, "arguments": ""}
             calls[index] = {"id": new_id("call_"), "type": "function", "function": function}
         elif kind == "arguments":
-            calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += (
-                text
-            )
+            call = calls.setdefault(index, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += text
         else:
             message[kind] = message.get(kind, "") + text
     if "reasoning" in message:  # clients disagree on its name

@@ -31,23 +31,17 @@ CallStyle = Literal["objects", "text", "written"]
 class Dialect:
     def __init__(self, tokenizer: Tokenizer, settings: ServerSettings) -> None:
         self._tokenizer = tokenizer
-        library = self._tokenizer.library
+        library = tokenizer.library
         self.template = settings.chat_template or library.chat_template
-        source = (
-            "".join(self.template.values())
-            if isinstance(self.template, dict)
-            else self.template or ""
-        )
+        templates = self.template.values() if isinstance(self.template, dict) else [self.template]
+        source = "".join(filter(None, templates))
         self._own_template = settings.chat_template
         self._lists_tools = bool(re.search(r"\btools\b", source))
         self._format = TOOL_FORMATS[settings.tool_call_parser or format_of_template(source)]
         chosen = settings.reasoning_parser
         self._thinks = chosen != "none" if chosen else THINK in source or END_THINK in source
-        self._reserved_variables = {
-            "self",
-            "messages",
-            *inspect.signature(library.apply_chat_template).parameters,
-        }
+        parameters = inspect.signature(library.apply_chat_template).parameters
+        self._reserved_variables = {"self", "messages", *parameters}
         self._call_styles: list[CallStyle] = [
             style for style in ("objects", "text") if self._shows_calls(style)
         ]
@@ -63,13 +57,12 @@ class Dialect:
         if reserved := self._reserved_variables & body.chat_template_kwargs.keys():
             raise ValueError(f"chat_template_kwargs: {min(reserved)!r} is not a template variable")
         tools = [_without_nulls(tool) for tool in body.offered_tools]
-        opens_turn = body.add_generation_prompt
+        if (opens_turn := body.add_generation_prompt) is None:
+            opens_turn = not body.continue_final_message
         variables = {
             "chat_template": self._own_template,
             "tools": tools if tools and self._lists_tools else None,
-            "add_generation_prompt": not body.continue_final_message
-            if opens_turn is None
-            else opens_turn,
+            "add_generation_prompt": opens_turn,
             "continue_final_message": body.continue_final_message,
             **({"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}),
             **body.chat_template_kwargs,
@@ -87,9 +80,8 @@ class Dialect:
         elif ending.endswith(THINK):
             thinking = "already"
         names = {tool.function.name for tool in body.offered_tools}
-        return Expectation(
-            thinking, self._format if names else None, names, body.parallel_tool_calls
-        )
+        tool_format = self._format if names else None
+        return Expectation(thinking, tool_format, names, body.parallel_tool_calls)
 
     def needs_special_tokens(self, expected: Expectation) -> bool:
         """Whether skipping special tokens would hide a marker that the parser looks for."""
@@ -114,9 +106,8 @@ class Dialect:
         ]
         messages = [self._message(turn, style) for turn in turns]
         # A model with several templates picks the one for tools only if it is given some.
-        tool = _without_nulls(
-            Tool(Function("other", "Other.", {"type": "object", "properties": {}}))
-        )
+        other = Function("other", "Other.", {"type": "object", "properties": {}})
+        tool = _without_nulls(Tool(other))
         try:
             prompt = self._tokenizer.render_chat(
                 messages, chat_template=self._own_template, tools=[tool]
@@ -140,26 +131,14 @@ class Dialect:
             raise ValueError(f"messages: a {message.role} message needs content")
         # Templates test for keys, so an absent value must leave no key behind.
         known = {"name": message.name, "tool_call_id": message.tool_call_id}
-        known |= dict.fromkeys(
-            ("reasoning", "reasoning_content"), message.reasoning or message.reasoning_content
-        )
+        thought = message.reasoning or message.reasoning_content
+        known |= {"reasoning": thought, "reasoning_content": thought}
         plain: Json = {key: value for key, value in known.items() if value}
         plain["role"] = "system" if message.role == "developer" else message.role
         plain["content"] = plain_text(message.content)
         calls = message.tool_calls or []
         if calls and style != "written":
-            convert = _as_object if style == "objects" else _as_text
-            plain["tool_calls"] = [
-                {
-                    "id": call.id or "",
-                    "type": "function",
-                    "function": {
-                        "name": call.function.name,
-                        "arguments": convert(call.function.arguments),
-                    },
-                }
-                for call in calls
-            ]
+            plain["tool_calls"] = [_for_template(call, style) for call in calls]
         elif calls:
             written = [(call.function.name, _as_text(call.function.arguments)) for call in calls]
             plain["content"] += self._format.write(written)
@@ -175,6 +154,12 @@ class Dialect:
 def _without_nulls(tool: Tool) -> Json:
     fields = msgspec.structs.asdict(tool.function)
     return {"type": "function", "function": {k: v for k, v in fields.items() if v is not None}}
+
+
+def _for_template(call: ToolCall, style: CallStyle) -> Json:
+    convert = _as_object if style == "objects" else _as_text
+    function = {"name": call.function.name, "arguments": convert(call.function.arguments)}
+    return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _as_text(arguments: str | Json | None) -> str:

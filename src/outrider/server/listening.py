@@ -64,9 +64,8 @@ def bind(host: str, port: int) -> socket.socket:
     """Not yet listening, so that probes are refused, and do not hang, while the model loads."""
     try:
         # asyncio turns Nagle's delay off only on a socket that names its protocol.
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )[0]
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = found[0]
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(address)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from outrider.engine.engine import Engine
-from outrider.outputs import TokenLogprobs
+from outrider.outputs import Logprob, TokenLogprobs
 from outrider.server.protocol import Json
 
 
@@ -60,18 +60,11 @@ class Spelling:
 
     def for_prompt(self, scores: list[TokenLogprobs]) -> list[Json | None]:
         """vLLM's `prompt_logprobs`."""
-        rows = [
-            {
-                str(token): {
-                    "logprob": e.logprob,
-                    "rank": e.rank,
-                    "decoded_token": self.name(token),
-                }
-                for token, e in row.items()
-            }
-            for row in scores
-        ]
-        return [None, *rows]
+
+        def entry(token: int, score: Logprob) -> Json:
+            return {"logprob": score.logprob, "rank": score.rank, "decoded_token": self.name(token)}
+
+        return [None, *({str(token): entry(token, row[token]) for token in row} for row in scores)]
 
     def _by_name(self, row: TokenLogprobs, by_id: bool) -> dict[str, float]:
         named: dict[str, float] = {}

@@ -81,7 +81,6 @@ def forced_functions(body: ChatBody) -> list[Function]:
 def _arguments_schema(function: Function) -> Json:
     """JSON Schema lets in properties that it does not list, but a function has no use for them."""
     schema = function.parameters or {"properties": {}}
-    lists_all = "properties" in schema and schema.keys().isdisjoint(
-        {"allOf", "anyOf", "oneOf", "$ref"}
-    )
+    is_composed = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
+    lists_all = "properties" in schema and not is_composed
     return ({"additionalProperties": False} if lists_all else {}) | schema | {"type": "object"}

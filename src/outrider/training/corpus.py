@@ -40,10 +40,8 @@ class Corpus:
     def __getitem__(self, index: int) -> Example:
         path, number = self._places[index]
         with safe_open(path, "pt") as file:
-            tokens, states = (
-                file.get_tensor(f"{number}.tokens"),
-                file.get_tensor(f"{number}.states"),
-            )
+            tokens = file.get_tensor(f"{number}.tokens")
+            states = file.get_tensor(f"{number}.states")
             return Example(tokens, states, int(file.get_tensor("prompt_lengths")[number]))
 
     def __iter__(self) -> Iterator[Example]:

@@ -53,9 +53,8 @@ class Fitting:
         """One update. Returns the share of first drafts that were the target's likeliest."""
         recipe = self._recipe
         self.updates += 1
-        schedule = min(
-            1, self.updates / recipe.warm_up_updates, (1 - time_share_used) / DECAY_SHARE
-        )
+        warm_up, decay = self.updates / recipe.warm_up_updates, (1 - time_share_used) / DECAY_SHARE
+        schedule = min(1, warm_up, decay)
         self._optimizer.param_groups[0]["lr"] = recipe.learning_rate * max(schedule, 0)
         on_cpu = self._device.type == "cpu"
         with torch.autocast(self._device.type, torch.bfloat16, enabled=not on_cpu):
@@ -87,9 +86,8 @@ class Fitting:
         features = self.teacher.features(pack.last_layer)
         losses, agreements = [], []
         wanted = features.new_zeros(len(features), len(self.teacher.head))
-        wanted[pack.in_response] = (
-            (features[pack.in_response] @ self.teacher.head.T).float().softmax(-1)
-        )
+        logits = features[pack.in_response] @ self.teacher.head.T
+        wanted[pack.in_response] = logits.float().softmax(-1)
         for draft in self.student.unroll(pack, self._recipe.steps):
             distribution = wanted[draft.rows]
             distance = (draft.features - features[draft.rows]).square().mean(-1).sum()

@@ -93,10 +93,8 @@ class TrainingRun:
         return Random(0).sample(usable, len(usable))
 
     def _write(self) -> None:
-        before, aux_layers = (
-            self._work.seconds,
-            [*self._aux_layers, self._source.config["num_hidden_layers"]],
-        )
+        before = self._work.seconds
+        aux_layers = [*self._aux_layers, self._source.config["num_hidden_layers"]]
         with closing(Engine(self._options, aux_layers)) as engine:
             self._load_seconds = self._work.seconds - before
             self._write_with(engine)
@@ -148,21 +146,12 @@ class TrainingRun:
                 if work.seconds > work.state.seconds + CHECKPOINT_SECONDS:
                     fitting.save(work.checkpoint)
                     work.save()
-        logger.info(
-            "fitted in %d updates on %s tokens", fitting.updates, f"{fitting.response_tokens:,}"
-        )
-        verifier = {
-            "name_or_path": options.model,
-            "architectures": self._source.config["architectures"] or [],
-        }
-        save_head(
-            self._output,
-            fitting.student,
-            fitting.teacher,
-            fitting.layer,
-            self._aux_layers,
-            verifier,
-        )
+        tokens = f"{fitting.response_tokens:,}"
+        logger.info("fitted in %d updates on %s tokens", fitting.updates, tokens)
+        architectures = self._source.config["architectures"] or []
+        verifier = {"name_or_path": options.model, "architectures": architectures}
+        student, teacher = fitting.student, fitting.teacher
+        save_head(self._output, student, teacher, fitting.layer, self._aux_layers, verifier)
 
     def _try_out(self) -> Stats:
         drafter = {"method": "eagle3", "model": str(self._output), "adaptive": False}

@@ -31,11 +31,8 @@ class RemoteHost:
     """Another machine's `Host`, as node 0 sees it."""
 
     def __init__(self, hello: Hello, place: Rendezvous, post: Callable[["Event"], None]) -> None:
-        self.node, self.address, self.placements = (
-            hello.node,
-            hello.address,
-            hello.read_placements(),
-        )
+        self.node, self.address = hello.node, hello.address
+        self.placements = hello.read_placements()
         self.is_gone = False
         self._post, self._announced = post, threading.Event()
         listener = Listener(self._hear, self._lose, MAX_STATUS_BYTES, MISSED_HEARTBEATS)
@@ -114,9 +111,8 @@ class JoinServer:
             self._post(Mismatch(answer.reason))
         elif answer.verdict == "welcome":
             key = sign(self._secret, nonce + answer.nonce)
-            store = rendezvous.join_store(
-                self.address, self._port
-            )  # a link must not keep ours open
+            # A client of its own, or the link would keep the store's port open after `close`.
+            store = rendezvous.join_store(self.address, self._port)
             place = Rendezvous(store, key, address_towards(hello.address), is_remote=True)
             place.deadline = time.monotonic() + ANSWER_SECONDS
             try:
@@ -132,11 +128,8 @@ class JoinServer:
             return Answer("taken", f"node 0 has no {joining.SECRET_VARIABLE}")
         if (rival := self._inside.get(hello.node)) and not rival.is_gone:
             return Answer("taken", f"{rival.address} has joined as node {hello.node} already")
-        if (
-            rival
-            and self.is_settled
-            and _terms(hello.read_placements()) != _terms(rival.placements)
-        ):
+        laid_out = rival.placements if rival and self.is_settled else None
+        if laid_out is not None and _unmeasured(hello.read_placements()) != _unmeasured(laid_out):
             reason = f"node {hello.node} must rejoin with the device, backend and threads it had"
             return Answer("refused", reason)
         return Answer("welcome", nonce=secrets.token_bytes(NONCE_BYTES), engine=self._engine)
@@ -148,7 +141,7 @@ class JoinServer:
             time.sleep(POLL_SECONDS)
 
 
-def _terms(placements: list[Placement]) -> list[Placement]:
+def _unmeasured(placements: list[Placement]) -> list[Placement]:
     return [replace(placement, budget=None) for placement in placements]
 
 

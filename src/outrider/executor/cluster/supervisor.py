@@ -180,9 +180,8 @@ class Supervisor:
                 self._lose(ValueError(reason) if bad_input else StageError(reason))
             case Gone(host, what_it_did):
                 self._remotes.pop(host.node).close()
-                if (
-                    self._join_server and self._join_server.is_settled
-                ):  # until then it is only awaited again
+                # Until the stages are laid out, a node that has gone is only awaited again.
+                if self._join_server and self._join_server.is_settled:
                     self._lose(StageError(f"{self._name(host)} {what_it_did}"))
             case Mismatch(reason) if self._join_server and self._join_server.is_settled:
                 logger.warning("A node could not rejoin: %s", reason)
@@ -217,18 +216,15 @@ class Supervisor:
             self._after(NOTICE_SECONDS, self._begin_incarnation)
             return
         assert self._start
-        self._incarnation, self._attempts, self._connected = (
-            self._incarnation + 1,
-            self._attempts + 1,
-            set(),
-        )
+        self._incarnation += 1
+        self._attempts += 1
+        self._connected = set()
         addresses = [self._join_server.address if self._join_server else LOOPBACK]
         addresses += [host.address for _, host in sorted(self._remotes.items())]
         nonce = secrets.token_bytes(joining.NONCE_BYTES)
+        order = replace(self._start, incarnation=self._incarnation, addresses=addresses, key=nonce)
         for host in self._hosts().values():
-            host.obey(
-                replace(self._start, incarnation=self._incarnation, addresses=addresses, key=nonce)
-            )
+            host.obey(order)
 
     def _resume(self) -> None:
         outage, self.outage, self._attempts = self.outage, None, 0

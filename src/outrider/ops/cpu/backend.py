@@ -300,9 +300,8 @@ def _as_native(argument: object) -> object:
         return tuple(map(_as_native, argument))
     if isinstance(argument, RowStorage):
         data, scales = argument.data, argument.scales
-        codes, scale_bytes = (
-            x if x is None else x.view(torch.uint8).numpy() for x in (data, scales)
-        )
+        codes = data.view(torch.uint8).numpy()
+        scale_bytes = None if scales is None else scales.view(torch.uint8).numpy()
         sizes = (argument.width, argument.ratio, argument.ring, argument.fresh)
         return _native.RowStorage(codes, format_of(data.dtype), *sizes, scale_bytes, argument.shard)
     return argument.native if isinstance(argument, (CpuMatrix, CpuStack, CpuKV)) else argument

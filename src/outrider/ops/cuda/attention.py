@@ -66,16 +66,8 @@ def rotate_and_store(
     launch(
         _rotate_and_store,
         (len(qkv), 2),
-        *(
-            qkv,
-            turns,
-            batch.positions,
-            batch.kv_slots,
-            queries,
-            data,
-            scales,
-            describe_shard(shard),
-        ),
+        *(qkv, turns, batch.positions, batch.kv_slots),
+        *(queries, data, scales, describe_shard(shard)),
         *(query_norm or (None, 0.0)),
         *(key_norm or (None, 0.0)),
         HEADS=heads,

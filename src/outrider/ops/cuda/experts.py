@@ -61,10 +61,8 @@ def list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     listed = choices.new_empty(choices.numel(), dtype=torch.int32)
     starts = choices.new_empty(experts + 1, dtype=torch.int32)
     each = 8
-    arguments = (choices, listed, starts, len(listed))
-    launch(
-        _list, (triton.cdiv(experts + 1, each),), *arguments, EXPERTS=experts, EACH=each, CHUNK=256
-    )
+    grid = (triton.cdiv(experts + 1, each),)
+    launch(_list, grid, choices, listed, starts, len(listed), EXPERTS=experts, EACH=each, CHUNK=256)
     return listed, starts
 
 

@@ -46,9 +46,8 @@ def describe_rows(cache: RowStorage) -> Stored:
 
 
 def store_rows(x: Tensor, cache: RowStorage, batch: Batch) -> None:
-    launch(
-        _store_rows, (len(x),), x, batch.kv_slots, describe_rows(cache), describe_shard(cache.shard)
-    )
+    stored, shard = describe_rows(cache), describe_shard(cache.shard)
+    launch(_store_rows, (len(x),), x, batch.kv_slots, stored, shard)
 
 
 def keep_rows(cache: RowStorage, batch: Batch) -> None:

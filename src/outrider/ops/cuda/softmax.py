@@ -39,9 +39,8 @@ class Splits(NamedTuple):
         tokens, heads, splits, size = self.parts.shape
         if self.log_weights is None:
             return Attended(self.parts.flatten(1), None)
-        out = self.parts.new_empty(
-            tokens, heads * size, dtype=torch.float32 if for_shard else dtype
-        )
+        dtype = torch.float32 if for_shard else dtype
+        out = self.parts.new_empty(tokens, heads * size, dtype=dtype)
         log_sum_exp = self.parts.new_empty(tokens, heads) if for_shard else None
         launch(
             _merge,

@@ -93,9 +93,8 @@ def pack(
     layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
     offsets = None if weight.offsets is None else arrange(weight.offsets)
     order = None if weight.order is None else weight.order.to(device, copy=True)
-    return CudaMatrix(
-        arrange(codes), arrange(weight.scales), bias, activation, *layout, offsets, order
-    )
+    scales = arrange(weight.scales)
+    return CudaMatrix(arrange(codes), scales, bias, activation, *layout, offsets, order)
 
 
 def stack(matrices: Sequence[Matrix]) -> Stack:
