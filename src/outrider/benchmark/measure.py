@@ -61,7 +61,7 @@ def random_prompt(engine: Engine, length: int, random: Random) -> list[int]:
 
 
 def bytes_per_step(engine: Engine) -> int:
-    """The weights that a step reads. An embedding that is not also the head is only looked up."""
+    """The weights that a step reads. The embedding counts only if it is the output head too."""
     model = engine.source.declare()
     weights = [each for scope in model.scopes for each in scope.weights]
     return bytes_read([*weights, model.lm_head.whole], engine.source.precision)
@@ -84,7 +84,9 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
     prefills = [time_requests(engine, [prompt], one_token) for prompt in prompts]
     first_token = median(timing.first_token_seconds for timing in prefills)
     stats, ceiling = engine.scheduler.stats, engine.executor.first.ops.read_bandwidth()
-    read = bytes_per_step(engine) / engine.options.tensor_parallel_size  # by one rank, like that
+    read = (
+        bytes_per_step(engine) / engine.options.tensor_parallel_size
+    )  # per rank, as the ceiling is
     decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
     by_position = zip(stats.accepted_tokens_by_position, stats.draft_tokens_by_position)
     acceptance = [accepted / drafted for accepted, drafted in by_position if drafted]

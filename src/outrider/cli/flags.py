@@ -30,7 +30,7 @@ path_option = functools.partial(typer.Option, parser=user_path, metavar="PATH")
 
 def with_flags(command: Command) -> Command:
     """Replaces the parameter `options` by a model argument and the engine's flags, and the
-    parameter `sampling`, if there is one, by the sampling flags. That gets only the flags given."""
+    parameter `sampling`, if there is one, by the sampling flags. `sampling` holds those given."""
     own = dict(inspect.signature(command).parameters)
     del own["options"]
     model, *engine_fields = msgspec.structs.fields(EngineOptions)

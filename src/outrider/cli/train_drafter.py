@@ -16,7 +16,7 @@ from outrider.config.options import EngineOptions
 @with_flags
 def train_drafter(
     options: EngineOptions,
-    output: Annotated[Path, path_option(help="A new folder for the head.")],
+    output: Annotated[Path, path_option(help="A new folder for the draft head.")],
     prompts: Annotated[
         Path | None, path_option(help="JSON Lines. Unset: the model writes its own prompts.")
     ] = None,

@@ -24,7 +24,7 @@ Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process gro
 
 
 class SharedMemory:
-    """Each rank writes to an outbox that the others have mapped. It has no name to leave behind.
+    """Each rank writes to an outbox that the others have mapped. No file is left behind.
 
     Rounds alternate between its two halves. A rank that has passed one round's barrier knows that
     all have finished reading the round before, so one barrier for each round is enough.
@@ -65,10 +65,10 @@ class SharedMemory:
                 result[where] = outbox[0]
 
     def abort(self) -> None:
-        """It only ever waits on the mesh."""
+        """Nothing to do: it waits only on the mesh, whose sockets the group shuts down."""
 
     def _rounds(self, values: Array) -> Iterator[tuple[slice, list[Array]]]:
-        """Each stretch of the columns of `values`, as every rank has it."""
+        """Yields each round's columns of `values`, and every rank's values for them."""
         most = ROUND_BYTES // (len(values) * values.itemsize)
         for start in range(0, values.shape[1], most):
             own = values[:, start : start + most]

@@ -1,4 +1,4 @@
-"""Carries bundles one way between two accelerators, with no stop in host memory.
+"""Carries intermediate tensors one way between two accelerators, with no stop in host memory.
 
 A step's header goes ahead over the ordinary link, and tells the receiver how many rows to expect.
 Transfers run in order, on a thread and a stream of their own. So a sender goes on computing while
@@ -53,7 +53,7 @@ class _End:
                 return
             self._failure = f"The link between two devices is lost: {reason}"
             unfinished, group = list(self._unfinished), self._group
-        # First, because an aborted transfer looks finished, and leaves junk.
+        # Fail them before the abort, because an aborted transfer looks finished and leaves junk.
         for transfer in unfinished:
             transfer.set_exception(StageError(self._failure))
         self._transfers.put(None)
@@ -104,7 +104,7 @@ class DeviceReceiver(_End):
     _role = RECEIVER
 
     def receive(self, rows: int) -> Intermediates:
-        """Waits for the next bundle."""
+        """Waits for the next step's tensors."""
         sizes = [rows * width for width in self._widths.values()]
         data = torch.empty(sum(sizes), dtype=torch.float32, device=self._device)
         self._start(data).result()

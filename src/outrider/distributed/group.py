@@ -24,8 +24,8 @@ class Connection(NamedTuple):
 class Group:
     """All ranks make the same calls in the same order, each from one thread at a time.
 
-    When a rank dies or closes, whoever waits for it gets a StageError and closes too, so the news
-    reaches every rank. A group can then connect again; what was recorded with it stays valid.
+    When a rank dies or closes, whoever waits for it gets a StageError and closes too, so every
+    rank learns of it. A group can then connect again, and passes captured with it stay valid.
     """
 
     def __init__(self, rank: int, size: int, device: torch.device | str) -> None:
@@ -36,10 +36,10 @@ class Group:
         self._connection: Connection | None = None
         self._is_dry_run = False
 
-    def subgroup(self, members: Iterable[int]) -> "Group":
+    def subgroup(self, ranks: Iterable[int]) -> "Group":
         """Some of the ranks, this one included. All ranks name theirs in the same order, before
         `connect`. It connects and closes with this group."""
-        ranks = tuple(members)
+        ranks = tuple(ranks)
         if len(ranks) == self.size:
             return self
         if ranks not in self._subgroups:
@@ -134,7 +134,7 @@ class Group:
             store = str(attempt.folder / f"{name}.store")
             collectives = ProcessGroup(library, store, self.rank, self.size)
             self._connection = Connection(attempt, mesh, collectives)
-            self.all_reduce(torch.zeros(1, device=self.device))  # NCCL meets at its first use
+            self.all_reduce(torch.zeros(1, device=self.device))  # NCCL connects at first use
         else:
             self._connection = Connection(attempt, mesh, SharedMemory(mesh))
 

@@ -29,7 +29,7 @@ DATA, NEVER_SENT = 0, 1  # tags
 
 
 class Listener(NamedTuple):
-    """Both are called on the link's own thread."""
+    """The callbacks run on the link's own thread."""
 
     deliver: Callable[[bytearray], None]
     on_loss: Callable[[str], None]  # with what the peer did, as in "closed the connection"
@@ -58,7 +58,7 @@ class Link:
         self._beats = rendezvous.is_remote  # on one machine, the parent watches for frozen ranks
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
-        self._sender = threading.Thread(target=self._see_off, name=f"send {name}", daemon=True)
+        self._sender = threading.Thread(target=self._await_sends, name=f"send {name}", daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, name=name, daemon=True)
         self.send(self._proofs[0])
         self._sender.start()
@@ -78,7 +78,7 @@ class Link:
         self._patience = silence if missed and self._beats else FOREVER
 
     def close(self, flush_seconds: float = 0) -> None:
-        """Not from a listener."""
+        """A `Listener` callback must not call this, as it joins the thread that runs them."""
         with self._sending:
             if self._closing:
                 return
@@ -93,7 +93,7 @@ class Link:
         self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
         del self._group, self._listener  # a listening socket, and a cycle through its owner
 
-    def _see_off(self) -> None:
+    def _await_sends(self) -> None:
         """Holds each frame until it has left, and fills silences with empty messages."""
         with contextlib.suppress(RuntimeError):
             while True:
@@ -122,7 +122,7 @@ class Link:
             self._listener.on_loss(reason)
 
     def _frames(self) -> Iterator[memoryview]:
-        """Each is good until the next is asked for."""
+        """Each frame is valid until the next is asked for."""
 
         def post(frame: np.ndarray) -> tuple[np.ndarray, Any]:
             return frame, self._group.recv([torch.from_numpy(frame)], self._peer, DATA)

@@ -18,7 +18,7 @@ from outrider.distributed.group import Group
 from outrider.ops.interface import Ops
 from outrider.ops.threads import torch_on_one_thread
 
-# Shorter ones do not pay for leaving the captured pass, so decodes and verifications stay whole.
+# A split step is not captured, which costs more than splitting saves on shorter stretches.
 SHORTEST_STRETCH = 4
 
 
@@ -86,11 +86,11 @@ class SplitStep:
 
     def _gather_turns(self, x: Tensor) -> list[Turn]:
         sizes, parts = [len(turn.tokens) for turn in self._turns], self._gather(x, self._most_rows)
-        heads = [part[:head] for part, head in zip(parts, sizes)]
-        tails = [part[head : head + tail] for part, head, tail in zip(parts, sizes, sizes[::-1])]
+        early = [part[:size] for part, size in zip(parts, sizes)]
+        late = [part[skip : skip + size] for part, skip, size in zip(parts, sizes, sizes[::-1])]
         return [
             Turn(batch, rows, self._own.get(number))
-            for number, (batch, rows) in enumerate(zip(self._turns, heads + tails[::-1]))
+            for number, (batch, rows) in enumerate(zip(self._turns, early + late[::-1]))
         ]
 
     def _in_order(self, x: Tensor, rows: list[list[int]]) -> Tensor:

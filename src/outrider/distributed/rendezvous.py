@@ -35,13 +35,13 @@ class Rendezvous:
 
     def meet(self, name: str, end: int) -> dist.Store:
         """Waits until both ends are there, since a wait inside gloo could not be called off.
-        Returns their own corner of the store."""
-        corner = dist.PrefixStore(self.proof(name).hex(), self.store)
-        corner.set(f"end {end}", "")
-        while not corner.check([f"end {1 - end}"]):
+        Returns a part of the store that only they use."""
+        private = dist.PrefixStore(self.proof(name).hex(), self.store)
+        private.set(f"end {end}", "")
+        while not private.check([f"end {1 - end}"]):
             if self.called_off.wait(POLL_SECONDS) or time.monotonic() > self.deadline:
                 raise StageError(f"the other end of {name} did not come")
-        return corner
+        return private
 
 
 def sign(key: bytes, data: bytes) -> bytes:
@@ -81,7 +81,7 @@ def resolve(host: str) -> str:
 
 
 def address_towards(address: str) -> str:
-    """Of the interface that the routing table picks. A datagram socket's connect sends nothing."""
+    """The local address that is routed to `address`. A UDP socket's connect sends nothing."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))

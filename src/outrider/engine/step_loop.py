@@ -37,8 +37,8 @@ class Stream:
         return not (self._unfinished or self._unread)
 
     async def read(self) -> list[CompletionOutput]:
-        """The news of each request that has some, indexed by its place in the stream."""
-        await self._wait(self._has_news)
+        """The unread output of each request that has any, indexed by its place in the stream."""
+        await self._wait(self._is_readable)
         deltas, self._unread = self._unread, {}
         return [deltas[index] for index in sorted(deltas)]
 
@@ -60,7 +60,7 @@ class Stream:
         self._error = error
         self._changed.set()
 
-    def _has_news(self) -> bool:
+    def _is_readable(self) -> bool:
         # One choice scores the prompt for all, and another may outrun it.
         scored = not any(request.needs_prompt_scores for request in self._scoring)
         return bool(self._unread) and (scored or not self._unfinished)
@@ -133,7 +133,7 @@ class StepLoop:
         self.engine.check_health()
 
     def check_open(self) -> None:
-        """New requests may wait for a missing stage as long as the others do."""
+        """Raises if new requests cannot be taken. They can while a lost stage may yet return."""
         if self._failure:
             raise StageError(self._failure)
         self.engine.executor.check_overdue()

@@ -111,7 +111,7 @@ class Tokenizer:
         # The template has written the special tokens already.
         ids = self.encode(pieces[0], add_special_tokens=False)
         for piece in pieces[1:]:
-            # SentencePiece puts a space before a text. Here that goes to a newline, which is cut.
+            # SentencePiece puts a space before a text, so a newline goes first and is dropped.
             newline = self.encode("\n", add_special_tokens=False)
             ids += self.encode("\n" + piece, add_special_tokens=False)[len(newline) :]
         return Encoded("".join(pieces), ids)
@@ -119,7 +119,7 @@ class Tokenizer:
     def check_same_ids(self, draft: Repository, trust_remote_code: bool) -> None:
         """Either may have extra ids at the end, but a shared id has to mean the same to both."""
         ours = {index: token for token, index in self.library.get_vocab().items()}
-        if draft.gguf:  # whose way of splitting text, known or not, is beside the point
+        if draft.gguf:  # only its token list is needed, so any pre-tokenizer will do
             theirs = dict(enumerate(draft.gguf.vocabulary.tokens))
         else:
             vocabulary = Tokenizer(draft, trust_remote_code).library.get_vocab()

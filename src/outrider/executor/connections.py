@@ -36,7 +36,7 @@ class ConnectionLost(StageError):
 
 class Connections:
     """Stages form a ring: steps go from each to the next, and results from the last to the first.
-    One thread connects, sends and receives; any may cut."""
+    One thread connects, sends and receives. Any thread may call `cut`."""
 
     def __init__(self, stage: Stage, start: Start, report: Callable[[Report], None]) -> None:
         self._stage, self._start, self._report = stage, start, report
@@ -45,7 +45,7 @@ class Connections:
         self._links: list[Link] = []
         self._card_in: DeviceReceiver | None = None
         self._card_out: DeviceSender | None = None
-        self._running: Callable[[], StepResult] | None = None  # on a stage that is the only one
+        self._running: Callable[[], StepResult] | None = None  # if this is the only stage
         self._inbox: queue.SimpleQueue[tuple[Any, float] | None] = queue.SimpleQueue()
         self._backlog: deque[tuple[Any, float]] = deque()  # what has arrived, and when
 
@@ -120,7 +120,7 @@ class Connections:
             self.cut()
 
     def cut(self) -> None:
-        """Frees whoever waits on it."""
+        """Ends the incarnation, and wakes every thread that waits on these connections."""
         if not self._is_cut.is_set():
             self._is_cut.set()
             self._inbox.put(None)
@@ -133,15 +133,15 @@ class Connections:
         self._is_cut.wait()
 
     def close(self) -> None:
-        """For the thread that uses it, once it has let go."""
+        """Only for the thread that connected, once it has finished with them."""
         self.cut()
         while self._links:
             self._links.pop().close()
         self._is_closed.set()
 
     def retire(self) -> None:
-        """For any other thread. The group outlives incarnations, so a connect that began just after
-        the cut has to be called off as well."""
+        """Makes the connecting thread close them. The stage's group outlives incarnations, so a
+        `connect` on it that began just after the cut has to be called off as well."""
         self.cut()
         while self._stage.group and not self._is_closed.wait(POLL_SECONDS):
             self._stage.group.close()

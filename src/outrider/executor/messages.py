@@ -41,7 +41,7 @@ class Assign(msgspec.Struct, tag=True):
 
     plan: Plan
     specs: list[RankSpec]
-    directory: str = "."  # that the node began in, which relative paths mean
+    directory: str = "."  # the node's working directory at start-up, for relative paths
 
 
 class Start(msgspec.Struct, tag=True):
@@ -108,7 +108,7 @@ class Status(msgspec.Struct):
 
 MAX_ORDER_BYTES = 1 << 28  # an index of a million tensors fits
 MAX_STATUS_BYTES = 1 << 24
-MAX_STEP_BYTES = 1 << 28  # besides the bundle
+MAX_STEP_BYTES = 1 << 28  # besides the intermediate tensors
 
 # Running, around the ring of links
 
@@ -129,7 +129,7 @@ def encode(message: Any) -> bytearray:
 
 
 def encode_handoff(step: Step, tensors: Intermediates, widths: dict[str, int]) -> bytearray:
-    """Copies the bundle, unrounded, so that the stage can go on to its next step."""
+    """Copies the tensors, unrounded, so that the stage can go on to its next step."""
     return encode((step, [tensors[name].cpu().numpy().data for name in widths if step.spans]))
 
 
@@ -145,5 +145,5 @@ def decode_handoff(message: bytearray, widths: dict[str, int]) -> tuple[Step, In
 
 def _rows(data: bytearray, count: int, width: int) -> torch.Tensor:
     if len(data) != count * width * torch.float32.itemsize:
-        raise ValueError("its bundle does not match its step")
+        raise ValueError("its tensors do not match its step")
     return torch.frombuffer(data, dtype=torch.float32).view(count, width)

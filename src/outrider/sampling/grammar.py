@@ -59,8 +59,8 @@ class Vocabulary(msgspec.Struct):
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary. Indexing that takes up to a second, so it waits for
-    the first grammar."""
+    """Compiles grammars for one vocabulary. Indexing the vocabulary takes up to a second, so it
+    is put off until the first grammar."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -110,7 +110,7 @@ class Matcher:
             return
         if self._parser.rollback(self._consumed - length):
             self._consumed = length
-        else:  # an error is for good, and some Lark features cannot be undone
+        else:  # a parser never recovers from an error, and some Lark features cannot be undone
             self._parser, self._consumed = self._start(), 0
 
     def allowed(self, generated: NDArray[np.int64]) -> NDArray[np.bool_]:

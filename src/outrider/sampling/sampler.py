@@ -27,7 +27,7 @@ class Slot:
         wanted = request.params.structured_outputs
         lark = wanted.grammar if wanted else None  # the engine has turned every form into this
         self.matcher = Matcher(grammars, lark) if grammars and lark else None
-        self.dead_ends: dict[int, str] = {}  # the latest span's positions that nothing can fill
+        self.dead_ends: dict[int, str] = {}  # grammar errors in the latest span, by position
 
     @property
     def reads_history(self) -> bool:
@@ -53,8 +53,8 @@ class Slot:
             try:
                 mask_logits(row, self.matcher.allowed(self.history[start:position]))
             except GrammarError as error:
-                # Nearly always after a forbidden draft, which the sample before it contradicts:
-                # then the row is void, and nobody hears of this.
+                # Nearly always this row follows a draft that the grammar forbids. That draft is
+                # then rejected, and the error is never reported.
                 self.dead_ends[position] = str(error)
 
 

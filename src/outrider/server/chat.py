@@ -51,7 +51,7 @@ class ChatReply(ChoicesReply):
         earlier_calls = parser.num_calls
         parts = parser.feed(output.text, is_last=output.finish_reason is not None)
         message = _message(parts, earlier_calls, streamed)
-        if is_first:  # not sooner, or benchmarks would take it for the first token
+        if is_first:  # a role sent sooner would count as the first token in benchmarks
             content = None if message and not streamed else ""  # null beside calls or a thought
             message = {"role": "assistant", "content": content} | message
         choice: Json = {"delta" if streamed else "message": message}

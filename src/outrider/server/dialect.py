@@ -97,7 +97,7 @@ class Dialect:
             raise ValueError(f"--chat-template: it fails on one user message ({error})") from None
 
     def _shows_calls(self, style: CallStyle) -> bool:
-        """A template may drop a call without an error, or encode its arguments wrongly."""
+        """Whether the template renders a past call. Some drop it, or mangle its arguments."""
         call = ToolCall(FunctionCall("trial_function", '{"key": "trial_value"}'), "trial0001")
         turns = [
             Message("user", "Hello"),
@@ -145,7 +145,7 @@ class Dialect:
         return plain
 
     def _describe(self, tools: list[Json]) -> str:
-        """For a template that would drop them."""
+        """The tools as text for the system message, when the template does not list them."""
         listing = "\n".join(_as_text(tool["function"]) for tool in tools)
         example = self._format.write([("function_name", '{"argument": "value"}')])
         return f"You can call these functions:\n{listing}\n\nTo call one, write:\n{example}"
@@ -168,7 +168,7 @@ def _as_text(arguments: str | Json | None) -> str:
 
 
 def _as_object(arguments: str | Json | None) -> Any:
-    """A call that was cut short comes back in the history too, and stays text."""
+    """Arguments that are not valid JSON, as in a call that was cut short, stay text."""
     try:
         return json.loads(_as_text(arguments))
     except (ValueError, RecursionError):

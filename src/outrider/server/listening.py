@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so that none is closed just as it is reused.
 KEEP_ALIVE_SECONDS = 75
-LAST_WORDS_SECONDS = 5  # for clients to read the error that ends their streams
+FINAL_ERROR_SECONDS = 5  # for clients to read the error that ends their streams
 
 
 class HttpServer(uvicorn.Server):
@@ -33,7 +33,7 @@ class HttpServer(uvicorn.Server):
             access_log=settings.access_log,
             lifespan="off",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.shutdown_timeout + LAST_WORDS_SECONDS,
+            timeout_graceful_shutdown=settings.shutdown_timeout + FINAL_ERROR_SECONDS,
         )
         super().__init__(config)
         self._stop_work, self._patience = stop_work, settings.shutdown_timeout

@@ -16,7 +16,7 @@ TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    """Totals are read from the scheduler at each scrape, so only timings cost the step loop."""
+    """Totals are read from the scheduler at each scrape, so the step loop records only timings."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self._scheduler = engine.scheduler
@@ -37,9 +37,9 @@ class Metrics(Collector):
         self._gap = histogram("inter_token_latency_seconds", "Between a completion's steps.")
         self._total = histogram("e2e_request_latency_seconds", "Arrival to last token.")
         self._queue = histogram("request_queue_time_seconds", "Arrival to admission.")
-        self._prefill = histogram("request_prefill_time_seconds", "NewRequest to first token.")
+        self._prefill = histogram("request_prefill_time_seconds", "Admission to first token.")
         self._decode = histogram("request_decode_time_seconds", "First token to last.")
-        self._inference = histogram("request_inference_time_seconds", "NewRequest to last token.")
+        self._inference = histogram("request_inference_time_seconds", "Admission to last token.")
         self._per_token = histogram("request_time_per_output_token_seconds", "Mean, when decoding.")
         self._prompt = histogram("request_prompt_tokens", "Prompt length.", TOKENS)
         self._generated = histogram("request_generation_tokens", "Completion length.", TOKENS)
@@ -72,7 +72,7 @@ class Metrics(Collector):
         cache_use = 1 - cache_manager.pool.num_free / cache_manager.pool.size
         for name, description, level in (
             ("num_requests_running", "Completions with a slot.", len(cache_manager.running)),
-            ("num_requests_waiting", "Completions without one.", len(cache_manager.waiting)),
+            ("num_requests_waiting", "Completions without a slot.", len(cache_manager.waiting)),
             ("kv_cache_usage_perc", "The share of cache blocks held, up to 1.", cache_use),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", cache_use),
         ):

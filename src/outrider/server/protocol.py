@@ -17,7 +17,7 @@ Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 FunctionName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
 
-# To ignore these would be to give an answer other than the one asked for. Each has its no-op.
+# Ignoring these would change the answer, so each is refused unless it has the value given here.
 UNSUPPORTED: Json = {
     "allowed_token_ids": None,
     "audio": None,

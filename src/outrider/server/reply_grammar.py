@@ -38,7 +38,7 @@ class ReplyGrammar:
 
     def _thought_rules(self) -> list[str]:
         anything, end = "(?s:.*)", END_THINK.replace("/", r"\/")
-        if END_THINK in self._marker_ids:  # the parser would take it spelt out for the end, too
+        if END_THINK in self._marker_ids:  # a thought must not spell the marker out as text
             return [
                 rf"thought: THOUGHT {self._literal(END_THINK)} /\n{{0,2}}/",
                 f"THOUGHT: /{anything}/ & ~/{anything}{end}{anything}/",
@@ -66,7 +66,7 @@ class ReplyGrammar:
 
 
 def forced_functions(body: ChatBody) -> list[Function]:
-    """Those of which the reply has to call one."""
+    """The functions of which the reply must call one. Empty if it need not call any."""
     functions = [tool.function for tool in body.offered_tools]
     if isinstance(body.tool_choice, Tool):
         name = body.tool_choice.function.name

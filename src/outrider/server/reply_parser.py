@@ -10,7 +10,7 @@ from outrider.server.scanner import Reading, Scanner
 from outrider.server.tool_formats import END_THINK, THINK, ToolFormat
 
 # A call whose arguments have not begun by now is read whole instead of being streamed.
-LONGEST_HEAD = 256
+LONGEST_HEADER = 256
 
 Kind = Literal["reasoning", "content", "call", "arguments"]
 Thinking = Literal["no", "maybe", "already"]
@@ -77,9 +77,9 @@ class ReplyParser:
     def _call(self, form: ToolFormat) -> Reading[bool]:
         """Reads what follows an opener. If that is not a call, it goes back to being content."""
         scanner = self._scanner
-        head = yield from scanner.match(form.head_pattern, LONGEST_HEAD)
-        if head and self._is_tool(name := head[head.lastindex or 0], form):
-            scanner.take(head.end())
+        header = yield from scanner.match(form.header_pattern, LONGEST_HEADER)
+        if header and self._is_tool(name := header[header.lastindex or 0], form):
+            scanner.take(header.end())
             wanted = self._start_call(name)
             yield from scanner.json_object(partial(self._emit, "arguments") if wanted else _drop)
             if form.is_json:

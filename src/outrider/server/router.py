@@ -1,4 +1,4 @@
-"""A front that has a prefill server compute each prompt, and a decode server write the answer.
+"""A proxy that has a prefill server compute each prompt, and a decode server write the answer.
 
 The two meet only in the store that they are configured with. Nothing of a request says where that
 is, and the answer is the decode server's own, so a failed prefill costs only a recompute.
@@ -28,7 +28,7 @@ from outrider.server.web import SILENCE_SECONDS
 logger = logging.getLogger("outrider")
 
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
-# None of these changes the prompt.
+# Fields that do not change the prompt, and so are not sent to the prefill server.
 ABOUT_THE_ANSWER = {
     *("stream", "stream_options", "n", "min_tokens", "logprobs", "top_logprobs", "echo"),
     *("max_completion_tokens", "max_output_tokens"),
@@ -130,7 +130,7 @@ class Router:
             )
 
     async def decode(self, call: Call, held: AsyncExitStack) -> httpx2.Response:
-        """The first answer that another server would not better. Its body has yet to be read."""
+        """The first response that is not a 429 or 503, or the last server's. Its body is unread."""
         servers = best_first(self._decoders)
         silence = MISSED_KEEP_ALIVES * SILENCE_SECONDS if call.streamed else None
         failure = ApiError(503, "no decode server is answering", "no_decode_server")
@@ -196,7 +196,7 @@ class Relay(Response):
         return None
 
     async def _prefill(self) -> None:
-        """A stream's status is the decode server's, unless the client would have to wait long."""
+        """A long prefill starts the stream early, with status 200, so as to send keep-alives."""
         prefilling = asyncio.create_task(self._router.prefill(self._call))
         try:
             while not (await asyncio.wait([prefilling], timeout=SILENCE_SECONDS))[0]:
@@ -221,7 +221,7 @@ def run(router: Router, settings: ServerSettings) -> None:
 
 
 def _prefill_body(fields: Json) -> bytes | None:
-    """A prompt that is to be scored takes no hits, so the decode server runs it anyway."""
+    """None for a prompt that is to be scored, which the decode server has to compute itself."""
     is_scored = "prompt_logprobs" in fields or (fields.get("echo") and "logprobs" in fields)
     if is_scored or not fields:
         return None
@@ -231,8 +231,8 @@ def _prefill_body(fields: Json) -> bytes | None:
 
 
 async def _whole_events(response: httpx2.Response) -> AsyncIterator[bytes]:
-    """Never half of one, so that an error can follow wherever the server breaks off."""
-    yield b""  # the headers need not wait for the first
+    """Yields only complete events, so that an error event can follow if the server breaks off."""
+    yield b""  # the headers need not wait for the first event
     pending = b""
     async for data in response.aiter_raw():
         events, end, pending = (pending + data).rpartition(b"\n\n")

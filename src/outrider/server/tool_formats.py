@@ -11,16 +11,16 @@ MARKER = re.compile(r"(<[^<>]+>)")  # what a tokenizer may have as one token
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is `opener`, `head` with the name for NAME, the arguments in JSON, `tail`, `closer`.
+    """A call is `opener`, `header` with its name for NAME, JSON arguments, `tail`, `closer`.
 
     With no opener, calls can only be told from text by coming first.
     """
 
     opener: str
-    head: str
+    header: str
     tail: str
     closer: str
-    head_pattern: re.Pattern[str]  # the head with the liberties that models take
+    header_pattern: re.Pattern[str]  # `header`, with the variations that models write
     before_calls: str = ""
     between_calls: str = "\n"
     after_calls: str = ""
@@ -29,17 +29,17 @@ class ToolFormat:
     @property
     def is_json(self) -> bool:
         """Whether the name and the arguments are together one JSON object."""
-        return self.head.lstrip().startswith("{")
+        return self.header.lstrip().startswith("{")
 
     def start_of_call(self, name: str) -> str:
-        return self.opener + self.head.replace("NAME", name)
+        return self.opener + self.header.replace("NAME", name)
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         each = (self.start_of_call(name) + text + self.tail + self.closer for name, text in calls)
         return self.before_calls + self.between_calls.join(each) + self.after_calls
 
 
-_JSON_HEAD = re.compile(
+_JSON_HEADER = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
@@ -52,16 +52,16 @@ def _deepseek_marker(words: str) -> str:
 _SEPARATOR = _deepseek_marker("tool sep")
 
 
-def _deepseek(head: str, tail: str, between_calls: str) -> ToolFormat:
-    either_head = (
+def _deepseek(header: str, tail: str, between_calls: str) -> ToolFormat:
+    either_header = (
         rf"\s*(?:function{_SEPARATOR}([^\s`{{]+)\s*```json|([^\s<]+){_SEPARATOR})\s*(?=\{{)"
     )
     return ToolFormat(
         _deepseek_marker("tool call begin"),
-        head,
+        header,
         tail,
         _deepseek_marker("tool call end"),
-        re.compile(either_head),
+        re.compile(either_header),
         before_calls=_deepseek_marker("tool calls begin"),
         between_calls=between_calls,
         after_calls=_deepseek_marker("tool calls end"),
@@ -70,14 +70,14 @@ def _deepseek(head: str, tail: str, between_calls: str) -> ToolFormat:
 
 TOOL_FORMATS: dict[ToolFormatName, ToolFormat] = {
     "hermes": ToolFormat(
-        "<tool_call>", '\n{"name": "NAME", "arguments": ', "}\n", "</tool_call>", _JSON_HEAD
+        "<tool_call>", '\n{"name": "NAME", "arguments": ', "}\n", "</tool_call>", _JSON_HEADER
     ),
     "llama3_json": ToolFormat(
         "",
         '{"name": "NAME", "parameters": ',
         "}",
         "",
-        _JSON_HEAD,
+        _JSON_HEADER,
         between_calls="; ",
         optional_prefix="<|python_tag|>",
     ),

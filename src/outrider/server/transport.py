@@ -83,7 +83,7 @@ class EventWriter:
 
 def _without_errors(outputs: list[CompletionOutput]) -> list[CompletionOutput]:
     for output in outputs:
-        if output.finish_reason == "error":  # its grammar's doing, so the client's to mend
+        if output.finish_reason == "error":  # the request's own grammar failed, hence a 400
             raise ApiError(400, str(output.stop_reason))
     return outputs
 

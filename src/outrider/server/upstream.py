@@ -58,7 +58,7 @@ class Upstream:
         if not self.is_down:
             log.warning("%s is not answering: %s", self.url, str(error) or type(error).__name__)
         self.is_down = True
-        if isinstance(error, httpx2.TimeoutException):  # a refusal costs nothing to meet again
+        if isinstance(error, httpx2.TimeoutException):  # a refused connection is cheap to retry
             self.rests_until = time.monotonic() + REST_SECONDS
 
     async def _silence(self, client: httpx2.AsyncClient) -> httpx2.Response:

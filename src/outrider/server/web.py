@@ -20,7 +20,7 @@ from outrider.server.settings import MAX_BODY_BYTES, ServerSettings
 Probe = Callable[[], Awaitable[Response]]
 Result = TypeVar("Result")
 
-# Comments keep proxies and Node waiting, and leave benchmarks honest.
+# An SSE comment keeps proxies and Node.js from timing out, and no benchmark counts it as a token.
 SILENCE_SECONDS = 15.0
 KEEP_ALIVE = b": keep-alive\n\n"
 STREAM_HEADERS = [

@@ -1,4 +1,4 @@
-"""Saves a head in the layout of the `speculators` library, which vLLM reads too."""
+"""Saves a draft head in the layout of the `speculators` library, which vLLM reads too."""
 
 import json
 from pathlib import Path

@@ -27,8 +27,8 @@ class Recipe:
 
 
 def layer_config(source: ModelSource) -> dict[str, Any]:
-    """A Llama layer of the target's width. Every head has its own keys and values, because the
-    new token's embedding has to pass through them."""
+    """A Llama layer of the target's width. Every attention head has its own keys and values,
+    because the new token's embedding has to pass through them."""
     target, head_size = source.config, 64
     widest = 4 * target["hidden_size"]
     heads = max(1, target["hidden_size"] // head_size)

@@ -1,4 +1,4 @@
-"""A whole run: write responses, fit a head to them, and try it in the engine."""
+"""A whole run: write responses, fit a draft head to them, and try it in the engine."""
 
 import gc
 import hashlib
@@ -69,7 +69,7 @@ class TrainingRun:
         self._load_seconds = 0.0
 
     def run(self) -> Stats:
-        """Returns what the head did on the held-out prompts."""
+        """Returns how the draft head did on the held-out prompts."""
         if self._work.state.fitting_since is None:
             self._write()
             gc.collect()  # the engine's memory is needed for fitting

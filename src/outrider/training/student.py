@@ -1,4 +1,4 @@
-"""The head as a PyTorch module, unrolled over the steps of a chain of drafts."""
+"""The draft head as a PyTorch module, unrolled over the steps of a chain of drafts."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def regress(self, packs: Iterable[Pack]) -> None:
-        """Starts from the best linear guess at the target's next hidden state, from its inputs and
+        """Starts from the best linear estimate of the target's next hidden state, from its inputs and
         the new token. Gradient descent would take most of a short run to get this far."""
         widths = [self.fc.in_features, self.o_proj.in_features]
         gram = self.fc.weight.new_zeros(sum(widths), sum(widths))

@@ -18,7 +18,7 @@ class State(msgspec.Struct):
 
 
 class Workspace:
-    """Its clock counts only time whose work was saved, over all attempts."""
+    """`seconds` runs on across resumed runs, but leaves out time whose work was not saved."""
 
     def __init__(self, output: Path, run: dict[str, Any], spent: float) -> None:
         self.folder = output / "unfinished"

@@ -125,7 +125,7 @@ class Writer:
             self._states[self._buffers.kv_slots[: step.num_tokens].cpu()] = states.bfloat16().cpu()
 
     def _example(self, request: Request) -> Example:
-        """Its slot's block table stands until the next step is planned."""
+        """Call it before the next step is planned, which may reuse the slot's block table."""
         positions, size = torch.arange(request.length - 1), self._buffers.block_size
         blocks = self._buffers.block_tables[request.slot].cpu()[positions // size]
         with torch_on_one_thread():
@@ -134,5 +134,5 @@ class Writer:
 
 
 def _teaches(request: Request) -> bool:
-    """A draft follows one generated token, and is judged by the row of the next."""
+    """A response needs two tokens to train on: one to draft from, and one to check against."""
     return request.num_generated >= 2

@@ -78,8 +78,8 @@ class JoinServer:
         self._port = options.master_port or 0
         self._identity = joining.identify(options)
         self._engine = secrets.token_bytes(NONCE_BYTES)
-        self._inside: dict[int, RemoteHost] = {}
-        self.is_settled = False  # the stages have been laid out for the nodes that are inside
+        self._joined: dict[int, RemoteHost] = {}
+        self.is_settled = False  # the stages have been laid out for the nodes that have joined
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="join server", daemon=True)
         self._thread.start()
@@ -116,7 +116,7 @@ class JoinServer:
             place = Rendezvous(store, key, address_towards(hello.address), is_remote=True)
             place.deadline = time.monotonic() + ANSWER_SECONDS
             try:
-                self._inside[hello.node] = RemoteHost(hello, place, self._post)
+                self._joined[hello.node] = RemoteHost(hello, place, self._post)
                 self._identity.files = hello.identity.files | self._identity.files
             except StageError as error:  # it may ask again
                 logger.warning(joining.NO_LINK, error)
@@ -126,7 +126,7 @@ class JoinServer:
             return Answer("refused", reason)
         if not (self._secret or is_loopback(hello.address)):
             return Answer("taken", f"node 0 has no {joining.SECRET_VARIABLE}")
-        if (rival := self._inside.get(hello.node)) and not rival.is_gone:
+        if (rival := self._joined.get(hello.node)) and not rival.is_gone:
             return Answer("taken", f"{rival.address} has joined as node {hello.node} already")
         laid_out = rival.placements if rival and self.is_settled else None
         if laid_out is not None and _unmeasured(hello.read_placements()) != _unmeasured(laid_out):

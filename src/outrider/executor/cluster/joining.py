@@ -109,7 +109,7 @@ def identify(options: EngineOptions) -> Identity:
     shared["pipeline_parallel_size"] = options.num_stages
     files = _describe(Repository(options.model, options.revision), "")
     if config := options.speculation():
-        # Where a drafter lies is a node's own affair, and only a head runs away from node 0.
+        # Each node has its own path to the drafter, and only draft heads run on other nodes.
         shared["speculative_config"] = msgspec.to_builtins(config) | {"model": None}
         if METHODS[config.method].on_last_stage and config.model:
             files |= _describe(Repository(config.model, config.revision), "head's ")
@@ -128,7 +128,7 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     else:
         for path in sorted(repository.folder.glob("*")):
             is_weights = path.suffix == ".safetensors" or path.match("pytorch_model*")
-            if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS's twins
+            if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS metadata
                 found[path.name] = sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}
 

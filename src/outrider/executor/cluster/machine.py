@@ -21,7 +21,7 @@ class Placement(msgspec.Struct):
 
     devices: list[str]
     threads: list[int]
-    arithmetic: str  # stages that differ in this differ in their bits
+    arithmetic: str  # names the kernels; other kernels round differently
     budget: StageBudget | None = None  # not measured if nothing depends on it
 
 

@@ -33,7 +33,7 @@ RETRY_SECONDS, ANSWER_SECONDS = 0.2, 10
 
 
 def serve_as_node(options: EngineOptions) -> None:
-    """What node 0 refuses before it listens is refused here too, or this would wait for ever."""
+    """Checks the plan first: node 0 would refuse a bad one without ever listening for nodes."""
     plan_model(describe_model(Repository(options.model, options.revision), options), options)
     Node(options).serve()
 
@@ -54,7 +54,7 @@ class Node:
         self._host = Host(self._secret, self._pass_on)
         self._events: queue.SimpleQueue[Order | Lost] = queue.SimpleQueue()
         self._link: Link | None = None
-        self._engine: bytes | None = None  # the one that it has joined
+        self._engine: bytes | None = None  # the id of the engine that it has joined
         self._is_running = False
         self._leaving, self._linking = threading.Event(), threading.Lock()
         self._joiner: threading.Thread | None = None
@@ -81,7 +81,7 @@ class Node:
                     self._host.obey(Assign(self._localise(plan), specs))
                 except ValueError as error:
                     failure = Failed(f"{specs[0]} failed: {error}", bad_input=True)
-                    self._hang_up(last_words=Status(specs[0].id, failure))
+                    self._hang_up(final_status=Status(specs[0].id, failure))
                     raise
                 logger.info("Running %s", ", ".join(map(str, specs)))
             case Start():
@@ -115,8 +115,8 @@ class Node:
         raise StageError(f"node 0 has been out of reach for {patience:g} s (recovery_timeout)")
 
     def _keep_asking(self) -> Exception | None:
-        """Until it is let in, or has a reason to give up."""
-        # Node 0 takes this long to notice that a node's former self has gone.
+        """Asks to join until node 0 accepts. Returns the reason if it has to give up."""
+        # After a restart, this node's rank is taken until node 0 notices the old process has gone.
         rivals_until = None
         while not self._leaving.is_set():
             try:
@@ -161,7 +161,7 @@ class Node:
         answer = decode(message, type=Answer)
         if answer.verdict == "welcome":
             if self._engine not in (None, answer.engine):
-                self._host.close()  # its ranks were cut out for another engine
+                self._host.close()  # its ranks were loaded for another engine
             self._engine = answer.engine
             place = Rendezvous(store, sign(self._secret, nonce + answer.nonce), address, True)
             place.called_off, place.deadline = self._leaving, time.monotonic() + ANSWER_SECONDS
@@ -190,10 +190,10 @@ class Node:
         if link := self._link:
             link.send(messages.encode(status))
 
-    def _hang_up(self, last_words: Status | None = None) -> None:
+    def _hang_up(self, final_status: Status | None = None) -> None:
         link, self._link = self._link, None
-        if link and last_words:
-            link.send(messages.encode(last_words))
+        if link and final_status:
+            link.send(messages.encode(final_status))
             link.close(flush_seconds=HEARTBEAT_SECONDS)
         elif link:
             link.close()

@@ -77,8 +77,8 @@ class RankProcess:
                 match decode(self._connection.recv_bytes(), type=Report):
                     case Alive():
                         pass
-                    case Failed() as last_words:
-                        failure = last_words
+                    case Failed() as reported:
+                        failure = reported
                     case report:
                         patience = MISSED_HEARTBEATS if isinstance(report, Connected) else patience
                         self._report(report)
@@ -93,7 +93,7 @@ class RankProcess:
         for _ in range(heartbeats):
             if self._connection.poll(HEARTBEAT_SECONDS):
                 return False
-            times_stopped += self._is_stopped()  # which no slow disk excuses
+            times_stopped += self._is_stopped()  # a slow disk does not explain SIGSTOP
             if times_stopped == MISSED_HEARTBEATS:
                 break
         return True

@@ -39,7 +39,7 @@ from outrider.sampling.grammar import Vocabulary
 
 logger = logging.getLogger("outrider")
 
-# A death closes links before it is reported itself, so its symptoms wait this long for their cause.
+# A dead rank's links close before its death is reported, so a closed link waits this long for that.
 GRACE_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30
 
@@ -233,7 +233,7 @@ class Supervisor:
             logger.warning("All stages are back after %.1f s", time.monotonic() - outage.since)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        """In place of whatever else was due."""
+        """Schedules the action, and cancels any that was scheduled before."""
         self._due = time.monotonic() + seconds, action
 
     def _assign(self, node: int, host: Host | RemoteHost) -> None:

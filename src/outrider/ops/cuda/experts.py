@@ -72,7 +72,7 @@ def _route(
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, GROUPS_KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one token, with its scores as [group, member]."""
+    """One program takes one token, with its scores as [group, expert in the group]."""
     token, places = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOSEN))
     picks, shares = tl.full(places.shape, -1, tl.int32), tl.zeros(places.shape, tl.float32)
     if tl.load(kv_slots + token) >= 0:

@@ -137,7 +137,7 @@ def _attend_rows(
 
 @triton.jit
 def _cut(count, split, splits, KEYS: tl.constexpr):
-    """One split's stretch of `count` rows, in whole tiles."""
+    """One split's range of `count` rows, in whole tiles."""
     each = tl.cdiv(count, splits * KEYS) * KEYS
     return split * each, tl.minimum(split * each + each, count)
 

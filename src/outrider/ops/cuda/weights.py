@@ -98,7 +98,7 @@ def pack(
 
 
 def stack(matrices: Sequence[Matrix]) -> Stack:
-    """The members become views of the stack, so that holding on to them costs nothing."""
+    """The matrices become views of the stack, so that holding on to them costs nothing."""
     members = cast(Sequence[CudaMatrix], matrices)
     first = members[0]
     if any((each.layout, each.activation) != (first.layout, first.activation) for each in members):

@@ -39,7 +39,7 @@ class Token:
 
 
 def read_rows(cache: RowStorage, rows: Tensor) -> Tensor:
-    """Those of the rows that the cache's shard holds."""
+    """Reads those of `rows` that the cache's shard holds."""
     return widened(cache.tensors, cache.shard.places(rows), SCALE_GROUP)
 
 
