@@ -34,7 +34,7 @@ class Listener(NamedTuple):
     deliver: Callable[[bytearray], None]
     on_loss: Callable[[str], None]  # with what the peer did, as in "closed the connection"
     max_bytes: int
-    missed_heartbeats: int | None  # that count as a loss, if the peer is on another machine
+    missed_heartbeats: int | None  # this many in a row mean that a remote peer is lost
 
 
 class Link:
@@ -91,7 +91,7 @@ class Link:
             doomed.wait(datetime.timedelta(milliseconds=1))
         self._receiver.join()
         self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
-        del self._group, self._listener  # a listening socket, and a cycle through its owner
+        del self._group, self._listener  # frees a listening socket and a reference cycle
 
     def _await_sends(self) -> None:
         """Holds each frame until it has left, and fills silences with empty messages."""

@@ -89,7 +89,7 @@ class Mesh:
             poller.modify(peers[peer], select.POLLIN)
 
     def barrier(self, purpose: int) -> None:
-        """All ranks must bring the same number, which catches any that is out of step."""
+        """All ranks must pass the same `purpose`, which catches any that is out of step."""
         token = NUMBER.pack(purpose)
         for line in self.peers.values():
             line.sendall(token, socket.MSG_NOSIGNAL)

@@ -61,7 +61,7 @@ class Stream:
         self._changed.set()
 
     def _is_readable(self) -> bool:
-        # One choice scores the prompt for all, and another may outrun it.
+        # One choice scores the prompt for all, so the others' output is held until it has.
         scored = not any(request.needs_prompt_scores for request in self._scoring)
         return bool(self._unread) and (scored or not self._unfinished)
 
@@ -119,7 +119,7 @@ class StepLoop:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._deliveries: dict[Request, Delivery] = {}
         self._failure: str | None = None
-        self._submitted = self._retired = 0  # each has one writer
+        self._submitted = self._retired = 0  # two counters, so that each has one writing thread
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="step loop", daemon=True)
         self._thread.start()

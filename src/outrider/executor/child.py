@@ -14,7 +14,7 @@ def main(parent: Connection) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_follow, args=(parent, orders), daemon=True).start()
-    # Only now: a parent that dies during this slow import should be noticed too.
+    # Imported after the thread has started, so that it notices a parent that dies meanwhile.
     from outrider.executor.worker import Worker
 
     Worker(parent, orders).run()

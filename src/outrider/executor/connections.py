@@ -84,7 +84,7 @@ class Connections:
             self._onward.send(messages.encode(stage.begin(step, received)()))
         elif self._card_out and step.spans:
             tensors = stage.forward(step, received)
-            self._onward.send(messages.encode_handoff(step, {}, {}))  # it prompts the receive
+            self._onward.send(messages.encode_handoff(step, {}, {}))  # the step alone
             self._card_out.send(tensors)
         else:
             tensors = stage.forward(step, received)

@@ -41,7 +41,7 @@ class Worker:
         threading.Thread(target=self._beat, daemon=True).start()
         torch.set_num_threads(1)
         assigned = decode(self._orders.get(), type=Assign)
-        with contextlib.suppress(OSError):  # if it has gone, so has all that was in it
+        with contextlib.suppress(OSError):  # a deleted directory holds nothing to load
             os.chdir(assigned.directory)
         stage = Stage(assigned.plan, *assigned.specs)
         stage.load(lambda size: self._report(Loading(size)))

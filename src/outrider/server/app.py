@@ -1,4 +1,4 @@
-"""The routes, and what stands in front of them."""
+"""The routes, and the limit on how many requests may wait."""
 
 import asyncio
 import time

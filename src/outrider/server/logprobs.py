@@ -9,7 +9,7 @@ from outrider.server.protocol import Json
 
 
 class Spelling:
-    """What each token is called. Its bytes are known even if they are part of a character."""
+    """Names tokens, and knows their bytes even where those are only part of a character."""
 
     def __init__(self, engine: Engine) -> None:
         self._exact = engine.grammars.tokenizer if engine.grammars else None

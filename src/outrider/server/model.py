@@ -70,7 +70,7 @@ class ServedModel:
         return self.engine.make_requests(prompt, params, cache_salt=body.cache_salt)
 
     def _too_long(self, field: str, size: str) -> ApiError:
-        # Agents look for this code, or for the first words, to know that they should compact.
+        # Agents look for this code, or the message's first words, and then compact their history.
         message = (
             f"{field}: this model's maximum context length is {self.context} tokens, and "
             f"{size} leave no room for a reply; shorten it"

@@ -16,7 +16,7 @@ Event = Json | str
 
 
 class Reply(ABC):
-    """Making one checks the body and tokenizes it, so that is done off the event loop."""
+    """The constructor checks and tokenizes the body, which is slow: call it off the event loop."""
 
     requests: list[Request]
 

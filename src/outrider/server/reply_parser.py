@@ -17,7 +17,7 @@ Thinking = Literal["no", "maybe", "already"]
 
 
 class Part(NamedTuple):
-    """The text of a "call" is the function's name. Its "arguments" follow."""
+    """A piece of a reply. A "call" has the function's name as text, and "arguments" follow it."""
 
     kind: Kind
     text: str

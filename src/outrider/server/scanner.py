@@ -38,7 +38,7 @@ class Scanner:
         self.text = rest
 
     def match(self, pattern: re.Pattern[str], within: int) -> Reading[re.Match[str] | None]:
-        """Reads nothing. More text must not change a match of `pattern`."""
+        """Consumes no text. More text must not change a match of `pattern`."""
         while not (found := pattern.match(self.text, 0, within)):
             if self.ended or len(self.text) >= within:
                 break

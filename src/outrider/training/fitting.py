@@ -1,4 +1,4 @@
-"""Gradient descent against a clock."""
+"""Gradient descent, with a learning rate that follows the time left."""
 
 import itertools
 from collections.abc import Iterator

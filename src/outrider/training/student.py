@@ -96,8 +96,8 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def regress(self, packs: Iterable[Pack]) -> None:
-        """Starts from the best linear estimate of the target's next hidden state, from its inputs and
-        the new token. Gradient descent would take most of a short run to get this far."""
+        """Starts from the best linear estimate of the target's next hidden state, given its inputs
+        and the new token. Gradient descent would take most of a short run to get this far."""
         widths = [self.fc.in_features, self.o_proj.in_features]
         gram = self.fc.weight.new_zeros(sum(widths), sum(widths))
         cross, count = gram.new_zeros(len(gram), self.fc.out_features), 0

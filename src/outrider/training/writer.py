@@ -48,7 +48,7 @@ class UserTurn:
 
 
 class Writer:
-    """Hidden states are filed by KV slot, so a prefix hit finds them too."""
+    """Hidden states are kept by KV slot, so a request that hits the prefix cache has them too."""
 
     def __init__(self, engine: Engine, first_seed: int) -> None:
         self._engine = engine

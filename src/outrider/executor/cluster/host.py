@@ -55,16 +55,16 @@ class Host:
         if report == Connected(self._incarnation):
             self._connected.add(spec.id)
             if len(self._connected) == len(self._specs):
-                self._tidy_up()  # now, so that not even a kill leaves it behind
+                self._remove_folder()  # now, so that not even a kill leaves the folder behind
         self._notify(Status(spec.id, report))
 
     def close(self) -> None:
         while self._ranks:
             self._ranks.popitem()[1].close()
-        self._tidy_up()
+        self._remove_folder()
 
     def _start(self, order: Start) -> None:
-        self._tidy_up()
+        self._remove_folder()
         self._incarnation, self._connected = order.incarnation, set()
         self._folder = tempfile.mkdtemp(prefix="outrider-")
         order = replace(order, key=sign(self._secret, order.key), folder=self._folder)
@@ -72,5 +72,5 @@ class Host:
             samples = spec.id == (self._plan.options.num_stages - 1, 0)
             self._ranks[spec.id].start(order if samples else replace(order, vocabulary=None))
 
-    def _tidy_up(self) -> None:
+    def _remove_folder(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -176,7 +176,7 @@ class Node:
     def _hear(self, message: bytearray) -> None:
         order = decode(message, type=Order)
         with self._linking:
-            if isinstance(order, Start) and self._link:  # until now, loading could silence node 0
+            if isinstance(order, Start) and self._link:  # while loading, node 0 may be silent
                 self._is_running = True
                 self._link.expect_heartbeats(MISSED_HEARTBEATS)
         self._events.put(order)

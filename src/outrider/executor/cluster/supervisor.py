@@ -50,8 +50,8 @@ class Outage(NamedTuple):
 
 
 class Supervisor:
-    """Events from ranks and nodes are handled on one thread, under `_changed`. A loss before the
-    pipeline has first been whole ends the start-up; a later one begins an outage."""
+    """Events from ranks and nodes are handled on one thread, under `_changed`. A loss before all
+    ranks have first connected ends the start-up; a later one begins an outage."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.outage: Outage | None = None

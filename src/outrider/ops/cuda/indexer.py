@@ -66,7 +66,7 @@ def _score(
 ):  # fmt: skip
     token = first_token + tl.program_id(0)
     visible = (tl.load(step.positions + token) + 1) // keys.RATIO
-    if visible <= COUNT:  # all are taken; padding, at position 0, leaves here too
+    if visible <= COUNT:  # all are taken, so none is scored; padding returns here too
         return
     slot, _, _ = find_span(step, num_spans, token)
     heads, dims = tl.arange(0, TILE_HEADS)[None, :], tl.arange(0, DIMS)[:, None]

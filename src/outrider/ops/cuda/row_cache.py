@@ -80,7 +80,7 @@ def compress(
 
 @triton.jit
 def ring_rows(ring, slot, first, token, position, positions):
-    """Where a token finds its request's `positions`. Those of its own span are still fresh."""
+    """Where a token finds its request's `positions`. Its own span's are in the fresh rows."""
     tokens = token - (position - positions)
     return tl.where(tokens >= first, ring.fresh + tokens, slot * ring.RING + positions % ring.RING)
 
@@ -168,7 +168,7 @@ def _compress(
     HALF: tl.constexpr = states.WIDTH // 2
     columns = tl.arange(0, triton.next_power_of_2(entries.WIDTH))[None, :]
 
-    # A softmax down each column, as it goes.
+    # An online softmax down each column.
     peak = tl.full(columns.shape, -1e30, tl.float32)
     mass, entry = tl.zeros_like(peak), tl.zeros_like(peak)
     for start in range(0, POOLED, ROWS):

@@ -55,7 +55,7 @@ class ReferenceMatrix(Matrix):
 
 @dataclass
 class ReferenceStack(Stack):
-    members: list[ReferenceMatrix]
+    matrices: list[ReferenceMatrix]
 
 
 class ReferenceOps(Ops):
@@ -188,12 +188,12 @@ class ReferenceOps(Ops):
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         assert isinstance(stack, ReferenceStack)
         if choices is None:
-            choices = torch.arange(len(stack.members), device=self.device).expand(len(x), -1)
-        outputs, width = stack.members[0].shape
+            choices = torch.arange(len(stack.matrices), device=self.device).expand(len(x), -1)
+        outputs, width = stack.matrices[0].shape
         inputs = x.unflatten(1, (-1, width)).expand(*choices.shape, width)
         y = x.new_empty(*choices.shape, outputs)
         for index in choices.unique().long().tolist():
-            y[choices == index] = self.linear(inputs[choices == index], stack.members[index])
+            y[choices == index] = self.linear(inputs[choices == index], stack.matrices[index])
         return y.flatten(1)
 
     def combine(
