@@ -84,7 +84,8 @@ class Connections:
             self._onward.send(messages.encode(stage.begin(step, received)()))
         elif self._card_out and step.spans:
             tensors = stage.forward(step, received)
-            self._onward.send(messages.encode_handoff(step, {}, {}))  # the step alone
+            # The step goes ahead without its tensors, so that the next stage posts a receive.
+            self._onward.send(messages.encode_handoff(step, {}, {}))
             self._card_out.send(tensors)
         else:
             tensors = stage.forward(step, received)
