@@ -4,16 +4,15 @@ import importlib
 import mmap
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, distributed
+from torch import Tensor
 
 from outrider.distributed.mesh import Mesh
-
-dist: Any = distributed  # its stubs leave out the process groups' constructors
+from outrider.distributed.rendezvous import dist
 
 # A longer tensor goes through in rounds, each of which stays in the processor's cache.
 ROUND_BYTES = 1 << 20
@@ -24,16 +23,8 @@ Array = NDArray[Any]
 Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process group
 
 
-class Collectives(Protocol):
-    def all_reduce(self, x: Tensor) -> None: ...
-
-    def all_gather(self, x: Tensor, out: Tensor) -> None: ...
-
-    def abort(self) -> None: ...
-
-
 class SharedMemory:
-    """Each rank writes to an outbox that the others have mapped. It has no name to leave behind.
+    """Each rank writes to an outbox that the others have mapped. No file is left behind.
 
     Rounds alternate between its two halves. A rank that has passed one round's barrier knows that
     all have finished reading the round before, so one barrier for each round is enough.
@@ -74,10 +65,10 @@ class SharedMemory:
                 result[where] = outbox[0]
 
     def abort(self) -> None:
-        """It only ever waits on the mesh."""
+        """Nothing to do: it waits only on the mesh, whose sockets the group shuts down."""
 
     def _rounds(self, values: Array) -> Iterator[tuple[slice, list[Array]]]:
-        """Each stretch of the columns of `values`, as every rank has it."""
+        """Yields each round's columns of `values`, and every rank's values for them."""
         most = ROUND_BYTES // (len(values) * values.itemsize)
         for start in range(0, values.shape[1], most):
             own = values[:, start : start + most]
@@ -109,6 +100,9 @@ class ProcessGroup:
 
     def abort(self) -> None:
         self._group.abort()
+
+
+Collectives = SharedMemory | ProcessGroup
 
 
 def _nccl(store: Any, rank: int, size: int) -> Any:

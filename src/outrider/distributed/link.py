@@ -29,12 +29,12 @@ DATA, NEVER_SENT = 0, 1  # tags
 
 
 class Listener(NamedTuple):
-    """Both are called on the link's own thread."""
+    """The callbacks run on the link's own thread."""
 
     deliver: Callable[[bytearray], None]
     on_loss: Callable[[str], None]  # with what the peer did, as in "closed the connection"
     max_bytes: int
-    missed_heartbeats: int | None  # that count as a loss, if the peer is on another machine
+    missed_heartbeats: int | None  # this many in a row mean that a remote peer is lost
 
 
 class Link:
@@ -55,12 +55,10 @@ class Link:
         self._proofs = [rendezvous.proof(f"{name}/{each}") for each in (end, self._peer)]
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._sending = threading.Lock()
-        self._beats = (
-            rendezvous.is_remote
-        )  # on one machine, a frozen process is its parent's concern
+        self._beats = rendezvous.is_remote  # on one machine, the parent watches for frozen ranks
         self.expect_heartbeats(listener.missed_heartbeats)
         self._closing = False
-        self._sender = threading.Thread(target=self._see_off, name=f"send {name}", daemon=True)
+        self._sender = threading.Thread(target=self._await_sends, name=f"send {name}", daemon=True)
         self._receiver = threading.Thread(target=self._receive_all, name=name, daemon=True)
         self.send(self._proofs[0])
         self._sender.start()
@@ -80,7 +78,7 @@ class Link:
         self._patience = silence if missed and self._beats else FOREVER
 
     def close(self, flush_seconds: float = 0) -> None:
-        """Not from a listener."""
+        """A `Listener` callback must not call this, as it joins the thread that runs them."""
         with self._sending:
             if self._closing:
                 return
@@ -93,9 +91,9 @@ class Link:
             doomed.wait(datetime.timedelta(milliseconds=1))
         self._receiver.join()
         self._sender.join(0.1)  # a frame that was cut off halfway is left to SEND_TIMEOUT
-        del self._group, self._listener  # a listening socket, and a cycle through its owner
+        del self._group, self._listener  # frees a listening socket and a reference cycle
 
-    def _see_off(self) -> None:
+    def _await_sends(self) -> None:
         """Holds each frame until it has left, and fills silences with empty messages."""
         with contextlib.suppress(RuntimeError):
             while True:
@@ -124,7 +122,7 @@ class Link:
             self._listener.on_loss(reason)
 
     def _frames(self) -> Iterator[memoryview]:
-        """Each is good until the next is asked for."""
+        """Each frame is valid until the next is asked for."""
 
         def post(frame: np.ndarray) -> tuple[np.ndarray, Any]:
             return frame, self._group.recv([torch.from_numpy(frame)], self._peer, DATA)

@@ -37,8 +37,8 @@ class Stream:
         return not (self._unfinished or self._unread)
 
     async def read(self) -> list[CompletionOutput]:
-        """The news of each request that has some, indexed by its place in the stream."""
-        await self._wait(self._has_news)
+        """The unread output of each request that has any, indexed by its place in the stream."""
+        await self._wait(self._is_readable)
         deltas, self._unread = self._unread, {}
         return [deltas[index] for index in sorted(deltas)]
 
@@ -60,8 +60,8 @@ class Stream:
         self._error = error
         self._changed.set()
 
-    def _has_news(self) -> bool:
-        # One choice scores the prompt for all, and another may outrun it.
+    def _is_readable(self) -> bool:
+        # One choice scores the prompt for all, so the others' output is held until it has.
         scored = not any(request.needs_prompt_scores for request in self._scoring)
         return bool(self._unread) and (scored or not self._unfinished)
 
@@ -119,7 +119,7 @@ class StepLoop:
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._deliveries: dict[Request, Delivery] = {}
         self._failure: str | None = None
-        self._submitted = self._retired = 0  # each has one writer
+        self._submitted = self._retired = 0  # two counters, so that each has one writing thread
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="step loop", daemon=True)
         self._thread.start()
@@ -129,12 +129,11 @@ class StepLoop:
         return self._submitted - self._retired
 
     def check_health(self) -> None:
-        if self._failure:
-            raise StageError(self._failure)
+        self.check_open()
         self.engine.check_health()
 
     def check_open(self) -> None:
-        """New requests may wait for a missing stage as long as the others do."""
+        """Raises if new requests cannot be taken. They can while a lost stage may yet return."""
         if self._failure:
             raise StageError(self._failure)
         self.engine.executor.check_overdue()

@@ -38,9 +38,8 @@ def to_lark(wanted: StructuredOutputsParams) -> str:
         return f"start: /{llguidance.regex_to_lark(wanted.regex, '')}/"
     if wanted.choice is not None:
         return "start: " + " | ".join(map(lark_text, wanted.choice))
-    return "start: " + lark_json(
-        wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
-    )
+    schema = wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
+    return "start: " + lark_json(schema)
 
 
 def lark_text(text: str) -> str:
@@ -60,8 +59,8 @@ class Vocabulary(msgspec.Struct):
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary. Indexing that takes up to a second, so it waits for
-    the first grammar."""
+    """Compiles grammars for one vocabulary. Indexing the vocabulary takes up to a second, so it
+    is put off until the first grammar."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -111,7 +110,7 @@ class Matcher:
             return
         if self._parser.rollback(self._consumed - length):
             self._consumed = length
-        else:  # an error is for good, and some Lark features cannot be undone
+        else:  # a parser never recovers from an error, and some Lark features cannot be undone
             self._parser, self._consumed = self._start(), 0
 
     def allowed(self, generated: NDArray[np.int64]) -> NDArray[np.bool_]:

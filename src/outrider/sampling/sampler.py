@@ -27,7 +27,7 @@ class Slot:
         wanted = request.params.structured_outputs
         lark = wanted.grammar if wanted else None  # the engine has turned every form into this
         self.matcher = Matcher(grammars, lark) if grammars and lark else None
-        self.dead_ends: dict[int, str] = {}  # the latest span's positions that nothing can fill
+        self.dead_ends: dict[int, str] = {}  # grammar errors in the latest span, by position
 
     @property
     def reads_history(self) -> bool:
@@ -53,8 +53,8 @@ class Slot:
             try:
                 mask_logits(row, self.matcher.allowed(self.history[start:position]))
             except GrammarError as error:
-                # Nearly always after a forbidden draft, which the sample before it contradicts:
-                # then the row is void, and nobody hears of this.
+                # Nearly always this row follows a draft that the grammar forbids. That draft is
+                # then rejected, and the error is never reported.
                 self.dead_ends[position] = str(error)
 
 
@@ -93,11 +93,8 @@ class Sampler:
             slot, row = self._slot_of(span), len(draws)
             params, positions = slot.request.params, _predicted_positions(span)
             wanted = params.logprobs is not None or params.prompt_logprobs is not None
-            raw.append(
-                logprobs.log_softmax(self._ops, logits[row : row + len(positions)])
-                if wanted
-                else None
-            )
+            rows = slice(row, row + len(positions))
+            raw.append(logprobs.log_softmax(self._ops, logits[rows]) if wanted else None)
             for position in positions:
                 if slot.reads_history:
                     slot.edit(logits[len(draws)], position)
@@ -126,9 +123,8 @@ class Sampler:
             if position < slot.request.prompt_length:
                 assert raw is not None and params.prompt_logprobs is not None
                 given = int(slot.history[position])
-                result.prompt_logprobs.append(
-                    logprobs.report(raw[row], given, params.prompt_logprobs)
-                )
+                scores = logprobs.report(raw[row], given, params.prompt_logprobs)
+                result.prompt_logprobs.append(scores)
                 continue
             if position in slot.dead_ends:
                 result.error = slot.dead_ends[position]

@@ -9,13 +9,14 @@ from prometheus_client.registry import Collector
 from outrider.engine.engine import Engine
 from outrider.engine.step_loop import Delivery
 
+Family = type[CounterMetricFamily | GaugeMetricFamily]
 LABELS = ["model_name", "engine"]
 SECONDS = [scale * 10**power / 10_000 for power in range(7) for scale in (10, 25, 50, 75)]
 TOKENS = [scale * 10**power for power in range(6) for scale in (1, 2, 5)]
 
 
 class Metrics(Collector):
-    """Totals are read from the scheduler at each scrape, so only timings cost the step loop."""
+    """Totals are read from the scheduler at each scrape, so the step loop records only timings."""
 
     def __init__(self, engine: Engine, model_name: str) -> None:
         self._scheduler = engine.scheduler
@@ -36,9 +37,9 @@ class Metrics(Collector):
         self._gap = histogram("inter_token_latency_seconds", "Between a completion's steps.")
         self._total = histogram("e2e_request_latency_seconds", "Arrival to last token.")
         self._queue = histogram("request_queue_time_seconds", "Arrival to admission.")
-        self._prefill = histogram("request_prefill_time_seconds", "NewRequest to first token.")
+        self._prefill = histogram("request_prefill_time_seconds", "Admission to first token.")
         self._decode = histogram("request_decode_time_seconds", "First token to last.")
-        self._inference = histogram("request_inference_time_seconds", "NewRequest to last token.")
+        self._inference = histogram("request_inference_time_seconds", "Admission to last token.")
         self._per_token = histogram("request_time_per_output_token_seconds", "Mean, when decoding.")
         self._prompt = histogram("request_prompt_tokens", "Prompt length.", TOKENS)
         self._generated = histogram("request_generation_tokens", "Completion length.", TOKENS)
@@ -71,13 +72,11 @@ class Metrics(Collector):
         cache_use = 1 - cache_manager.pool.num_free / cache_manager.pool.size
         for name, description, level in (
             ("num_requests_running", "Completions with a slot.", len(cache_manager.running)),
-            ("num_requests_waiting", "Completions without one.", len(cache_manager.waiting)),
+            ("num_requests_waiting", "Completions without a slot.", len(cache_manager.waiting)),
             ("kv_cache_usage_perc", "The share of cache blocks held, up to 1.", cache_use),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", cache_use),
         ):
-            gauge = GaugeMetricFamily(f"vllm:{name}", description, labels=LABELS)
-            gauge.add_metric(self._labels, level)
-            yield gauge
+            yield self._single(GaugeMetricFamily, f"vllm:{name}", description, level)
         for name, description, total in (
             ("prompt_tokens", "Prompt tokens admitted.", stats.prompt_tokens),
             ("generation_tokens", "Tokens generated.", stats.generated_tokens),
@@ -89,12 +88,12 @@ class Metrics(Collector):
             ("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.accepted_tokens),
             ("external_prefix_cache_hits", "Tokens loaded from the store.", loaded),
         ):
-            yield self._counter(f"vllm:{name}", description, total)
+            yield self._single(CounterMetricFamily, f"vllm:{name}", description, total)
         for name, description, total in (
             ("saved_tokens", "Tokens handed to the store.", stats.store_saved_tokens),
             ("errors", "Calls to the store that failed, and bad entries.", stats.store_errors),
         ):
-            yield self._counter(f"outrider:kv_store_{name}", description, total)
+            yield self._single(CounterMetricFamily, f"outrider:kv_store_{name}", description, total)
         yield self._counters(
             "vllm:spec_decode_num_accepted_tokens_per_pos",
             "Drafts accepted, by their place in the span.",
@@ -108,10 +107,10 @@ class Metrics(Collector):
             stats.stage_busy_seconds,
         )
 
-    def _counter(self, name: str, description: str, total: float) -> Metric:
-        counter = CounterMetricFamily(name, description, labels=LABELS)
-        counter.add_metric(self._labels, total)
-        return counter
+    def _single(self, kind: Family, name: str, description: str, value: float) -> Metric:
+        family = kind(name, description, labels=LABELS)
+        family.add_metric(self._labels, value)
+        return family
 
     def _counters(self, name: str, description: str, label: str, totals: Sequence[float]) -> Metric:
         family = CounterMetricFamily(name, description, labels=[*LABELS, label])

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import httpx2
 
+from outrider.server.web import race
+
 log = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 3.0
@@ -44,17 +46,11 @@ class Upstream:
         self, client: httpx2.AsyncClient, request: httpx2.Request, stream: bool = False
     ) -> httpx2.Response:
         """A long prompt may take any time, so it is silence from /health that ends the wait."""
-        sending = asyncio.create_task(client.send(request, stream=stream))
-        watching = asyncio.create_task(self._silence(client))
         try:
-            await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
-            response = (sending if sending.done() else watching).result()
+            response = await race(client.send(request, stream=stream), self._silence(client))
         except httpx2.HTTPError as error:
             self._fail(error)
             raise
-        finally:
-            sending.cancel()
-            watching.cancel()
         self.is_down, self.rests_until = False, 0.0
         return response
 
@@ -62,7 +58,7 @@ class Upstream:
         if not self.is_down:
             log.warning("%s is not answering: %s", self.url, str(error) or type(error).__name__)
         self.is_down = True
-        if isinstance(error, httpx2.TimeoutException):  # a refusal costs nothing to meet again
+        if isinstance(error, httpx2.TimeoutException):  # a refused connection is cheap to retry
             self.rests_until = time.monotonic() + REST_SECONDS
 
     async def _silence(self, client: httpx2.AsyncClient) -> httpx2.Response:

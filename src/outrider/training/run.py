@@ -1,4 +1,4 @@
-"""A whole run: write responses, fit a head to them, and try it in the engine."""
+"""A whole run: write responses, fit a draft head to them, and try it in the engine."""
 
 import gc
 import hashlib
@@ -20,7 +20,7 @@ from outrider.executor.plan import plan_model
 from outrider.loading.repository import Repository
 from outrider.ops import rank_devices
 from outrider.outputs import Stats
-from outrider.progress import Milestones
+from outrider.progress import milestones
 from outrider.runner.source import ModelSource, open_model
 from outrider.sampling_params import SamplingParams
 from outrider.speculation.eagle3 import default_aux_layers
@@ -69,7 +69,7 @@ class TrainingRun:
         self._load_seconds = 0.0
 
     def run(self) -> Stats:
-        """Returns what the head did on the held-out prompts."""
+        """Returns how the draft head did on the held-out prompts."""
         if self._work.state.fitting_since is None:
             self._write()
             gc.collect()  # the engine's memory is needed for fitting
@@ -93,10 +93,8 @@ class TrainingRun:
         return Random(0).sample(usable, len(usable))
 
     def _write(self) -> None:
-        before, aux_layers = (
-            self._work.seconds,
-            [*self._aux_layers, self._source.config["num_hidden_layers"]],
-        )
+        before = self._work.seconds
+        aux_layers = [*self._aux_layers, self._source.config["num_hidden_layers"]]
         with closing(Engine(self._options, aux_layers)) as engine:
             self._load_seconds = self._work.seconds - before
             self._write_with(engine)
@@ -118,13 +116,13 @@ class TrainingRun:
             stored = corpus.num_bytes + corpus.unsaved_bytes + writer.bytes_in_progress
             return max(work.seconds / deadline, stored / self._budget.disk_bytes)
 
-        with Milestones("Writing responses") as progress:
+        with milestones("Writing responses") as report:
             for example in writer.examples(prompts, lambda: share_done() < 1):
                 if example.tokens[: example.prompt_length].tolist() in work.state.held_out:
                     continue
                 if corpus.add(example):
                     work.save()
-                progress.report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
+                report(share_done(), f"{engine.scheduler.stats.generated_tokens:,} tokens")
         corpus.flush()
 
     def _fit(self, began: float) -> None:
@@ -136,7 +134,7 @@ class TrainingRun:
             fitting.restore(work.checkpoint)
         deadline = self._budget.seconds * (1 - TRIAL_SHARE) - 2 * self._load_seconds
         agreement = 0.0
-        with Milestones("Fitting the head") as progress:
+        with milestones("Fitting the head") as report:
             while work.seconds < deadline or fitting.updates == 0:
                 share = (
                     (work.seconds - began) / (deadline - began) if work.seconds < deadline else 0
@@ -144,25 +142,16 @@ class TrainingRun:
                 latest = fitting.update(share)
                 agreement += (latest - agreement) * (0.02 if agreement else 1)
                 passes = fitting.examples_seen / len(self._corpus)
-                progress.report(share, f"pass {passes:.1f}, {agreement:.0%} of first drafts right")
+                report(share, f"pass {passes:.1f}, {agreement:.0%} of first drafts right")
                 if work.seconds > work.state.seconds + CHECKPOINT_SECONDS:
                     fitting.save(work.checkpoint)
                     work.save()
-        logger.info(
-            "fitted in %d updates on %s tokens", fitting.updates, f"{fitting.response_tokens:,}"
-        )
-        verifier = {
-            "name_or_path": options.model,
-            "architectures": self._source.config["architectures"] or [],
-        }
-        save_head(
-            self._output,
-            fitting.student,
-            fitting.teacher,
-            fitting.layer,
-            self._aux_layers,
-            verifier,
-        )
+        tokens = f"{fitting.response_tokens:,}"
+        logger.info("fitted in %d updates on %s tokens", fitting.updates, tokens)
+        architectures = self._source.config["architectures"] or []
+        verifier = {"name_or_path": options.model, "architectures": architectures}
+        student, teacher = fitting.student, fitting.teacher
+        save_head(self._output, student, teacher, fitting.layer, self._aux_layers, verifier)
 
     def _try_out(self) -> Stats:
         drafter = {"method": "eagle3", "model": str(self._output), "adaptive": False}

@@ -39,7 +39,7 @@ from outrider.sampling.grammar import Vocabulary
 
 logger = logging.getLogger("outrider")
 
-# A death closes links before it is reported itself, so its symptoms wait this long for their cause.
+# A dead rank's links close before its death is reported, so a closed link waits this long for that.
 GRACE_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 30
 
@@ -50,8 +50,8 @@ class Outage(NamedTuple):
 
 
 class Supervisor:
-    """Events from ranks and nodes are handled on one thread, under `_changed`. A loss before the
-    pipeline has first been whole ends the start-up; a later one begins an outage."""
+    """Events from ranks and nodes are handled on one thread, under `_changed`. A loss before all
+    ranks have first connected ends the start-up; a later one begins an outage."""
 
     def __init__(self, options: EngineOptions) -> None:
         self.outage: Outage | None = None
@@ -74,9 +74,9 @@ class Supervisor:
         self._failure: Exception | None = None
         self._has_run = self._is_closed = False
         self._placements = find_placements(options)
-        self._join_server = (
-            JoinServer(options, secret, self._events.put) if options.num_nodes > 1 else None
-        )
+        self._join_server: JoinServer | None = None
+        if options.num_nodes > 1:
+            self._join_server = JoinServer(options, secret, self._events.put)
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
         self._thread.start()
 
@@ -89,13 +89,10 @@ class Supervisor:
             while not self._wait_for(lambda: not self._absent(), wait):
                 self._say_who_is_awaited()
                 wait = NOTICE_SECONDS
-            remotes = [host for _, host in sorted(self._remotes.items())]
             if self._join_server:
                 self._join_server.is_settled = True
-        return [
-            *self._placements,
-            *(placement for host in remotes for placement in host.placements),
-        ]
+            remotes = [host for _, host in sorted(self._remotes.items())]
+        return self._placements + [each for host in remotes for each in host.placements]
 
     def assign(self, plan: Plan, specs: list[RankSpec], advance: Advance) -> None:
         with self._changed:
@@ -183,9 +180,8 @@ class Supervisor:
                 self._lose(ValueError(reason) if bad_input else StageError(reason))
             case Gone(host, what_it_did):
                 self._remotes.pop(host.node).close()
-                if (
-                    self._join_server and self._join_server.is_settled
-                ):  # until then it is only awaited again
+                # Until the stages are laid out, a node that has gone is only awaited again.
+                if self._join_server and self._join_server.is_settled:
                     self._lose(StageError(f"{self._name(host)} {what_it_did}"))
             case Mismatch(reason) if self._join_server and self._join_server.is_settled:
                 logger.warning("A node could not rejoin: %s", reason)
@@ -220,18 +216,15 @@ class Supervisor:
             self._after(NOTICE_SECONDS, self._begin_incarnation)
             return
         assert self._start
-        self._incarnation, self._attempts, self._connected = (
-            self._incarnation + 1,
-            self._attempts + 1,
-            set(),
-        )
+        self._incarnation += 1
+        self._attempts += 1
+        self._connected = set()
         addresses = [self._join_server.address if self._join_server else LOOPBACK]
         addresses += [host.address for _, host in sorted(self._remotes.items())]
         nonce = secrets.token_bytes(joining.NONCE_BYTES)
+        order = replace(self._start, incarnation=self._incarnation, addresses=addresses, key=nonce)
         for host in self._hosts().values():
-            host.obey(
-                replace(self._start, incarnation=self._incarnation, addresses=addresses, key=nonce)
-            )
+            host.obey(order)
 
     def _resume(self) -> None:
         outage, self.outage, self._attempts = self.outage, None, 0
@@ -240,7 +233,7 @@ class Supervisor:
             logger.warning("All stages are back after %.1f s", time.monotonic() - outage.since)
 
     def _after(self, seconds: float, action: Callable[[], None]) -> None:
-        """In place of whatever else was due."""
+        """Schedules the action, and cancels any that was scheduled before."""
         self._due = time.monotonic() + seconds, action
 
     def _assign(self, node: int, host: Host | RemoteHost) -> None:

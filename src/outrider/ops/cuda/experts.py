@@ -1,8 +1,5 @@
 """Choosing experts, sorting the choices by expert, and adding up the experts' outputs."""
 
-# ruff: noqa: ANN001, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl
@@ -64,10 +61,8 @@ def list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     listed = choices.new_empty(choices.numel(), dtype=torch.int32)
     starts = choices.new_empty(experts + 1, dtype=torch.int32)
     each = 8
-    arguments = (choices, listed, starts, len(listed))
-    launch(
-        _list, (triton.cdiv(experts + 1, each),), *arguments, EXPERTS=experts, EACH=each, CHUNK=256
-    )
+    grid = (triton.cdiv(experts + 1, each),)
+    launch(_list, grid, choices, listed, starts, len(listed), EXPERTS=experts, EACH=each, CHUNK=256)
     return listed, starts
 
 
@@ -77,7 +72,7 @@ def _route(
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, GROUPS_KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one token, with its scores as [group, member]."""
+    """One program takes one token, with its scores as [group, expert in the group]."""
     token, places = tl.program_id(0), tl.arange(0, triton.next_power_of_2(CHOSEN))
     picks, shares = tl.full(places.shape, -1, tl.int32), tl.zeros(places.shape, tl.float32)
     if tl.load(kv_slots + token) >= 0:

@@ -3,9 +3,6 @@
 One program takes one token. Padding belongs to no span, and its programs write nothing.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 from typing import Any, NamedTuple
 
 import torch
@@ -49,9 +46,8 @@ def describe_rows(cache: RowStorage) -> Stored:
 
 
 def store_rows(x: Tensor, cache: RowStorage, batch: Batch) -> None:
-    launch(
-        _store_rows, (len(x),), x, batch.kv_slots, describe_rows(cache), describe_shard(cache.shard)
-    )
+    stored, shard = describe_rows(cache), describe_shard(cache.shard)
+    launch(_store_rows, (len(x),), x, batch.kv_slots, stored, shard)
 
 
 def keep_rows(cache: RowStorage, batch: Batch) -> None:
@@ -84,7 +80,7 @@ def compress(
 
 @triton.jit
 def ring_rows(ring, slot, first, token, position, positions):
-    """Where a token finds its request's `positions`. Those of its own span are still fresh."""
+    """Where a token finds its request's `positions`. Its own span's are in the fresh rows."""
     tokens = token - (position - positions)
     return tl.where(tokens >= first, ring.fresh + tokens, slot * ring.RING + positions % ring.RING)
 
@@ -172,7 +168,7 @@ def _compress(
     HALF: tl.constexpr = states.WIDTH // 2
     columns = tl.arange(0, triton.next_power_of_2(entries.WIDTH))[None, :]
 
-    # A softmax down each column, as it goes.
+    # An online softmax down each column.
     peak = tl.full(columns.shape, -1e30, tl.float32)
     mass, entry = tl.zeros_like(peak), tl.zeros_like(peak)
     for start in range(0, POOLED, ROWS):

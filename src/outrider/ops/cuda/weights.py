@@ -5,9 +5,6 @@ of the product holds both factors of an output. 4-bit codes go two to a byte, lo
 and all wider ones take a byte.
 """
 
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: disable-error-code="import, no-untyped-def, untyped-decorator"
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -96,13 +93,12 @@ def pack(
     layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
     offsets = None if weight.offsets is None else arrange(weight.offsets)
     order = None if weight.order is None else weight.order.to(device, copy=True)
-    return CudaMatrix(
-        arrange(codes), arrange(weight.scales), bias, activation, *layout, offsets, order
-    )
+    scales = arrange(weight.scales)
+    return CudaMatrix(arrange(codes), scales, bias, activation, *layout, offsets, order)
 
 
 def stack(matrices: Sequence[Matrix]) -> Stack:
-    """The members become views of the stack, so that holding on to them costs nothing."""
+    """The matrices become views of the stack, so that holding on to them costs nothing."""
     members = cast(Sequence[CudaMatrix], matrices)
     first = members[0]
     if any((each.layout, each.activation) != (first.layout, first.activation) for each in members):
