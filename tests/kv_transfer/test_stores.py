@@ -144,7 +144,7 @@ def test_other_layouts_come_back_as_they_were(models, tmp_path, family, options)
 
 def test_a_head_has_entries_of_its_own(models, filled, tmp_path, plain):
     (llama, head), store = models("llama"), disk(filled)
-    other = eagle3(Head(taps=[0, 2, 4]).save(tmp_path / "head"))
+    other = eagle3(Head(aux_layers=[0, 2, 4]).save(tmp_path / "head"))
     forked = [*LONG[:160], 5, 6]  # the head's last row in a block depends on the token after it
     asked = [(head, LONG, 0), (head, LONG, 288), (head, forked, 144), (other, LONG, 0)]
     for config, prompt, hit in asked:

@@ -218,7 +218,7 @@ def latent_head(folder):
 
 
 def test_an_eagle3_head_with_latent_attention(models, tmp_path, draft_logits, monkeypatch):
-    oracle, head, folder = latent_head(tmp_path), Head(taps=[2, 3, 3]), models("deepseek_v3")
+    oracle, head, folder = latent_head(tmp_path), Head(aux_layers=[2, 3, 3]), models("deepseek_v3")
 
     def attend(both):
         turns = oracle.rotary_emb(both, torch.arange(len(both))[None])

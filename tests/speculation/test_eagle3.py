@@ -34,7 +34,7 @@ def assert_drafts_like(head, target, folder, draft_logits, **options):
         Head(),
         Head(switches={"norm_before_residual": True, "norm_before_fc": True}),
         Head(switches={"norm_output": True, "fc_norm": True}, own=("lm_head", "embed_tokens")),
-        Head(taps=[0, 3, 3], kept_ids=None, own=()),
+        Head(aux_layers=[0, 3, 3], kept_ids=None, own=()),
     ],
 )
 def test_draft_logits_over_three_steps(llama, tmp_path, draft_logits, head, backend):
@@ -44,18 +44,21 @@ def test_draft_logits_over_three_steps(llama, tmp_path, draft_logits, head, back
 
 
 @pytest.mark.parametrize(
-    ("layout", "taps", "family"),
+    ("layout", "aux_layers", "family"),
     [
         ("eagle", [2, 4, 5], "qwen2"),
         ("specforge", [2, 3, 7], "qwen3"),
         ("nvidia", [2, 3, 7], "mistral"),
     ],
 )
-def test_published_layouts(tmp_path, draft_logits, caplog, layout, taps, family):
-    target, head = tiny_models.make(family, tmp_path / "target", num_hidden_layers=8), Head(taps)
+def test_published_layouts(tmp_path, draft_logits, caplog, layout, aux_layers, family):
+    target, head = (
+        tiny_models.make(family, tmp_path / "target", num_hidden_layers=8),
+        Head(aux_layers),
+    )
     with caplog.at_level(logging.INFO, "outrider"):
         assert_drafts_like(head, target, head.save(tmp_path / "head", layout), draft_logits)
-    assert f"inputs of layers {str(taps)[1:-1]}" in caplog.text
+    assert f"inputs of layers {str(aux_layers)[1:-1]}" in caplog.text
 
 
 @pytest.mark.parametrize(

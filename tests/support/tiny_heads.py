@@ -50,7 +50,7 @@ def draw(name, shape):
 
 @dataclass
 class Head:
-    taps: list = field(default_factory=lambda: [1, 3, 5])
+    aux_layers: list = field(default_factory=lambda: [1, 3, 5])
     kept_ids: list | None = field(default_factory=lambda: list(range(1, VOCAB, 2)))
     own: tuple = ("lm_head",)
     switches: dict = field(default_factory=dict)
@@ -78,11 +78,13 @@ class Head:
                 "speculators": {
                     "speculators_model_type": "eagle3",
                     "transformer_layer_config": LAYER,
-                    key: self.taps,
+                    key: self.aux_layers,
                 },
                 "eagle": LAYER | {"architectures": ["LlamaForCausalLM"]},
-                "specforge": LAYER | {"eagle_config": {key: [tap - 1 for tap in self.taps]}},
-                "nvidia": LAYER | {"eagle_config": {key: self.taps, "use_last_layernorm": True}},
+                "specforge": LAYER
+                | {"eagle_config": {key: [each - 1 for each in self.aux_layers]}},
+                "nvidia": LAYER
+                | {"eagle_config": {key: self.aux_layers, "use_last_layernorm": True}},
             }[layout]
         )
         if layout in ("eagle", "specforge"):
@@ -102,10 +104,10 @@ class Head:
     def chain(self, target, tokens, steps):
         """The logits of each greedy draft after `tokens`."""
         hidden = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-        taps = [hidden[tap][0] for tap in self.taps]
+        aux = [hidden[each][0] for each in self.aux_layers]
         if self.switches.get("fc_norm"):
-            taps = [self.norm(f"fc_norm.{index}", tap) for index, tap in enumerate(taps)]
-        joined = torch.cat(taps, dim=1)
+            aux = [self.norm(f"fc_norm.{index}", each) for index, each in enumerate(aux)]
+        joined = torch.cat(aux, dim=1)
         if self.switches.get("norm_before_fc"):
             joined = self.norm("input_norm", joined)
         states, following, logits = linear(joined, self.weights["fc"]), tokens[1:], []
@@ -170,12 +172,14 @@ def speculators_chain(model, target, tokens, drafts):
     """The logits behind each of `drafts`, which follow `tokens`."""
     text, logits = torch.tensor([tokens + drafts]), []
     hidden = target(text[:, :-1], output_hidden_states=True).hidden_states
-    taps = torch.cat([hidden[tap] for tap in model.config.eagle_aux_hidden_state_layer_ids], dim=-1)
+    aux = torch.cat(
+        [hidden[each] for each in model.config.eagle_aux_hidden_state_layer_ids], dim=-1
+    )
     with (
         model.lm_head.register_forward_hook(
             lambda *call: logits.append(call[2][0, len(tokens) - 2])
         ),
         torch.compiler.set_stance("force_eager"),
     ):
-        model(taps, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=len(drafts))
+        model(aux, text[:, 1:], torch.zeros_like(text[:, 1:]), ttt_steps=len(drafts))
     return torch.stack(logits)

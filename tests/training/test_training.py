@@ -22,7 +22,7 @@ from support import tiny_models
 from support.helpers import complete, cpu_llm, eagle3
 from support.tiny_heads import load_with_speculators, speculators_chain
 
-CPU, TAPS = torch.device("cpu"), [2, 3, 3]
+CPU, AUX_LAYERS = torch.device("cpu"), [2, 3, 3]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def written(llama, tmp_path_factory):
     options = EngineOptions(
         model=str(llama), device="cpu", max_num_seqs=8, kv_cache_memory_bytes=3 << 20
     )
-    engine, corpus = Engine(options, [*TAPS, 6]), Corpus(tmp_path_factory.mktemp("corpus"))
+    engine, corpus = Engine(options, [*AUX_LAYERS, 6]), Corpus(tmp_path_factory.mktemp("corpus"))
     stats = engine.scheduler.stats
     for example in Writer(engine, 0).examples(None, lambda: stats.generated_tokens < 4000):
         corpus.add(example)
@@ -71,7 +71,8 @@ def test_examples_hold_the_targets_own_hidden_states(llama, written):
         with torch.no_grad():
             hidden = oracle(example.tokens[None, :-1], output_hidden_states=True).hidden_states
         assert_close(
-            example.states[:, :3], torch.stack([hidden[tap][0] for tap in TAPS], 1).bfloat16()
+            example.states[:, :3],
+            torch.stack([hidden[layer][0] for layer in AUX_LAYERS], 1).bfloat16(),
         )
 
 
@@ -83,7 +84,7 @@ def test_the_student_the_engine_and_speculators_run_one_head(
     for _ in range(5):
         fitting.update(0)
     verifier = {"name_or_path": None, "architectures": []}
-    save_head(tmp_path, fitting.student, fitting.teacher, fitting.layer, TAPS, verifier)
+    save_head(tmp_path, fitting.student, fitting.teacher, fitting.layer, AUX_LAYERS, verifier)
     prompt, target = tiny_models.prompt(30), tiny_models.load(llama)
     with cpu_llm(llama, speculative_config=eagle3(tmp_path), dtype="float32") as llm:
         tokens = prompt + complete(llm, prompt, SamplingParams(temperature=0)).token_ids[:1]
@@ -95,7 +96,9 @@ def test_the_student_the_engine_and_speculators_run_one_head(
     text = torch.tensor([*tokens, *drafts])
     with torch.no_grad():
         hidden = target(text[None, :-1], output_hidden_states=True).hidden_states
-        example = Example(text, torch.stack([hidden[tap][0] for tap in (*TAPS, 6)], 1), len(prompt))
+        example = Example(
+            text, torch.stack([hidden[layer][0] for layer in (*AUX_LAYERS, 6)], 1), len(prompt)
+        )
         pack = Pack.of([corpus[0], example], CPU)
         first = len(corpus[0].states) + len(prompt)
         steps = fitting.student.unroll(pack, 3, every_chain=True)

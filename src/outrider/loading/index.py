@@ -113,7 +113,7 @@ class Index(msgspec.Struct):
         )
 
     def unstacked(self, module: str, into: str, count: int) -> "Index":
-        """Along its first dimension. `into` has {} for each item's number. Other changes follow."""
+        """Along its first dimension, before any other change. `into` has {} for the number."""
         return self._with(
             {
                 f"{stem}{into.format(item)}.{kind}": View(view.source, (item, count))

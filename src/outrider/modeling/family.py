@@ -21,8 +21,9 @@ class Family(msgspec.Struct, kw_only=True):
     """The fields are the keys of config.json that the maths depends on. They name the model in a
     KV store, so a field that is added later needs a default that keeps the maths as it was."""
 
-    model_type: ClassVar[str]
     architecture: ClassVar[str]
+    # These three say which checkpoints are the family's, so a subclass does not inherit them.
+    model_type: ClassVar[str]
     wrappers: ClassVar[tuple[str, ...]] = ()  # multimodal model types whose text model it is
     gguf_architectures: ClassVar[tuple[str, ...]] = ()
     gguf_names: ClassVar[GgufNames] = {}

@@ -102,7 +102,7 @@ def check_head(model, config, device, lengths, temperature, host_waits, draft_lo
 
 def test_an_eagle3_head_drafts_with_no_wait(device, tmp_path, host_waits, draft_logits):
     model = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=1)
-    folder = Head(taps=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
+    folder = Head(aux_layers=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
     config = eagle3(folder, num_speculative_tokens=2)
     check_head(model, config, device, [3, 2], 4, host_waits, draft_logits)
 

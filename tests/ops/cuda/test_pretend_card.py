@@ -39,7 +39,7 @@ def test_it_refuses_what_a_gpu_would():
 
 def test_an_engine_sizes_its_cache_drafts_and_edits_logits(tmp_path):
     model = tiny_models.add_tokenizer(tiny_models.make("llama", tmp_path / "target", **SMALL))
-    head = Head(taps=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
+    head = Head(aux_layers=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
     options = {"max_num_batched_tokens": 2, "max_num_seqs": 1, "max_model_len": 16}
     options |= {"num_threads": 1, "speculative_config": eagle3(head, num_speculative_tokens=1)}
     edits = {"repetition_penalty": 1.2, "frequency_penalty": 1, "logit_bias": {7: 2}}
