@@ -75,7 +75,7 @@ def long_context(engine: Engine) -> None:
     """Random entries cost what real ones do, and spare a long prefill."""
     runner, size = engine.executor.first.runner, engine.capacity.block_size
     blocks, before = list(range(2 * LONG // size)), psutil.Process().memory_info().rss
-    for cache in runner.model.caches(runner.layers):
+    for cache in runner.caches:
         if cache.group == "paged":
             cache.storage.data[: 2 * LONG // cache.tokens_per_row].normal_()
     grown = (psutil.Process().memory_info().rss - before) / (2 * LONG)
@@ -84,7 +84,7 @@ def long_context(engine: Engine) -> None:
         f"  a step at {LONG:,} tokens takes {median(ratios):.2f}x one at {SHORT:,} (at most 1.5x)"
     )
     print(
-        f"  cache per token: {runner.cache_bytes_per_token:.0f} bytes, {grown:.0f} resident; "
+        f"  cache per token: {runner.footprint.per_token:.0f} bytes, {grown:.0f} resident; "
         f"the formula gives {FORMULA_BYTES_PER_TOKEN:.0f}"
     )
 

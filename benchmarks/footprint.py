@@ -16,6 +16,7 @@ from contestants import GGUF_TYPES, THREADS, LlamaCpp, Outrider, model_name
 from outrider import SamplingParams
 from outrider.config.options import EngineOptions
 from outrider.engine.engine import Engine
+from outrider.executor.plan import make_plan
 from outrider.loading.repository import Repository
 from outrider.runner.source import open_model
 
@@ -51,7 +52,8 @@ def perplexity_of(contestant: Outrider | LlamaCpp, passages: list[list[int]]) ->
 
 def _weight_bytes(size: str, quantization: str) -> int:
     options = EngineOptions(model=model_name(size), quantization=quantization)
-    return open_model(Repository(options.model), options).weight_bytes()
+    plan = make_plan(open_model(Repository(options.model), options), options)
+    return plan.rank_models()[0].weight_bytes
 
 
 def launch() -> None:

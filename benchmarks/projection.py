@@ -11,7 +11,8 @@ import numpy as np
 
 from nodes import COMMON, DRAFT, RECORD, TARGET
 from outrider.config.options import EngineOptions
-from outrider.executor.partition import partition_layers
+from outrider.executor.plan import make_plan
+from outrider.layers.weights import bytes_read
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
 from simulated import Cluster, Text
@@ -29,11 +30,11 @@ def shares(stages: int, drafter: bool, run_ahead: bool) -> list[float]:
     options = EngineOptions(
         model=TARGET, pipeline_parallel_size=stages, speculative_config=config, **COMMON
     )
-    source, draft = (describe_model(Repository(name), options) for name in (TARGET, DRAFT))
-    model, read = source.declare(), source.precision.bytes_read
-    cuts = partition_layers(source, draft if drafter else None, options)
-    sizes = [sum(read(model.layer_weights(index)) for index in layers) for layers in cuts]
-    sizes[-1] += read([model.head])
+    plan = make_plan(describe_model(Repository(TARGET), options), options, will_run=False)
+    model, precision = plan.declare(), plan.source.precision
+    layers = [bytes_read(scope.weights, precision) for scope in model.scopes]
+    sizes = [sum(layers[index] for index in stage) for stage in plan.stages]
+    sizes[-1] += model.lm_head.shard.num_bytes(precision)
     return [size / sum(sizes) for size in sizes]
 
 
