@@ -5,6 +5,7 @@ import json
 import pytest
 
 from outrider import SamplingParams
+from outrider.cache.pool import BlockPool
 from outrider.engine.windows import WindowBlocks
 from support import tiny_models
 from support.helpers import NGRAM, as_prompts, cpu_llm, draft_model, plan
@@ -84,6 +85,24 @@ def test_prefixes_hit_anywhere_in_a_prompt_or_a_reply(folder, expected, block_si
         warm, cached = zip(*(run(llm, prompt) for prompt in prompts))
     assert [*warm] == cold
     assert [*cached] == [length // block_size * block_size for length in (399, 200, 459)]
+
+
+def test_choices_share_a_prompt_that_has_lost_only_its_window_blocks(folder):
+    short = PROMPT[:60]
+    with engine(folder) as llm:
+        run(llm, short)
+        windows = llm._engine.scheduler.cache_manager.windows
+        windows.pool = BlockPool(windows.pool.size)
+        llm.generate(as_prompts(short), PARAMS.replace(n=8, max_tokens=1))
+        assert llm.stats().cached_tokens == 7 * 48
+
+
+def test_usage_shows_a_full_window_pool(folder):
+    with engine(folder, kv_cache_memory_bytes=300 * 6 * LAYER_BYTES) as llm:
+        core = llm._engine
+        requests = [core.make_requests(PROMPT[i : i + 30], PARAMS)[0] for i in range(12)]
+        usage = [core.scheduler.cache_manager.usage for _ in core.run(requests)]
+    assert (max(usage), usage[-1]) == (1, 0)
 
 
 @pytest.mark.parametrize("stages", [1, 3])

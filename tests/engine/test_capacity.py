@@ -48,3 +48,9 @@ def test_windows_leave_their_memory_to_the_context():
     assert plan(131_072, 0, [("cpu", Footprint(6000))], budget).context == 20_000
     assert plan(131_072, 1024, ranks, budget).context == 70_000
     assert plan(110_000, 1024, ranks, budget, max_model_len=110_000).context == 110_000
+
+
+@pytest.mark.parametrize("needs", [Footprint(1000, 5000), Footprint(200, 5800)])
+def test_a_roomy_cache_keeps_as_many_prefixes_as_without_windows(needs):
+    capacity = plan(2048, 256, [("cpu", needs)], 6000 * 16_000, max_num_seqs=4)
+    assert capacity.blocks == capacity.window_blocks == 1000

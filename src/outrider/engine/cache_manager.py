@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from outrider.cache.pool import BlockPool
 from outrider.cache.snapshots import SNAPSHOT_INTERVAL, SnapshotPool
@@ -44,6 +44,12 @@ class CacheManager:
         """Empties the pools, so no request may be running."""
         self.pool = BlockPool(self._capacity.blocks)
         self.windows = WindowBlocks(self._capacity) if self._capacity.window else None
+
+    @property
+    def usage(self) -> float:
+        """The share of blocks that are held, in the fuller pool."""
+        pools = [self.pool, self.windows.pool] if self.windows else [self.pool]
+        return max(1 - pool.num_free / pool.size for pool in pools)
 
     def admit_next(self) -> Request | None:
         """Gives the first waiting request a slot, if there are blocks for all its tokens."""
@@ -190,7 +196,7 @@ class CacheManager:
             return []
         keys = request.block_keys[: (request.length - 1) // self._block_size]  # one token must run
         hits = self.pool.find(keys)
-        index = len(hits)
+        index = max(self._stops(keys[: len(hits)]), default=0)
         if index < len(keys) and any(
             other.computed < (index + 1) * self._block_size
             and other.block_keys[index : index + 1] == [keys[index]]
@@ -202,14 +208,17 @@ class CacheManager:
     def _resume_point(self, request: Request, hits: int) -> tuple[int, bool]:
         """How many blocks it need not compute, and whether that takes nothing from the store."""
         keys, shared, stored = request.block_keys[:hits], hits, 0
-        stops = self.windows.stops(keys) if self.windows else range(1, hits + 1)
-        snapshots = self.snapshots
+        stops, snapshots = self._stops(keys), self.snapshots
         local = max((n for n in stops if not snapshots or keys[n - 1] in snapshots), default=0)
         if self._transfers:
             pages, stored = self._transfers.reach(request)
             shared = max(shared, pages)
         request.shared_until = shared * self._block_size
         return max(local, stored), local >= stored
+
+    def _stops(self, keys: list[bytes]) -> Iterable[int]:
+        """After how many of these published blocks every layer has the rows that it reads."""
+        return self.windows.stops(keys) if self.windows else range(1, len(keys) + 1)
 
     def _extend_keys(self, request: Request) -> None:
         request.extend_keys(request.block_keys, self._block_size, self._lookahead)

@@ -82,15 +82,17 @@ def _divide(
     if even < least:  # no request will outgrow its window
         return even, even
     size = options.tokens_per_block
-    # Windows get enough for every slot, with some over for cached prefixes.
-    windows = min(even, max(slots * (least + options.max_num_batched_tokens), even // 4))
-    if not any(each.needs.per_token for each in devices):
-        windows = even
-    # They shrink to make the context fit: to one window if it was asked for, or else by half.
     paged = -(-context // size) * size
-    spare = min(x.fitting(x.needs.per_window_token, paged * x.needs.per_token) for x in devices)
+
+    def beside(tokens: int) -> int:
+        return min(x.fitting(x.needs.per_window_token, tokens * x.needs.per_token) for x in devices)
+
+    # A cached prefix needs both kinds, so windows give up only what running requests can use.
+    running = slots * (least + options.max_num_batched_tokens)
+    windows = min(even, max(running, beside(slots * paged), even // 2))
+    # They shrink to make the context fit: to one window if it was asked for, or else by half.
     floor = max(least, 0 if options.max_model_len else windows // 2)
-    windows = max(floor, min(windows, spare)) // size * size
+    windows = max(floor, min(windows, beside(paged))) // size * size
     tokens = min(x.fitting(x.needs.per_token, windows * x.needs.per_window_token) for x in devices)
     # If all layers slide, paged blocks take no cache but still cost bookkeeping. A whole context
     # for each window is all that could be used.

@@ -70,7 +70,7 @@ class Mover:
         if parts := [cache.read(piece.places, position) for cache in self._caches(layer, piece)]:
             self.store.write({self._key(layer, piece): [each.ravel().data for each in parts]})
         if self.writes_pointers and piece.keys and layer == max(self.layers):
-            # Any run that holds a block serves, so writers may overwrite each other's pointers.
+            # Writers may overwrite each other's pointers. At worst, that costs a window's hit.
             pointer: Payload = [msgspec.msgpack.encode(piece.run)]
             self.store.write({pointer_key(self.model, key): pointer for key in piece.keys})
 

@@ -19,7 +19,8 @@ Config = dict[str, Any]
 
 class Family(msgspec.Struct, kw_only=True):
     """The fields are the keys of config.json that the maths depends on. They name the model in a
-    KV store, so a field that is added later needs a default that keeps the maths as it was."""
+    KV store, so a field that is added later needs a default that keeps the maths as it was,
+    and a released field never gains, loses or changes one."""
 
     architecture: ClassVar[str]
     # These three say which checkpoints are the family's, so a subclass does not inherit them.

@@ -68,8 +68,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats, cache_manager = self._scheduler.stats, self._scheduler.cache_manager
-        loaded = stats.store_loaded_tokens
-        cache_use = 1 - cache_manager.pool.num_free / cache_manager.pool.size
+        loaded, cache_use = stats.store_loaded_tokens, cache_manager.usage
         for name, description, level in (
             ("num_requests_running", "Completions with a slot.", len(cache_manager.running)),
             ("num_requests_waiting", "Completions without a slot.", len(cache_manager.waiting)),

@@ -17,7 +17,7 @@ from outrider.runner.families import parse_family
 
 
 class Eagle3Config(msgspec.Struct, kw_only=True):
-    """Every published layout, as eagle3.py reads it."""
+    """Every published layout, as eagle3.py reads it. `Eagle3.declare` spells it for KV stores."""
 
     layer: dict[str, Any]
     aux_layers: list[int]  # whose inputs it drafts from
