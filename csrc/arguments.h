@@ -23,6 +23,8 @@ using Ints = Array<int32_t, 1>;
 using Rows = Array<float, 2>;
 using Vector = Array<float, 1>;
 using Bytes = Array<uint8_t, 2>;
+template <int Dimensions>
+using StridedBytes = nb::ndarray<uint8_t, nb::ndim<Dimensions>, nb::device::cpu>;
 // The tuples of ops/types.py.
 using ShardFields = std::tuple<int, int, int>;
 using OptionalNorm = std::optional<std::pair<Vector, double>>;
@@ -59,12 +61,21 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 
 Format to_format(const std::string& name) {
   return named<Format>(name, {"float32", "bfloat16", "float16", "int8", "int6", "int5", "int4",
-                              "fp8", "fp4", "mxfp4"});
+                              "fp8", "fp4", "Q4_1", "Q5_1", "IQ4_NL"});
 }
 
 Function to_function(const std::string& name) {
   return named<Function>(name,
                          {"identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh"});
+}
+
+// Whether the dimensions from `first` on have no gaps.
+bool is_dense_from(const auto& bytes, int first) {
+  int64_t size = 1;
+  for (int i = bytes.ndim() - 1; i >= first; size *= bytes.shape(i--)) {
+    if (bytes.shape(i) > 1 && bytes.stride(i) != size) return false;
+  }
+  return true;
 }
 
 void require_shape(const Rows& array, size_t rows, size_t width) {

@@ -8,6 +8,7 @@
 #include "kernels/experts.h"
 #include "kernels/heads.h"
 #include "kernels/hyper.h"
+#include "kernels/interleave.h"
 #include "kernels/linear.h"
 #include "kernels/quantize.h"
 #include "kernels/sampling.h"

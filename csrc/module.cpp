@@ -2,42 +2,65 @@
 //
 // A program keeps addresses, not references. Its caller keeps the buffers alive, and the row
 // counts and indices in them within bounds.
+#include <numeric>
+
 #include "arguments.h"
 
 namespace outrider {
 namespace {
 
 bool has_kernel(Format format, int group) {
+  if (format == Format::superblock) return group == Superblock::kInputs;
   if (format == Format::int6) return group == 16;
   if (group == 16) return format == Format::int8;
   if (group == 64) return format == Format::int8 || format == Format::int4;
   return group == 32 || (group == 128 && format == Format::fp8);
 }
 
-void make_matrix(Matrix* self, Array<uint8_t, 3> blocks, std::string stored, int outputs,
-                 int inputs, int group, std::string function, bool gated, double limit,
-                 std::optional<Vector> bias, bool has_offsets, std::optional<Ints> order,
-                 const Matrix* below) {
-  const Format format = to_format(stored);
-  require(has_kernel(format, group), "no kernel has this group size");
-  require(!has_offsets || (format >= Format::int8 && format <= Format::int4),
-          "only integers have offsets");
-  require(!below || (below->inputs == inputs && !gated && !below->activation.gated),
-          "the matrices do not stack");
+void set_format(Matrix& matrix, const std::string& name,
+                const std::optional<Array<uint32_t, 1>>& codebook) {
+  const auto is_named = [&](const Superblock& each) { return each.name == name; };
+  const auto* type = std::find_if(std::begin(kSuperblocks), std::end(kSuperblocks), is_named);
+  const bool is_superblock = type != std::end(kSuperblocks);
+  matrix.format = is_superblock ? Format::superblock : to_format(name);
+  matrix.superblock = is_superblock ? type - kSuperblocks : 0;
+  require(has_kernel(matrix.format, matrix.group), "no kernel has this group size");
+  if (is_superblock ? type->has_levels() : matrix.format == Format::iq4_nl) {
+    const size_t points = is_superblock && type->span > 1 ? 1 << type->bits : 0;
+    require(codebook && codebook->size() == 4 + points, "the codebook does not match the format");
+    matrix.codebook = {reinterpret_cast<const uint8_t*>(codebook->data()), codebook->data() + 4};
+  }
+}
+
+// `codebook` has the 16 bytes of the levels, and then the lattice.
+void make_matrix(Matrix* self, StridedBytes<3> first, StridedBytes<3> second,
+                 std::optional<Vector> bias, std::optional<Ints> order,
+                 std::optional<Array<uint32_t, 1>> codebook, std::string format, int outputs,
+                 int inputs, int lead, int group, bool has_offsets, std::string function,
+                 bool gated, double limit) {
+  Matrix matrix{{first.data(), second.data()},
+                size_t(first.stride(0)),
+                {},
+                outputs,
+                inputs,
+                group,
+                {to_function(function), gated, float(limit)}};
+  set_format(matrix, format, codebook);
+  matrix.bias = data_or_null(bias, 2 * matrix.panels() * kTile);
+  matrix.has_offsets = has_offsets, matrix.order = field(order), matrix.lead = lead;
   if (order) {
     const auto is_input = [&](int32_t i) { return 0 <= i && i < inputs; };
     require(int(order->size()) == inputs &&
                 std::all_of(order->data(), order->data() + inputs, is_input),
             "the order does not match the inputs");
   }
-  Matrix matrix{blocks.data(), format, outputs,
-                inputs,        group,  {to_function(function), gated, float(limit)}};
-  matrix.bias = data_or_null(bias, 2 * matrix.panels() * kTile);
-  matrix.has_offsets = has_offsets, matrix.order = field(order), matrix.below = below;
-  const size_t scale_bytes = format == Format::fp8 ? 4 : bits(format) <= 8 ? 2 : 0;
-  require(int(blocks.shape(0)) == 2 * matrix.panels() && int(blocks.shape(1)) == matrix.groups() &&
-              blocks.shape(2) ==
-                  kTile * (group * bits(format) / 8 + scale_bytes) + matrix.offset_bytes(),
+  const auto holds = [&](const StridedBytes<3>& half, int panels) {
+    return int(half.shape(0)) == panels && int(half.shape(1)) == matrix.groups() &&
+           half.shape(2) == matrix.block_bytes() && (panels == 0 || is_dense_from(half, 1)) &&
+           (panels <= 1 || half.stride(0) == first.stride(0));
+  };
+  const int panels = matrix.panels(), rest = gated ? panels : ceil_div(outputs, kTile) - panels;
+  require(lead >= 0 && holds(first, panels) && holds(second, rest),
           "the blocks do not match the matrix");
   new (self) Matrix(matrix);
 }
@@ -56,13 +79,12 @@ struct Stack {
 
 void make_stack(Stack* self, std::vector<Matrix> matrices) {
   const auto shape = [](const Matrix& m) {
-    return std::tie(m.format, m.outputs, m.inputs, m.group, m.activation);
+    return std::tie(m.format, m.superblock, m.outputs, m.inputs, m.lead, m.group, m.activation);
   };
   require(!matrices.empty(), "a stack needs a matrix");
   for (const Matrix& each : matrices) {
     require(shape(each) == shape(matrices[0]),
             "a layer's experts differ in shape, format or activation");
-    require(!each.below, "a stack cannot hold a matrix whose rows are in several formats");
   }
   new (self) Stack{std::move(matrices)};
 }
@@ -80,7 +102,7 @@ void make_row_storage(RowStorage* self, Bytes rows, std::string stored, int widt
 
 Op embed(Ints rows, Ints tokens, const Matrix& table, Rows out) {
   require_shape(out, tokens.size(), table.inputs);
-  require(!table.below && !table.activation.gated, "embed needs a plain matrix in one format");
+  require(!table.activation.gated, "embed needs a plain matrix");
   return make<Embed>(rows, tokens, table, out);
 }
 
@@ -114,8 +136,8 @@ Op elementwise(Ints rows, Rows x, std::string function, double inner, double out
 Op linear(Ints rows, Rows x, OptionalNorm norm, const Matrix& weight, double scale,
           std::optional<Rows> residual, Rows out) {
   require_shape(x, out.shape(0), weight.inputs);
-  require_shape(out, x.shape(0), weight.all_outputs());
-  if (residual) require_shape(*residual, x.shape(0), weight.all_outputs());
+  require_shape(out, x.shape(0), weight.outputs);
+  if (residual) require_shape(*residual, x.shape(0), weight.outputs);
   return make<Linear>(rows, x, to_norm(norm, weight.inputs), weight, scale, residual, out);
 }
 
@@ -231,12 +253,51 @@ Op log_sum_exp(Rows x, Vector out) {
   return make<LogSumExp>(x.shape(0), x.shape(1), x, out);
 }
 
-Op quantize(Rows weights, std::string format, int group, Bytes codes, Rows scales) {
+Op quantize(StridedBytes<2> weights, std::string stored, std::string format, int group, Bytes codes,
+            Array<uint16_t, 2> scales) {
+  const int rows = weights.shape(0), inputs = weights.shape(1) * 8 / bits(to_format(stored));
   require(group > 0 && group % kTile == 0, "groups must be whole tiles");
-  require_shape(weights, scales.shape(0), scales.shape(1) * group);
-  require(codes.size() == weights.size(), "each weight needs one code");
-  return make<Quantize>(weights.shape(0), weights.shape(1), group, to_format(format), weights,
-                        codes, scales);
+  require(is_dense_from(weights, 1) && scales.size() == size_t(rows) * ceil_div(inputs, group) &&
+              codes.size() == scales.size() * group,
+          "each weight needs a code, and each group a scale");
+  return Quantize{rows,
+                  inputs,
+                  group,
+                  to_format(format),
+                  to_format(stored),
+                  weights.data(),
+                  size_t(weights.stride(0)),
+                  codes.data(),
+                  scales.data()};
+}
+
+Op interleave(std::vector<StridedBytes<3>> sections, Array<uint32_t, 2> moves,
+              Array<uint32_t, 1> flips, Ints items, Array<uint8_t, 3> out) {
+  require(!sections.empty() && moves.shape(1) * 4 == sizeof(Move), "there is nothing to move");
+  const auto* first_move = reinterpret_cast<const Move*>(moves.data());
+  Interleave op{int(sections[0].shape(0)),
+                int(out.shape(1)),
+                {},
+                {first_move, first_move + moves.shape(0)},
+                {flips.data(), flips.data() + flips.size()},
+                {items.data(), items.data() + items.size()},
+                out.data()};
+  uint32_t words = 0;
+  for (const auto& each : sections) {
+    require(
+        int(each.shape(0)) == op.rows && each.shape(1) == out.shape(1) && is_dense_from(each, 2),
+        "the sections do not match the panels");
+    op.sections.push_back(
+        {each.data(), size_t(each.stride(0)), size_t(each.stride(1)), int(each.shape(2))});
+    words += ceil_div(each.shape(2), 4);
+  }
+  const size_t bytes = std::accumulate(op.items.begin(), op.items.end(), 0);
+  const auto has_source = [&](const Move& move) { return move.source < words; };
+  require(int(out.shape(0)) == ceil_div(op.rows, kTile) && out.shape(2) == kTile * bytes &&
+              bytes <= 4 * flips.size() &&
+              std::all_of(op.moves.begin(), op.moves.end(), has_source),
+          "the moves do not match the blocks");
+  return op;
 }
 
 Op stream(Array<uint8_t, 1> data) { return Stream{data.data(), data.size()}; }
@@ -286,10 +347,10 @@ NB_MODULE(_native, m) {
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);
 
-  // A matrix keeps its blocks, bias, order and lower part alive. Python keeps a cache's memory.
-  def_class(m, "Matrix", make_matrix, nb::keep_alive<1, 2>(), nb::keep_alive<1, 10>(),
-            nb::keep_alive<1, 12>(), nb::keep_alive<1, 13>())
-      .def_prop_ro("outputs", &Matrix::all_outputs)
+  // A matrix keeps its arrays alive. Python keeps a cache's memory.
+  def_class(m, "Matrix", make_matrix, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
+            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+      .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   def_class(m, "Stack", make_stack, nb::keep_alive<1, 2>());
   def_class(m, "KVStorage", make_kv_storage);
@@ -317,6 +378,7 @@ NB_MODULE(_native, m) {
   def_op(program, "sample", sample);
   def_op(program, "log_sum_exp", log_sum_exp);
   def_op(program, "quantize", quantize);
+  def_op(program, "interleave", interleave);
   def_op(program, "stream", stream);
 
   nb::class_<Executor>(m, "Executor")

@@ -267,11 +267,34 @@ struct LogSumExp {
 };
 
 struct Quantize {
-  int rows, inputs, group;  // `group` divides `inputs`
-  Format format;
-  const float* weights;
+  int rows, inputs, group;  // the last group is padded with zeros
+  Format format, stored;
+  const uint8_t* weights;
+  size_t row_stride;
   uint8_t* codes;
-  float* scales;  // each exactly a float16
+  uint16_t* scales;  // float16
+};
+
+// Part of each block of a matrix that is stored row by row.
+struct Section {
+  const uint8_t* data;
+  size_t row_stride, block_stride;
+  int bytes;
+};
+
+// target ^= source << left >> right & mask, between 32-bit words of a block
+struct Move {
+  uint32_t source, target, left, right, mask;
+};
+
+// Turns rows into panels: quant/panels.py. A source block is its sections, each padded to words.
+struct Interleave {
+  int rows, blocks;
+  std::vector<Section> sections;
+  std::vector<Move> moves;      // in the order of their targets
+  std::vector<uint32_t> flips;  // what each target word starts as
+  std::vector<int> items;       // their widths, in bytes
+  uint8_t* out;
 };
 
 // Reads memory and does nothing else: the ceiling for decoding.

@@ -99,7 +99,7 @@ class RoutedProduct {
 
   void run(Worker& worker) const {
     const size_t groups = shape_.groups();
-    auto* scratch = static_cast<float*>(worker.own_scratch(row_scratch_bytes<Format>(shape_)));
+    auto* scratch = static_cast<float*>(worker.own_scratch(row_scratch_bytes(shape_)));
     auto* inputs =
         static_cast<Input*>(worker.shared_scratch(sizeof(Input) * pairs_.size() * groups));
     worker.split(bands_.size(), [&](int index) {

@@ -1,6 +1,6 @@
 // The weight formats. A block holds one group of inputs for the 16 outputs of a panel.
 // Each format says how activations are prepared for it (`Input`), how to multiply blocks by
-// a few rows of them (`accumulate`), and how to read one weight back (`weight`).
+// a few rows of them (`accumulate`), and how to read one output's weights back (`read_back`).
 #pragma once
 
 #include "tiles.h"
@@ -11,11 +11,16 @@ namespace outrider::OUTRIDER_ISA {
 // ahead is slower: it holds up the hardware's own prefetcher.
 constexpr int kPrefetchDistance = 1024;
 
+// Rows that share a pass over a panel: their totals (6 KiB) sit in L1 beside the block, and every
+// instruction set's tile height but one divides it.
+constexpr int kBand = 48;
+
 // The blocks that a tile multiplies, and for each of them the totals of the tile's rows.
 struct Tile {
   const uint8_t* blocks[kPanels];
   Floats* totals[kPanels];
   bool has_offsets;
+  Codebook codebook;
 };
 
 template <int Group>
@@ -28,7 +33,6 @@ struct FloatInput {
 template <class Element>
 struct FloatFormat {
   static constexpr int kGroup = 32, kRows = kFloatRows;
-  static constexpr int kBlockBytes = kGroup * kTile * sizeof(Element);
 
   using Input = FloatInput<kGroup>;
 
@@ -47,31 +51,22 @@ struct FloatFormat {
     });
   }
 
-  static float weight(const uint8_t* block, int lane, int input) {
-    return float(reinterpret_cast<const Element*>(block)[input * kTile + lane]);
+  static void read_back(const Matrix&, const uint8_t* block, int lane, float* out) {
+    const auto* weights = reinterpret_cast<const Element*>(block);
+    for (int i = 0; i < kGroup; ++i) out[i] = float(weights[i * kTile + lane]);
   }
 };
 
-// FP8 (E4M3) or FP4 (E2M1) with a scale for each group, multiplied exactly as they are stored.
-// Moved into the top of a float16, such a code is its own value times a power of two.
-template <int Bits, int Group, class Scale>
-struct MiniFloatFormat {
-  static constexpr int kGroup = Group, kRows = kFloatRows, kCodeBytes = Group * kTile * Bits / 8;
-  static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Scale);
-  static constexpr float kRebias = Bits == 8 ? 0x1p8f : 0x1p14f;
+// FP8 (E4M3) with a scale for each group, multiplied exactly as it is stored.
+template <int Group>
+struct Fp8Format {
+  static constexpr int kGroup = Group, kRows = kFloatRows, kCodeBytes = Group * kTile;
 
   using Input = FloatInput<Group>;
 
+  // Makes up for what `load_fp8` leaves out.
   static OUTRIDER_INLINE Floats scales(const uint8_t* block) {
-    return load(reinterpret_cast<const Scale*>(block + kCodeBytes));
-  }
-
-  // At 4 bits, a byte has an even input in its low nibble and the next in its high one.
-  static OUTRIDER_INLINE Floats column(const uint8_t* block, int input) {
-    const uint8_t* codes = block + input * Bits / 8 * kTile;
-    const int to_top = Bits == 4 && input % 2 == 0 ? 12 : 8;
-    return Bits == 8 ? load_minifloats<1, 0xbf80>(codes, to_top)
-                     : load_minifloats<3, 0x8e00>(codes, to_top);
+    return load(reinterpret_cast<const float*>(block + kCodeBytes)) * 0x1p8f;
   }
 
   template <int Rows>
@@ -79,18 +74,18 @@ struct MiniFloatFormat {
     Floats sums[kPanels][Rows] = {};
 #pragma GCC unroll 1
     for (int start = 0; start < Group; start += 4) {
-      const int at = start * Bits / 8 * kTile;
+      const int at = start * kTile;
       OUTRIDER_UNROLL
       for (const uint8_t* block : tile.blocks) __builtin_prefetch(block + at + kPrefetchDistance);
       OUTRIDER_UNROLL
       for (int k = 0; k < 4; ++k) {
         add_products(sums, inputs->values + start + k, Group,
-                     [&](int panel) { return column(tile.blocks[panel] + at, k); });
+                     [&](int panel) { return load_fp8(tile.blocks[panel] + at + k * kTile); });
       }
     }
     OUTRIDER_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      const Floats factors = scales(tile.blocks[panel]) * kRebias;
+      const Floats factors = scales(tile.blocks[panel]);
       Floats* totals = tile.totals[panel];
       OUTRIDER_UNROLL
       for (int row = 0; row < Rows; ++row)
@@ -98,10 +93,8 @@ struct MiniFloatFormat {
     }
   }
 
-  static float weight(const uint8_t* block, int lane, int input) {
-    float lanes[kTile];
-    store(lanes, column(block, input) * kRebias * scales(block));
-    return lanes[lane];
+  static void read_back(const Matrix&, const uint8_t* block, int lane, float* out) {
+    for (int i = 0; i < Group; ++i) out[i] = at(load_fp8(block + i * kTile) * scales(block), lane);
   }
 };
 
@@ -144,36 +137,44 @@ struct QuantizedInput {
   }
 };
 
-// A block's offsets follow what the format itself keeps in it.
-template <class Format>
-const Float16* offsets(const uint8_t* block) {
-  return reinterpret_cast<const Float16*>(block + Format::kBlockBytes);
-}
+// What a code stands for.
+enum class Levels {
+  centred,  // itself, less half its range
+  plain,    // itself
+  fp4,      // an E2M1 float, doubled so that it is whole. Scales are powers of two, in a byte
+  table,    // one of the codebook's levels, which span a byte
+};
 
-// weight = (code - 2^(Bits - 1)) * scale. Each 32-bit lane holds one output's codes for four
-// inputs, a quad, so a dot product needs no horizontal sum. Below 8 bits a line holds the low
-// nibbles of two quads, and one more line holds the group's higher bits, if there are any.
-//
-// With `IsFp4`, a code picks twice its value from a table, so that it is a whole number too.
-template <int Bits, int Group, bool IsFp4 = false>
+// weight = level * scale + offset. Each 32-bit lane holds one output's codes for four inputs, a
+// quad, so a dot product needs no horizontal sum. Below 8 bits a line holds the low nibbles of two
+// quads, and one more line holds the group's higher bits, if there are any.
+template <int Bits, int Group, Levels Kind = Levels::centred>
 struct IntegerFormat {
-  static constexpr int kGroup = Group, kRows = kIntegerRows, kOffset = IsFp4 ? 12 : 1 << (Bits - 1);
+  static constexpr bool kIsFp4 = Kind == Levels::fp4, kIsWide = Bits == 8 || Kind == Levels::table;
+  static constexpr int kGroup = Group, kRows = kIntegerRows;
+  static constexpr int kOffset = kIsFp4    ? 12
+                                 : kIsWide ? 128
+                                           : (Kind == Levels::centred) << (Bits - 1);
   static constexpr int kQuadsInLine = Bits == 8 ? 1 : 2, kLines = Group / 4 / kQuadsInLine;
   static constexpr int kHighBits = Bits % 4, kCodeBytes = Group * kTile * Bits / 8;
-  static constexpr int kBlockBytes = kCodeBytes + kTile * sizeof(Float16);
-  static constexpr bool kFlipsSign = Bits == 8 && kSignedCodes;
+  static constexpr bool kFlipsSign = kIsWide && kSignedCodes;
   // Such sums can start from the correction, which saves adding it.
-  static constexpr bool kSumsAreWhole = Bits == 8 || !kNarrowSums;
+  static constexpr bool kSumsAreWhole = kIsWide || !kNarrowSums;
   static constexpr uint8_t kFp4Levels[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                              12, 11, 10, 9,  8,  6,  4,  0};
   static_assert(kHighBits == 0 || kHighBits * Group / 4 == 8, "the high bits fill one line");
-  static_assert(Bits == 8 || (2 * kOffset << 7) * (Group / 4) <= 1 << 15, "see dot_nibbles");
+  static_assert(kIsWide || (kIsFp4 ? 24 : 1 << Bits) * Group / 4 <= 256, "see dot_nibbles");
 
   using Input = QuantizedInput<Group, kFlipsSign ? 0 : kOffset>;
   using Sums = IntVector[kPanels * kParts];
 
-  static const Float16* scales(const uint8_t* block) {
-    return reinterpret_cast<const Float16*>(block + kCodeBytes);
+  static OUTRIDER_INLINE Floats scales(const uint8_t* block) {
+    if constexpr (kIsFp4) return load_powers_of_two(block + kCodeBytes) * 0.5f;
+    return load(reinterpret_cast<const Float16*>(block + kCodeBytes));
+  }
+
+  static OUTRIDER_INLINE Floats offsets(const uint8_t* block) {
+    return load(reinterpret_cast<const Float16*>(block + kCodeBytes) + kTile);
   }
 
   template <int Rows>
@@ -193,14 +194,15 @@ struct IntegerFormat {
         IntVector codes[kPanels * kParts];
         OUTRIDER_UNROLL
         for (int i = 0; i < kPanels * kParts; ++i) {
-          codes[i] = unpack(tile.blocks[i / kParts] + i % kParts * sizeof(IntVector), index);
+          codes[i] = unpack(tile.blocks[i / kParts] + i % kParts * sizeof(IntVector), index,
+                            tile.codebook);
         }
         OUTRIDER_UNROLL
         for (int row = 0; row < Rows; ++row) {
           const IntVector quad = inputs[row].quad(index);
           OUTRIDER_UNROLL
           for (int i = 0; i < kPanels * kParts; ++i) {
-            sums[row][i] = (Bits == 8 ? dot_bytes : dot_nibbles)(sums[row][i], codes[i], quad);
+            sums[row][i] = (kIsWide ? dot_bytes : dot_nibbles)(sums[row][i], codes[i], quad);
           }
         }
       }
@@ -216,7 +218,7 @@ struct IntegerFormat {
     OUTRIDER_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       const uint8_t* block = tile.blocks[panel];
-      const Floats weight_scales = IsFp4 ? load(scales(block)) * 0.5f : load(scales(block));
+      const Floats weight_scales = scales(block);
       OUTRIDER_UNROLL
       for (int row = 0; row < Rows; ++row) {
         Floats dots, &total = tile.totals[panel][row];
@@ -229,7 +231,7 @@ struct IntegerFormat {
         total = fma(dots, weight_scales * inputs[row].scale, total);
       }
       if (!tile.has_offsets) continue;
-      const Floats weight_offsets = load(offsets<IntegerFormat>(block));
+      const Floats weight_offsets = offsets(block);
       OUTRIDER_UNROLL
       for (int row = 0; row < Rows; ++row) {
         Floats& total = tile.totals[panel][row];
@@ -243,47 +245,30 @@ struct IntegerFormat {
     for (const uint8_t* block : tile.blocks) prefetch_here(block + at + kPrefetchDistance);
   }
 
-  static OUTRIDER_INLINE IntVector unpack(const uint8_t* lanes, int quad) {
+  static OUTRIDER_INLINE IntVector unpack(const uint8_t* lanes, int quad,
+                                          const Codebook& codebook) {
+    constexpr int32_t kFlip = kFlipsSign ? 0x80808080 : 0;
     const auto stored = read<IntVector>(lanes + quad / kQuadsInLine * kCacheLine);
-    if constexpr (Bits == 8) return kFlipsSign ? stored ^ int32_t(0x80808080) : stored;
+    if constexpr (Bits == 8) return stored ^ kFlip;
     const IntVector low = stored >> quad % 2 * 4 & 0x0f0f0f0f;
-    if constexpr (IsFp4) return look_up(kFp4Levels, low);
+    if constexpr (kIsFp4) return look_up(kFp4Levels, low);
+    if constexpr (Kind == Levels::table) return look_up(codebook.levels, low) ^ kFlip;
     if constexpr (kHighBits == 0) return low;
     const auto high = read<IntVector>(lanes + kLines * kCacheLine);
     const int up = 4 - quad * kHighBits;
     return low | ((up >= 0 ? high << up : high >> -up) & ((1 << kHighBits) - 1) * 0x10101010);
   }
 
-  static float weight(const uint8_t* block, int lane, int input) {
-    const IntVector quads = unpack(block + lane / kLanes * sizeof(IntVector), input / 4);
-    const int code = uint8_t(quads[lane % kLanes] >> input % 4 * 8) ^ (kFlipsSign ? 128 : 0);
-    return (code - kOffset) * (IsFp4 ? 0.5f : 1) * float(scales(block)[lane]);
+  static void read_back(const Matrix& matrix, const uint8_t* block, int lane, float* out) {
+    const uint8_t* lanes = block + lane / kLanes * sizeof(IntVector);
+    const float scale = at(scales(block), lane);
+    for (int i = 0; i < Group; ++i) {
+      const IntVector quads = unpack(lanes, i / 4, matrix.codebook);
+      const int level = uint8_t(quads[lane % kLanes] >> i % 4 * 8) ^ (kFlipsSign ? 128 : 0);
+      out[i] = (level - kOffset) * scale;
+      if (matrix.has_offsets) out[i] += at(offsets(block), lane);
+    }
   }
 };
-
-// Calls body<Format>() with the matrix's format.
-template <class Body>
-void with_format(const Matrix& matrix, Body&& body) {
-  if (matrix.format == Format::int4) {
-    if (matrix.group == 32) return body.template operator()<IntegerFormat<4, 32>>();
-    return body.template operator()<IntegerFormat<4, 64>>();
-  }
-  if (matrix.format == Format::int5) return body.template operator()<IntegerFormat<5, 32>>();
-  if (matrix.format == Format::int6) return body.template operator()<IntegerFormat<6, 16>>();
-  if (matrix.format == Format::int8) {
-    if (matrix.group == 16) return body.template operator()<IntegerFormat<8, 16>>();
-    if (matrix.group == 32) return body.template operator()<IntegerFormat<8, 32>>();
-    return body.template operator()<IntegerFormat<8, 64>>();
-  }
-  if (matrix.format == Format::mxfp4) return body.template operator()<IntegerFormat<4, 32, true>>();
-  if (matrix.format == Format::fp4)
-    return body.template operator()<MiniFloatFormat<4, 32, BFloat16>>();
-  if (matrix.format == Format::fp8) {
-    if (matrix.group == 32) return body.template operator()<MiniFloatFormat<8, 32, float>>();
-    return body.template operator()<MiniFloatFormat<8, 128, float>>();
-  }
-  with_element(matrix.format,
-               [&]<class Element>() { body.template operator()<FloatFormat<Element>>(); });
-}
 
 }  // namespace outrider::OUTRIDER_ISA

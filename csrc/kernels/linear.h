@@ -9,13 +9,43 @@
 #pragma once
 
 #include "elementwise.h"
-#include "formats.h"
+#include "superblocks.h"
 
 namespace outrider::OUTRIDER_ISA {
 
-// Rows that share a pass over a panel: their totals (6 KiB) sit in L1 beside the block, and every
-// instruction set's tile height but one divides it.
-constexpr int kBand = 48;
+// Calls body<Format>() with the matrix's format.
+template <class Body>
+void with_format(const Matrix& matrix, Body&& body) {
+  const auto use = [&]<class Chosen>(Chosen) { body.template operator()<Chosen>(); };
+  const int group = matrix.group;
+  switch (matrix.format) {
+    case Format::int8:
+      if (group == 16) return use(IntegerFormat<8, 16>{});
+      return group == 32 ? use(IntegerFormat<8, 32>{}) : use(IntegerFormat<8, 64>{});
+    case Format::int6:
+      return use(IntegerFormat<6, 16>{});
+    case Format::int5:
+      return use(IntegerFormat<5, 32>{});
+    case Format::int4:
+      return group == 32 ? use(IntegerFormat<4, 32>{}) : use(IntegerFormat<4, 64>{});
+    case Format::fp8:
+      return group == 32 ? use(Fp8Format<32>{}) : use(Fp8Format<128>{});
+    case Format::fp4:
+      return use(IntegerFormat<4, 32, Levels::fp4>{});
+    case Format::q4_1:
+      return use(IntegerFormat<4, 32, Levels::plain>{});
+    case Format::q5_1:
+      return use(IntegerFormat<5, 32, Levels::plain>{});
+    case Format::iq4_nl:
+      return use(IntegerFormat<4, 32, Levels::table>{});
+    case Format::superblock:
+      return unrolled<std::size(kSuperblocks)>([&]<int Which>() {
+        if (matrix.superblock == Which) use(SuperblockFormat<Which>{});
+      });
+    default:
+      return with_element(matrix.format, [&]<class Element>() { use(FloatFormat<Element>{}); });
+  }
+}
 
 // Up to here each thread prepares all the rows for itself, which is cheaper than a barrier.
 constexpr int kRowsPreparedPrivately = 2;
@@ -28,21 +58,27 @@ OUTRIDER_INLINE T* opaque(T* pointer) {
   return pointer;
 }
 
-template <class Format>
-size_t row_scratch_bytes(const Matrix& matrix) {
-  return 2 * (matrix.groups() * Format::kGroup + kTile) * sizeof(float);  // room to reorder
+inline size_t row_scratch_bytes(const Matrix& matrix) {
+  return 2 * (matrix.groups() * matrix.group + kTile) * sizeof(float);  // room to reorder
+}
+
+// Puts a row in the order of the matrix's columns, with zeros around it.
+__attribute__((noinline)) inline void line_up(const float* x, const Norm& norm,
+                                              const Matrix& matrix, float* columns) {
+  const int padded = matrix.groups() * matrix.group + 1 - matrix.lead;
+  columns = std::fill_n(columns, matrix.lead, 0.0f);
+  normalize(x, matrix.inputs, norm, columns, padded);
+  if (matrix.order != nullptr) {
+    const float* plain = std::copy_n(columns, matrix.inputs, columns + padded) - matrix.inputs;
+    for (int i = 0; i < matrix.inputs; ++i) columns[i] = plain[matrix.order[i]];
+  }
 }
 
 // A band's inputs are stored as [group][row], the order in which `multiply_band` reads them.
 template <class Format>
 void prepare_row(const float* x, const Norm& norm, const Matrix& matrix, float* scratch,
                  typename Format::Input* input, int height) {
-  const int padded = matrix.groups() * Format::kGroup + 1;
-  normalize(x, matrix.inputs, norm, scratch, padded);
-  if (matrix.order != nullptr) {
-    const float* plain = std::copy_n(scratch, matrix.inputs, scratch + padded) - matrix.inputs;
-    for (int i = 0; i < matrix.inputs; ++i) scratch[i] = plain[matrix.order[i]];
-  }
+  line_up(x, norm, matrix, scratch);
   for (int group = 0, groups = matrix.groups(); group < groups; ++group, input += height) {
     input->assign(scratch + group * Format::kGroup);
   }
@@ -57,23 +93,30 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
   for (auto& half : totals) std::fill_n(half, height, Floats(0));
   const int groups = matrix.groups();
   const bool has_offsets = matrix.has_offsets;
-  const size_t block_bytes = Format::kBlockBytes + matrix.offset_bytes();
-  const size_t panel_bytes = groups * block_bytes;
-  const size_t half_bytes = matrix.panels() * panel_bytes;
-  const uint8_t* block = matrix.blocks + panel * panel_bytes;
+  const Codebook codebook = matrix.codebook;
+  const size_t block_bytes = matrix.block_bytes();
+  const uint8_t* block = matrix.panel(0, panel);
+  const ptrdiff_t half_bytes = matrix.panel(1, panel) - block;
   for (int group = 0; group < groups; ++group, block += block_bytes, inputs += height) {
-    for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
+    if constexpr (Format::kRows == kBand) {
 #pragma GCC unroll 1
-      for (int half = 0; half < 2; half += kPanels) {
-        Tile tile{.has_offsets = has_offsets};
-        OUTRIDER_UNROLL
-        for (int i = 0; i < kPanels; ++i) {
-          tile.blocks[i] = opaque(block + (half + i) * half_bytes);
-          tile.totals[i] = opaque(totals[half + i] + row);
-        }
-        Format::template accumulate<Rows>(tile, opaque(inputs + row));
+      for (int half = 0; half < 2; ++half) {
+        Format::accumulate(block + half * half_bytes, codebook, inputs, height, totals[half]);
       }
-    });
+    } else {
+      for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
+#pragma GCC unroll 1
+        for (int half = 0; half < 2; half += kPanels) {
+          Tile tile{.has_offsets = has_offsets, .codebook = codebook};
+          OUTRIDER_UNROLL
+          for (int i = 0; i < kPanels; ++i) {
+            tile.blocks[i] = opaque(block + (half + i) * half_bytes);
+            tile.totals[i] = opaque(totals[half + i] + row);
+          }
+          Format::template accumulate<Rows>(tile, opaque(inputs + row));
+        }
+      });
+    }
   }
 }
 
@@ -91,6 +134,7 @@ __attribute__((flatten, noinline)) inline void finish_row(const Matrix& matrix, 
   for (int half = 0; half < (gated ? 1 : 2); ++half) {
     const int column = columns[half], available = matrix.outputs - column;
     Floats y = activate(function, min(limit, biased(half)));
+    if (function == Function::identity) y = max(-limit, y);
     if (gated) y = y * min(limit, max(-limit, biased(1)));
     y = y * scale;
     store(out + column, residual ? y + load(residual + column, available) : y, available);
@@ -102,11 +146,11 @@ class MatrixProduct {
   using Input = typename Format::Input;
 
  public:
-  MatrixProduct(const Linear& op, int out_width)
-      : op_(op), rows_(*op.rows), groups_(op.weight.groups()), out_width_(out_width) {}
+  explicit MatrixProduct(const Linear& op)
+      : op_(op), rows_(*op.rows), groups_(op.weight.groups()) {}
 
   void run(Worker& worker) {
-    const size_t row_bytes = row_scratch_bytes<Format>(op_.weight);
+    const size_t row_bytes = row_scratch_bytes(op_.weight);
     const size_t input_bytes = sizeof(Input) * rows_ * groups_;
     if (rows_ <= kRowsPreparedPrivately) {
       auto* scratch = static_cast<char*>(worker.own_scratch(row_bytes + input_bytes));
@@ -137,44 +181,36 @@ class MatrixProduct {
     Totals totals;
     multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals);
     for (int row = 0; row < height; ++row) {
-      const size_t at = (first_row + row) * out_width_;
+      const size_t at = (first_row + row) * matrix.outputs;
       const float* residual = op_.residual ? op_.residual + at : nullptr;
       finish_row(matrix, panel, totals, row, op_.scale, residual, op_.out + at);
     }
   }
 
   const Linear& op_;
-  const int rows_, groups_, out_width_;
+  const int rows_, groups_;
   Input* inputs_ = nullptr;
 };
 
 inline void execute(const Linear& op, Worker& worker) {
-  const int width = op.weight.all_outputs();
-  for (Linear part = op;; part.weight = *part.weight.below) {
-    with_format(part.weight,
-                [&]<class Format>() { MatrixProduct<Format>(part, width).run(worker); });
-    if (part.weight.below == nullptr) return;
-    part.out += part.weight.outputs;
-    if (part.residual != nullptr) part.residual += part.weight.outputs;
-  }
+  with_format(op.weight, [&]<class Format>() { MatrixProduct<Format>(op).run(worker); });
 }
 
 // Reads rows out of the packed layout, so that a tied embedding and output head share one copy.
 inline void execute(const Embed& op, Worker& worker) {
-  with_format(op.table, [&]<class Format>() {
-    worker.split(*op.rows, [&](int row) {
-      const int token = op.tokens[row], lane = token % kTile;
-      const Matrix& table = op.table;
-      const size_t block_bytes = Format::kBlockBytes + table.offset_bytes();
-      const uint8_t* panel = table.blocks + size_t(token / kTile) * table.groups() * block_bytes;
-      float* out = op.out + size_t(row) * table.inputs;
-      for (int i = 0; i < table.inputs; ++i) {
-        const uint8_t* block = panel + i / Format::kGroup * block_bytes;
-        float weight = Format::weight(block, lane, i % Format::kGroup);
-        if (table.has_offsets) weight += float(offsets<Format>(block)[lane]);
-        out[table.order ? table.order[i] : i] = weight;
-      }
-    });
+  const Matrix& table = op.table;
+  void (*read_back)(const Matrix&, const uint8_t*, int, float*) = nullptr;
+  with_format(table, [&]<class Format>() { read_back = Format::read_back; });
+  auto* columns = static_cast<float*>(worker.own_scratch(row_scratch_bytes(table)));
+  worker.split(*op.rows, [&](size_t row) {
+    const int token = op.tokens[row], index = token / kTile;
+    const uint8_t* block = table.panel(index / table.panels(), index % table.panels());
+    for (int group = 0; group < table.groups(); ++group, block += table.block_bytes()) {
+      read_back(table, block, token % kTile, columns + group * table.group);
+    }
+    float* out = op.out + row * table.inputs;
+    for (int i = 0; i < table.inputs; ++i)
+      out[table.order ? table.order[i] : i] = columns[table.lead + i];
   });
 }
 

@@ -43,10 +43,11 @@ float searched_scale(const float* weights, int group) {
 }
 
 template <int Bits>
-void quantize_group(const float* weights, int group, uint8_t* codes, float& scale) {
-  scale = float(
-      Float16(Bits < 8 ? searched_scale<Bits>(weights, group) : extreme(weights, group) / -128));
-  const float inverse = inverse_or_zero(scale);
+void quantize_group(const float* weights, int group, uint8_t* codes, uint16_t& stored) {
+  const Float16 scale(Bits < 8 ? searched_scale<Bits>(weights, group)
+                               : extreme(weights, group) / -128);
+  const float inverse = inverse_or_zero(float(scale));
+  stored = scale.bits;
   for (int i = 0; i < group; i += kTile) {
     int8_t levels[kTile];
     store(levels, to_levels<Bits>(load(weights + i), inverse));
@@ -58,9 +59,18 @@ inline void execute(const Quantize& op, Worker& worker) {
   const auto quantize = op.format == Format::int4   ? quantize_group<4>
                         : op.format == Format::int5 ? quantize_group<5>
                                                     : quantize_group<8>;
+  const size_t padded = round_up(op.inputs, op.group);
+  auto* weights = static_cast<float*>(worker.own_scratch(padded * sizeof(float)));
+  std::fill(weights + op.inputs, weights + padded, 0.0f);
   worker.split(op.rows, [&](size_t row) {
-    for (size_t at = row * op.inputs; at < (row + 1) * op.inputs; at += op.group) {
-      quantize(op.weights + at, op.group, op.codes + at, op.scales[at / op.group]);
+    with_element(op.stored, [&]<class Element>() {
+      const auto* stored = reinterpret_cast<const Element*>(op.weights + row * op.row_stride);
+      int i = 0;
+      for (; i + kTile <= op.inputs; i += kTile) store(weights + i, load(stored + i));
+      for (; i < op.inputs; ++i) weights[i] = float(stored[i]);
+    });
+    for (size_t i = 0, at = row * padded; i < padded; i += op.group, at += op.group) {
+      quantize(weights + i, op.group, op.codes + at, op.scales[at / op.group]);
     }
   });
 }

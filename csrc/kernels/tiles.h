@@ -1,6 +1,8 @@
 // The pieces that the matrix and attention kernels share.
 #pragma once
 
+#include <utility>
+
 #include "../simd/floats.h"
 
 namespace outrider::OUTRIDER_ISA {
@@ -12,6 +14,14 @@ OUTRIDER_INLINE void for_row_tiles(int rows, Body&& body, int row = 0) {
   if constexpr (Most > 1) {
     if (row < rows) for_row_tiles<Most - 1>(rows, body, row);
   }
+}
+
+// Calls body<I>() for each I below `Count`, for loops whose every turn must be compiled apart.
+template <int Count, class Body>
+OUTRIDER_INLINE void unrolled(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+    (body.template operator()<I>(), ...);
+  }(std::make_integer_sequence<int, Count>{});
 }
 
 // The compiler would gather a loop's prefetches into a burst, which stalls the arithmetic.

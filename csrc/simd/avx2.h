@@ -57,6 +57,10 @@ inline IntVector finish_nibbles(IntVector sums) {
   return IntVector(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
 }
 
+inline IntVector finish_nibbles(IntVector sums, IntVector factors) {
+  return IntVector(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
+}
+
 // Stops the compiler from regrouping a chain of additions into a tree, which spills registers.
 inline IntVector in_order(IntVector sums) {
   asm("" : "+x"(sums));

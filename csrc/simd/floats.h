@@ -12,6 +12,9 @@ namespace outrider::OUTRIDER_ISA {
 
 constexpr int kParts = kTile / kLanes;
 
+using BitVector =
+    uint32_t __attribute__((vector_size(sizeof(IntVector))));  // shifts bring in zeros
+
 template <class T>
 OUTRIDER_INLINE T read(const void* p) {
   T value;
@@ -81,15 +84,24 @@ OUTRIDER_INLINE Floats load(const Element* p) {
   return result;
 }
 
-// Sixteen small floats, each shifted up until its sign is a float16's, and then down by `Gap` so
-// that the exponents' low bits line up.
-template <int Gap, uint16_t Mask>
-OUTRIDER_INLINE Floats load_minifloats(const uint8_t* p, int to_top) {
+// Sixteen E4M3 floats, each 2^8 times too small: its fields are only moved to a float16's places.
+OUTRIDER_INLINE Floats load_fp8(const uint8_t* p) {
   Floats result;
   OUTRIDER_UNROLL
   for (int part = 0; part < kParts; ++part) {
-    const WordVector halves = widen_bytes(p + part * kLanes) << to_top >> Gap & int16_t(Mask);
+    const WordVector halves = widen_bytes(p + part * kLanes) << 8 >> 1 & int16_t(0xbf80);
     result.parts[part] = widen(reinterpret_cast<const Float16*>(&halves));
+  }
+  return result;
+}
+
+// Sixteen floats of which only the exponents are stored.
+OUTRIDER_INLINE Floats load_powers_of_two(const uint8_t* p) {
+  Floats result;
+  OUTRIDER_UNROLL
+  for (int part = 0; part < kParts; ++part) {
+    const WordVector tops = widen_bytes(p + part * kLanes) << 7;
+    result.parts[part] = widen(reinterpret_cast<const BFloat16*>(&tops));
   }
   return result;
 }
@@ -143,6 +155,10 @@ OUTRIDER_INLINE float largest(Floats x) {
 }
 
 OUTRIDER_INLINE float first(Floats x) { return x.parts[0][0]; }
+
+OUTRIDER_INLINE float at(const Floats& x, int lane) {
+  return x.parts[lane / kLanes][lane % kLanes];
+}
 
 // The coefficients go from the highest power down.
 template <class... Floating>

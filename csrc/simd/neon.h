@@ -60,4 +60,6 @@ constexpr bool kNarrowSums = false;
 
 inline IntVector finish_nibbles(IntVector sums) { return sums; }
 
+inline IntVector finish_nibbles(IntVector sums, IntVector factors) { return sums * factors; }
+
 }  // namespace outrider::neon

@@ -60,4 +60,7 @@ constexpr bool kNarrowSums = false;
 
 inline IntVector finish_nibbles(IntVector sums) { return sums; }
 
+// The same, times a factor for each lane. With `kNarrowSums`, a lane has it twice, as int16.
+inline IntVector finish_nibbles(IntVector sums, IntVector factors) { return sums * factors; }
+
 }  // namespace outrider::portable
