@@ -1,0 +1,43 @@
+"""Brings in a packed model's experts as steps choose them."""
+
+import resource
+from collections import defaultdict
+
+from torch import Tensor
+
+from outrider.loading.files import Extent
+from outrider.ops.pages import start_reading
+
+
+class ExpertPager:
+    """For one layer. The system decides which experts stay in memory. Left to it, each missing page
+    would also be read only when a kernel stalls on it; here the disk gets all of them at once."""
+
+    def __init__(self) -> None:
+        self._extents: dict[int, list[Extent]] = defaultdict(list)
+        self._unverified: set[int] = set()
+        self._disk_reads = 0
+
+    @property
+    def has_experts(self) -> bool:
+        return bool(self._extents)
+
+    def add(self, expert: int, extents: list[Extent]) -> None:
+        self._extents[expert] += extents
+        self._unverified.add(expert)
+
+    def __call__(self, choices: Tensor) -> None:
+        chosen = set(map(int, choices.numpy().ravel().tolist()))
+        new = chosen & self._unverified
+        # Asking for pages that are there already costs a tenth of a step. So it is done only if
+        # the process has had to read from a disk since this layer last ran.
+        usage, before = resource.getrusage(resource.RUSAGE_SELF), self._disk_reads
+        self._disk_reads = usage.ru_inblock + usage.ru_majflt
+        wanted = [self._extents[e] for e in sorted(new if self._disk_reads == before else chosen)]
+        for extents in zip(*wanted):  # as they will be needed: every gate before any down matrix
+            for extent in extents:
+                start_reading(extent.data)
+        for expert in new:
+            for extent in self._extents[expert]:
+                extent.verify()
+            self._unverified.remove(expert)

@@ -1,0 +1,1 @@
+"""`outrider pack`: writes a model as the CPU kernels read it."""

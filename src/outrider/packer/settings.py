@@ -1,0 +1,53 @@
+"""A packed model's small files: its config, sampling defaults, tokenizer and chat template."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from outrider.config.options import EngineOptions
+from outrider.engine.tokenizer import has_tokenizer
+from outrider.loading.config import read_generation_config
+from outrider.loading.gguf.model import GgufModel
+from outrider.loading.repository import Repository
+from outrider.runner.families import stored_config
+
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokeniz*.py"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*"),
+)
+
+
+def write_settings(repository: Repository, options: EngineOptions, folder: Path) -> None:
+    _write_json(folder / "config.json", stored_config(repository))
+    ends = read_generation_config(repository, options.hf_overrides or {}).eos_token_id
+    generation = repository.read_json("generation_config.json") or {}
+    _write_json(folder / "generation_config.json", generation | {"eos_token_id": ends})
+    words = Repository(options.tokenizer) if options.tokenizer else repository
+    if options.tokenizer and not has_tokenizer(words):
+        raise ValueError(f"{words.name} has no tokenizer.json")
+    if not words.gguf:
+        for path in {path for pattern in TOKENIZER_FILES for path in words.folder.glob(pattern)}:
+            if path.is_file():
+                shutil.copyfile(path, folder / path.name)
+    elif has_tokenizer(words):
+        _write_tokenizer(words.gguf, folder)
+
+
+def _write_tokenizer(gguf: GgufModel, folder: Path) -> None:
+    vocabulary = gguf.vocabulary
+    vocabulary.tokenizer().save(str(folder / "tokenizer.json"))
+    template: Any = gguf.chat_template
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": vocabulary.text(vocabulary.bos_token_id),
+        "eos_token": vocabulary.text(vocabulary.eos_token_id),
+        "chat_template": template,
+    }
+    _write_json(folder / "tokenizer_config.json", settings)
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
