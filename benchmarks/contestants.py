@@ -6,20 +6,24 @@ import time
 from pathlib import Path
 from typing import Any
 
+import gguf
 import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+from moe_gguf import write_experts
 from outrider import LLM, SamplingParams
 from to_gguf import write_gguf
 
 THREADS = 2
 FILES = Path(__file__).parent.parent / "build" / "benchmarks"
 GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+EXPERT_LAYERS = 4
 
 
 def model_name(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return GRANITE if size == "granite" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
 class Outrider:
@@ -59,22 +63,41 @@ class Outrider:
 
 
 def gguf_file(size: str, quantization: str) -> Path:
-    """`quantization` is Outrider's name or llama.cpp's."""
+    """`size` may be "granite", or "experts" for random ones. `quantization` is Outrider's name or
+    llama.cpp's."""
     FILES.mkdir(parents=True, exist_ok=True)
     kind = GGUF_TYPES.get(quantization, quantization)
     half, path = (FILES / f"{size}-{each}.gguf" for each in ("F16", kind))
-    partial = FILES / "partial.gguf"
+    partial = path.with_suffix(".partial")
+    if path.exists():
+        return path
+    if size == "experts":
+        write_experts(partial, kind, EXPERT_LAYERS)
+        return partial.rename(path)
     if not half.exists():
         write_gguf(model_name(size), partial)
         partial.rename(half)
     if not path.exists():
         params = llama_cpp.llama_model_quantize_default_params()
         params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if kind.startswith(("IQ1", "IQ2", "IQ3_X")):
+            params.imatrix = _even_importance(half)
         llama_cpp._logger.set_verbose(False)
         if llama_cpp.llama_model_quantize(bytes(half), bytes(partial), ctypes.byref(params)):
             raise RuntimeError(f"llama.cpp could not quantise {half}")
         partial.rename(path)
     return path
+
+
+def _even_importance(path: Path) -> Any:
+    """llama.cpp makes its smallest types only with an importance matrix. This one says nothing."""
+    tensors = [each for each in gguf.GGUFReader(path).tensors if len(each.shape) > 1]
+    entries = (llama_cpp.llama_model_imatrix_data * (len(tensors) + 1))()
+    for entry, tensor in zip(entries, tensors):
+        count = int(tensor.n_elements // tensor.shape[1])
+        entry.name, entry.size = tensor.name.encode(), count
+        entry.data = (ctypes.c_float * count)(*[1] * count)
+    return entries
 
 
 class LlamaCpp:

@@ -19,7 +19,7 @@ from outrider.layers.weights import Split, Stacked
 from outrider.ops.interface import Ops
 from outrider.ops.threads import torch_on_one_thread
 from outrider.ops.types import HeadPart, Rotation, Softmax
-from outrider.quant.quantized import Quantized
+from outrider.quant.stored import Stored
 
 INDEXED_RATIO = 4
 
@@ -111,7 +111,7 @@ class CompressedAttention:
         if ratio == INDEXED_RATIO and index.is_own(scope):
             self._select = EntryIndexer(scope / "indexer", rope, index, shape)
 
-    def _by_group(self, weight: Tensor | Quantized) -> list[list[Tensor | Quantized]]:
+    def _by_group(self, weight: Stored) -> list[list[Stored]]:
         rank = self._shape.output_rank
         return [[weight[first : first + rank] for first in range(0, weight.shape[0], rank)]]
 

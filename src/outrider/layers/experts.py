@@ -9,6 +9,7 @@ from outrider.core.batch import Batch
 from outrider.layers.precision import Role
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Experts, RMSNorm, Table
+from outrider.loading.pager import ExpertPager
 from outrider.ops.interface import Ops
 from outrider.ops.types import SWIGLU, Activation, Routing
 
@@ -36,11 +37,14 @@ class ExpertMLPs:
             for each in scopes
         ]
         downs = [each.matrix(inner, {down: shape.width}, role) for each in scopes]
-        self._gate_up, self._down = (scopes[0].add(Experts(x, used)) for x in (gate_ups, downs))
+        self.pager = ExpertPager()
+        self._gate_up, self._down = (
+            scopes[0].add(Experts(each, used, self.pager if role == "expert" else None))
+            for each in (gate_ups, downs)
+        )
 
     def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
-        inner = ops.routed_linear(x, self._gate_up.stack, choices)
-        return ops.routed_linear(inner, self._down.stack, choices)
+        return self._down(ops, self._gate_up(ops, x, choices), choices)
 
 
 class MixtureOfExperts:
@@ -72,6 +76,8 @@ class MixtureOfExperts:
     def run(self, ops: Ops, x: Tensor, batch: Batch, residual: Tensor | None = None) -> Tensor:
         bias, table = (each.values if each else None for each in (self._bias, self._table))
         choices, weights = ops.route(self._router(ops, x), self._routing, batch, bias, table)
+        if self._routed.pager.has_experts:  # the shared expert then runs while the disk reads
+            ops.host(self._routed.pager, choices)
         y = residual if self._ranks.rank == 0 else None
         if self._shared:
             y = ops.combine(self._shared(ops, x), 1, residual=y)

@@ -11,7 +11,7 @@ from outrider.layers.scope import Scope
 from outrider.layers.weights import RMSNorm, Stacked
 from outrider.ops.interface import Ops
 from outrider.ops.types import HeadPart, Rotation, Softmax
-from outrider.quant.quantized import Quantized, dense
+from outrider.quant.stored import Stored, dense
 
 SELECTED = "selected entries"
 # Of the norms inside attention, whatever the config's rms_norm_eps.
@@ -103,7 +103,7 @@ class LatentAttention:
         if index and index.is_own(scope):
             self._indexer = TokenIndexer(scope / "indexer", rope, index, shape)
 
-    def _by_head(self, weight: Tensor | Quantized) -> list[list[Tensor]]:
+    def _by_head(self, weight: Stored) -> list[list[Tensor]]:
         heads = dense(weight).unflatten(0, (self._heads, -1))
         keys, values = heads.split([self._shape.plain, self._shape.value], dim=1)
         return [list(keys.mT.contiguous()), list(values)]

@@ -6,27 +6,24 @@ cut into stages before a byte is read.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from outrider.distributed.group import Group
 from outrider.layers.precision import Precision, Role
+from outrider.loading.pager import ExpertPager
 from outrider.loading.tensors import TensorReader
 from outrider.loading.views import Shape
 from outrider.ops.interface import Ops
 from outrider.ops.types import Activation, Matrix, Norm, Stack
-from outrider.quant.quantized import (
-    GROUP_SIZES,
-    Layout,
-    Quantized,
-    common_layout,
-    concatenate,
-    concatenate_alike,
-)
+from outrider.quant.layouts import GROUP_SIZES, Layout
+from outrider.quant.panels import FLOAT_GROUP, LANES
+from outrider.quant.stored import Stored, alike, concatenate
 
 
 class Split(NamedTuple):
@@ -58,6 +55,16 @@ class Weight(ABC):
     @abstractmethod
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None: ...
 
+    def matrices(
+        self, reader: TensorReader, ops: Ops, precision: Precision
+    ) -> Iterator[tuple[str, Stored]]:
+        """Those of its tensors that are multiplied, as a packed model holds them."""
+        return iter(())
+
+    def is_paged(self, precision: Precision, maps_panels: bool) -> bool:
+        """Whether it is read from its file only when a step needs it."""
+        return False
+
     def projections(self) -> list[str]:
         """The tensors that quantisers take on. One expert stands for its layer's."""
         return []
@@ -69,7 +76,8 @@ class Weight(ABC):
 
 @dataclass(eq=False)
 class Linear(Weight):
-    """One or more of the checkpoint's matrices, stacked so that one op multiplies by them all."""
+    """One or more of the checkpoint's matrices, stacked so that one op multiplies by them all.
+    Those that a file stores in different formats keep them, and take an op each."""
 
     outputs: dict[str, Split]  # by name
     inputs: Split
@@ -79,16 +87,34 @@ class Linear(Weight):
     scale: float = 1.0  # on the result
     ranks: Group | None = None  # that divide its inputs, so that each has one term of the result
     suffix: str = ".weight"
-    matrix: Matrix = field(init=False, repr=False)
+    pieces: list[Matrix] = field(init=False, repr=False)
+
+    @property
+    def matrix(self) -> Matrix:
+        [only] = self.pieces
+        return only
 
     def __call__(
         self, ops: Ops, x: Tensor, norm: "RMSNorm | None" = None, residual: Tensor | None = None
     ) -> Tensor:
-        residual = residual if self._is_first else None
-        y = ops.linear(x, self.matrix, norm.norm if norm else None, residual, self.scale)
+        residual, before = residual if self._is_first else None, norm.norm if norm else None
+        if len(self.pieces) == 1:
+            y = ops.linear(x, self.matrix, before, residual, self.scale)
+        else:
+            y = self.merge(ops, [ops.linear(x, piece, before) for piece in self.pieces])
+            y = y if self.scale == 1 else ops.scale(y, self.scale)
+            y = y if residual is None else ops.add(y, residual)
         if self.ranks:
             ops.host(self.ranks.all_reduce, y)
         return y
+
+    def merge(self, ops: Ops, products: list[Tensor]) -> Tensor:
+        """Of its pieces."""
+        if len(products) == 1:
+            return products[0]
+        return (
+            ops.multiply(*products) if self._is_gated else ops.join(*((y, None) for y in products))
+        )
 
     def shapes(self) -> dict[str, Shape]:
         rows = {name: each.total for name, each in self.outputs.items()}
@@ -100,35 +126,48 @@ class Linear(Weight):
         return [name + self.suffix for name in self.outputs if is_projection]
 
     def num_bytes(self, precision: Precision) -> int:
-        layouts = [
-            precision.layout(self._stored(name, precision), self.role) for name in self.outputs
-        ]
-        if self._is_gated or None in layouts:
-            layouts = [common_layout(layouts)] * len(layouts)
-        per_input = sum(
-            len(rows.own) * precision.bytes_per_weight(layout, self.role)
-            for rows, layout in zip(self.outputs.values(), layouts)
-        )
-        return int(per_input * len(self.inputs.own))
+        total = 0
+        for name, rows in self.outputs.items():
+            layout = precision.layout(self._stored(name, precision), self.role)
+            total += len(rows.own) * precision.row_bytes(layout, self.role, self.inputs.own)
+        return total
 
-    def read(self, reader: TensorReader) -> Tensor | Quantized:
-        return concatenate([self._read(name, reader) for name in self.outputs])
+    def read(self, reader: TensorReader) -> Stored:
+        parts = [self._read(name, reader) for name in self.outputs]
+        return parts[0] if len(parts) == 1 else concatenate(parts)
+
+    def matrices(
+        self, reader: TensorReader, ops: Ops, precision: Precision
+    ) -> Iterator[tuple[str, Stored]]:
+        for name in self.outputs:
+            stored, nearest = self._read(name, reader), self._stored(name, precision)
+            yield name + self.suffix, precision.convert(stored, self.role, ops, nearest)
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
-        parts = [
-            precision.convert(
-                self._read(name, reader), self.role, ops, self._stored(name, precision)
-            )
-            for name in self.outputs
-        ]
-        if any(isinstance(part, Quantized) for part in parts):  # it may be on the device already
-            parts = [part.to(ops.device) for part in parts]
-        bias, runs = self._read_bias(reader), [] if self._is_gated else concatenate_alike(parts)
-        if len(runs) > 1:
-            self.matrix = ops.pack_parts(runs, bias)
-        else:
-            weight = runs[0] if runs else precision.convert(concatenate(parts), self.role, ops)
-            self.matrix = ops.pack(weight, bias, self.activation)
+        runs: list[list[Stored]] = []
+        for _, part in self.matrices(reader, ops, precision):
+            if not (runs and alike(runs[-1][0], part)):
+                runs.append([])
+            runs[-1].append(part)
+        bias, sizes = self._read_bias(reader), [sum(x.shape[0] for x in run) for run in runs]
+        biases = [None] * len(runs) if bias is None else bias.split(sizes)
+        activations = [self.activation] * len(runs)
+        if self.activation and self.activation.gated and len(runs) > 1:
+            gate = self.activation._replace(gated=False)
+            activations = [gate, gate._replace(function="identity")]
+        self.pieces = [ops.pack_parts(*each) for each in zip(runs, biases, activations)]
+
+    def stays_mapped(self, precision: Precision) -> bool:
+        """Whether this shard can be multiplied where a packed model has it."""
+        for name, rows in self.outputs.items():
+            stored = precision.stored_layout(name + self.suffix)
+            if not precision.is_as_packed(stored, self.role) or rows.own.start % LANES:
+                return False
+            if self._stored(name, precision) != stored or (
+                not stored and self.inputs.own.start % FLOAT_GROUP
+            ):
+                return False
+        return True
 
     @property
     def _is_gated(self) -> bool:
@@ -146,7 +185,7 @@ class Linear(Weight):
             return stored
         return Layout(8, GROUP_SIZES[8]) if precision.reordered else stored.cut_at(columns.start)
 
-    def _read(self, name: str, reader: TensorReader) -> Tensor | Quantized:
+    def _read(self, name: str, reader: TensorReader) -> Stored:
         rows, columns = self.outputs[name], self.inputs
         shape = (rows.total, columns.total)
         return reader.read_matrix(name + self.suffix, shape, rows.own, columns.own)
@@ -166,7 +205,12 @@ class Experts(Weight):
 
     members: list[Linear]
     fraction_used: float = 1.0
-    stack: Stack = field(init=False, repr=False)
+    pager: ExpertPager | None = None  # if they are routed
+    stacks: list[Stack] = field(init=False, repr=False)
+
+    def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
+        products = [ops.routed_linear(x, stack, choices) for stack in self.stacks]
+        return self.members[0].merge(ops, products)
 
     def shapes(self) -> dict[str, Shape]:
         return {name: shape for each in self.members for name, shape in each.shapes().items()}
@@ -177,10 +221,24 @@ class Experts(Weight):
     def num_bytes(self, precision: Precision) -> int:
         return len(self.members) * self.members[0].num_bytes(precision)
 
-    def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+    def matrices(
+        self, reader: TensorReader, ops: Ops, precision: Precision
+    ) -> Iterator[tuple[str, Stored]]:
         for member in self.members:
+            yield from member.matrices(reader, ops, precision)
+
+    def is_paged(self, precision: Precision, maps_panels: bool) -> bool:
+        return maps_panels and bool(self.pager) and self.members[0].stays_mapped(precision)
+
+    def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+        pager = self.pager if self.is_paged(precision, ops.maps_panels) else None
+        for number, member in enumerate(self.members):
+            if pager:
+                pager.add(number, reader.defer(member.shapes()))
             member.load(reader, ops, precision)
-        self.stack = ops.stack([member.matrix for member in self.members])
+        if len({len(member.pieces) for member in self.members}) > 1:
+            raise ValueError(f"{min(self.shapes())} is stored unlike its layer's other experts")
+        self.stacks = [ops.stack(each) for each in zip(*(x.pieces for x in self.members))]
 
 
 @dataclass(eq=False)
@@ -188,7 +246,7 @@ class Stacked(Weight):
     """One stored matrix that is really several, for heads or groups of them."""
 
     whole: Linear
-    unstack: Callable[[Tensor | Quantized], Sequence[Sequence[Tensor | Quantized]]]
+    unstack: Callable[[Stored], Sequence[Sequence[Stored]]]
     stacks: tuple[Stack, ...] = ()
 
     def shapes(self) -> dict[str, Shape]:
@@ -198,9 +256,17 @@ class Stacked(Weight):
         return self.whole.projections()
 
     def num_bytes(self, precision: Precision) -> int:
-        return self.whole.num_bytes(precision)
+        return self.whole.num_bytes(replace(precision, packed_as=None))
+
+    def matrices(
+        self, reader: TensorReader, ops: Ops, precision: Precision
+    ) -> Iterator[tuple[str, Stored]]:
+        """Not yet converted, since its members' groups may run across the stored rows."""
+        [name] = self.shapes()
+        yield name, self.whole.read(reader)
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+        precision = replace(precision, packed_as=None)
         self.stacks = tuple(
             ops.stack([ops.pack(precision.convert(each, self.whole.role, ops)) for each in members])
             for members in self.unstack(self.whole.read(reader))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from outrider.loading.origin import Origin
 from outrider.loading.views import AnyChange, Shape, SomeRows, View
+from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme
 
 FLOAT_TYPES = ("float32", "bfloat16", "float16", "float64")
@@ -19,7 +20,17 @@ COMPANION_NAMES = (
     *("scale", "weight_scale_inv", "weight_scale", "weight_zero_point", "weight_g_idx"),
     *("scales", "qzeros", "g_idx", "weight_shape", "input_scale", "input_zero_point"),
     *("keys", "values"),  # GGUF's halves of a latent's expansion
+    "order",  # of a packed matrix's columns
 )
+
+
+class Packing(msgspec.Struct, frozen=True, array_like=True):
+    """How a packed model holds a tensor."""
+
+    size: int
+    checksum: int
+    in_panels: bool = False
+    layout: Layout | None = None  # or else floats
 
 
 class StoredTensor(msgspec.Struct, array_like=True):
@@ -29,6 +40,7 @@ class StoredTensor(msgspec.Struct, array_like=True):
     dtype: str | None = None  # None while its file is on another machine
     offset: int | None = None  # None in a pickle
     item: int = 0  # of a stack of tensors of this shape
+    packing: Packing | None = None
 
     def unstacked(self, item: int, count: int) -> "StoredTensor":
         if self.shape[:1] != (count,):

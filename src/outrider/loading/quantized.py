@@ -12,9 +12,13 @@ from torch.nn.functional import pad
 
 from outrider.loading.index import FLOAT_TYPES, StoredTensor
 from outrider.loading.views import Shape
+from outrider.quant.arrangements import Arrangement, packed
+from outrider.quant.blocks import Blocks
+from outrider.quant.layouts import FP4, Layout
 from outrider.quant.quantize import quantize
-from outrider.quant.quantized import Layout, Quantized, from_groups
+from outrider.quant.quantized import Quantized, from_groups
 from outrider.quant.schemes import WHOLE_ROW, Rule, Scheme
+from outrider.quant.stored import Rows
 
 # Gives a tensor that is read from its file only where it is touched.
 Load = Callable[[StoredTensor], Tensor]
@@ -61,7 +65,7 @@ class QuantizedMatrix(ABC):
         """None if its groups are too small for any, so that it is read as floats."""
         return self._stored_layout.runnable()
 
-    def read(self, load: Load, rows: range, columns: range) -> Tensor | Quantized:
+    def read(self, load: Load, rows: range, columns: range) -> Rows:
         groups = self._irregular_groups(load)
         if groups is None:
             layout = self._stored_layout.cut_at(columns.start)
@@ -186,6 +190,20 @@ class Fp4(QuantizedMatrix):
     """DeepSeek's, whose scales are powers of two."""
 
     floating, scale_dtype = True, torch.bfloat16
+    _ARRANGEMENT = Arrangement(FP4, {"codes": packed(0, 32, 4), "scale": packed(128, 1, 8)})
+
+    def read(self, load: Load, rows: range, columns: range) -> Rows:
+        scales = load(self._scales)
+        has_exponents = scales.dtype == torch.float8_e8m0fnu
+        if has_exponents and (self._rows, self._group, self._inputs % 32) == (1, 32, 0):
+            sections = tuple(  # as it was released, which needs no unpacking
+                cut(each, rows).view(torch.uint8).unflatten(1, (self._inputs // 32, -1))
+                for each in (load(self._parts["weight"]), scales)
+            )
+            return Blocks(sections, self._ARRANGEMENT, self._inputs).columns(columns)
+        if not set(scales.float().frexp().mantissa.unique().tolist()) <= {0, 0.5}:
+            raise ValueError(f"{self._scales.key} scales FP4, so it must hold powers of two")
+        return super().read(load, rows, columns)
 
     def _check_codes(self) -> int:
         _require(self._parts["weight"], (self._outputs, self._inputs // 2))

@@ -1,23 +1,24 @@
 """Reading a checkpoint's tensors, one at a time."""
 
 import math
-import mmap
 import zlib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from outrider.loading.gguf.blocks import is_block_type, stored_bytes
+from outrider.loading.files import Extent, Files
+from outrider.loading.gguf.blocks import is_block_type
 from outrider.loading.gguf.matrices import GgufTensor, SplitExpansion
 from outrider.loading.index import FLOAT_TYPES, Index, StoredTensor
-from outrider.loading.listing import TORCH_TYPES, list_file, unpickle
+from outrider.loading.listing import TORCH_TYPES, list_file
 from outrider.loading.quantized import Load, QuantizedMatrix, cut, quantized_matrix
 from outrider.loading.views import Shape, View
-from outrider.quant.quantized import Layout, Quantized, dense
+from outrider.quant.layouts import Layout
+from outrider.quant.panels import Panels, panels_shape
 from outrider.quant.schemes import Scheme
+from outrider.quant.stored import Stored, columns_of, dense
 
 
 class PlainTensor:
@@ -30,7 +31,22 @@ class PlainTensor:
         return cut(load(self._stored), *ranges)
 
 
-Form = PlainTensor | QuantizedMatrix | GgufTensor | SplitExpansion
+class PackedMatrix:
+    def __init__(self, stored: StoredTensor, order: StoredTensor | None) -> None:
+        self._stored, self._order = stored, order
+        self.layout = stored.packing.layout if stored.packing else None
+
+    def read(self, load: Load, rows: range, columns: range) -> Stored:
+        format = self.layout or getattr(torch, str(self._stored.dtype))
+        outputs, inputs = self._stored.shape
+        data = load(self._stored).view(panels_shape(format, outputs, inputs))
+        whole = Panels(
+            data, format, (outputs, inputs), 0, load(self._order) if self._order else None
+        )
+        return columns_of(whole[rows.start : rows.stop], columns)
+
+
+Form = PlainTensor | PackedMatrix | QuantizedMatrix | GgufTensor | SplitExpansion
 
 
 class Found(NamedTuple):
@@ -46,12 +62,15 @@ class Found(NamedTuple):
 
 def find_tensor(index: Index, name: str, shape: Shape, indices: bool = False) -> Found | None:
     """Checks a declared tensor against what is stored. None if that is on another machine."""
-    view, parts = index.view(name), {w: index.tensors[p] for w, p in index.parts(name).items()}
+    view, parts = index.view(name), _parts(index, name)
     if any(part.dtype is None for part in parts.values()):
         return None
-    if view.item:
-        parts = {word: part.unstacked(*view.item) for word, part in parts.items()}
     return Found(_form(view.source, parts, view.source_shape(shape), index.scheme, indices), view)
+
+
+def _parts(index: Index, name: str) -> dict[str, StoredTensor]:
+    item, parts = index.view(name).item, {w: index.tensors[p] for w, p in index.parts(name).items()}
+    return {w: x.unstacked(*item) if item and x.dtype else x for w, x in parts.items()}
 
 
 def _form(
@@ -70,6 +89,8 @@ def _form(
         raise ValueError(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
         )
+    if stored.packing and stored.packing.in_panels:
+        return PackedMatrix(stored, parts.get("order"))
     if is_block_type(stored.dtype):
         return GgufTensor(stored)
     if stored.dtype not in (TORCH_TYPES.values() if indices else FLOAT_TYPES):
@@ -83,14 +104,13 @@ class TensorReader:
 
     def __init__(self, index: Index | None) -> None:
         self._index = index
-        self.paths: dict[str, Path] = {}
-        self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
+        self.files = Files()
 
     def fetch(self, names: Iterable[str]) -> None:
         """Makes sure that the files with these tensors are here and whole, or says which is not."""
         if (index := self._index) is None:
             return
-        files = [file for file in index.files(names) if file not in self.paths]
+        files = [file for file in index.files(names) if file not in self.files.paths]
         paths = {file: path for file in files if (path := index.origin.fetch(file))}
         if missing := [file for file in files if file not in paths]:
             raise ValueError(f"{index.origin.name} lacks the shards {', '.join(missing)}")
@@ -98,7 +118,18 @@ class TensorReader:
             _complete(index, unlisted)
         for file, path in paths.items():
             index.marks[file].check(path)
-        self.paths |= paths
+        self.files.paths |= paths
+
+    def expect(self, names: Iterable[str]) -> None:
+        """Has the disk read ahead. They must have been fetched, as for `defer`."""
+        self.files.expect(self._stored(names))
+
+    def defer(self, names: Iterable[str]) -> list[Extent]:
+        return [self.files.defer(stored) for stored in self._stored(names)]
+
+    def _stored(self, names: Iterable[str]) -> Iterator[StoredTensor]:
+        if index := self._index:
+            yield from (part for name in names for part in _parts(index, name).values())
 
     def read(self, name: str, shape: Shape, below: int | None = None) -> Tensor:
         """With `below`, the tensor holds indices, which kernels will trust."""
@@ -106,44 +137,29 @@ class TensorReader:
             return torch.arange(math.prod(shape)).view(shape) % below
         if not below:
             return dense(self._read(name, shape, [range(size) for size in shape]))
-        tensor = self.read_integers(name, shape)
+        tensor = self.read_any(name, shape)
         if not 0 <= tensor.min() <= tensor.max() < below:
             raise ValueError(f"{name} has entries outside 0 to {below - 1}")
         return tensor
 
-    def read_integers(self, name: str, shape: Shape) -> Tensor:
+    def read_any(self, name: str, shape: Shape) -> Tensor:
+        """It may hold integers."""
         return dense(self._read(name, shape, [range(size) for size in shape], indices=True))
 
     def read_matrix(
         self, name: str, shape: Shape, rows: range | None = None, columns: range | None = None
-    ) -> Tensor | Quantized:
+    ) -> Stored:
         """As it is stored. The rest of the matrix is left on disk, as far as its format allows."""
         return self._read(name, shape, [rows or range(shape[0]), columns or range(shape[1])])
 
-    def _read(
-        self, name: str, shape: Shape, ranges: list[range], indices: bool = False
-    ) -> Tensor | Quantized:
+    def _read(self, name: str, shape: Shape, ranges: list[range], indices: bool = False) -> Stored:
         if self._index is None:
             return cut(_random(name, shape), *ranges)
         self.fetch([name])
         if (found := find_tensor(self._index, name, shape, indices)) is None:
             raise ValueError(f"{name} is not in the shard where the checkpoint's index puts it")
-        return found.view.read(lambda wanted: found.form.read(self._load, *wanted), shape, ranges)
-
-    def _load(self, stored: StoredTensor) -> Tensor:
-        path = self.paths[stored.file]
-        if stored.offset is None:
-            if self._unpickled[0] != path:
-                self._unpickled = (path, unpickle(path))
-            return self._unpickled[1][stored.key].detach().reshape(-1, *stored.shape)[stored.item]
-        shape = stored.shape
-        if is_block_type(stored.dtype):
-            shape = (math.prod(shape[:-1]), stored_bytes(str(stored.dtype), shape[-1:]))
-        elif stored.dtype not in TORCH_TYPES.values():
-            raise ValueError(f"{stored.key} has the unsupported type {stored.dtype}")
-        dtype = torch.uint8 if is_block_type(stored.dtype) else getattr(torch, str(stored.dtype))
-        offset = stored.offset + stored.item * math.prod(shape) * dtype.itemsize
-        return _map(path, offset, shape, dtype)
+        load = self.files.load
+        return found.view.read(lambda wanted: found.form.read(load, *wanted), shape, ranges)
 
 
 def _complete(index: Index, files: list[str]) -> None:
@@ -156,15 +172,6 @@ def _complete(index: Index, files: list[str]) -> None:
     for name, stored in index.tensors.items():
         if stored.file in found:
             index.tensors[name] = found[stored.file].get(stored.key, stored)
-
-
-def _map(path: Path, offset: int, shape: Shape, dtype: torch.dtype) -> Tensor:
-    """Each tensor has a mapping of its own, so that its pages leave memory when it does."""
-    lead, count = offset % mmap.ALLOCATIONGRANULARITY, math.prod(shape)
-    with path.open("rb") as file:
-        size = lead + count * dtype.itemsize
-        pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset - lead)
-    return torch.frombuffer(pages, dtype=dtype, count=count, offset=lead).view(shape)
 
 
 def _random(name: str, shape: Shape) -> Tensor:

@@ -10,10 +10,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from outrider.quant.quantized import Quantized, dense
+from outrider.quant.stored import Stored, dense
 
 Shape = tuple[int, ...]
-Read = Callable[[Sequence[range]], Tensor | Quantized]  # takes a range for each dimension
+Read = Callable[[Sequence[range]], Stored]  # takes a range for each dimension
 
 
 class Change(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -26,7 +26,7 @@ class Change(msgspec.Struct, frozen=True, array_like=True, tag=True):
     def source_shape(self, shape: Shape) -> Shape:
         return shape
 
-    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
         raise NotImplementedError
 
 
@@ -37,7 +37,7 @@ class SomeRows(Change, frozen=True):
     def source_shape(self, shape: Shape) -> Shape:
         return self.total, *shape[1:]
 
-    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
         rows, *rest = ranges
         return source([range(self.first + rows.start, self.first + rows.stop), *rest])
 
@@ -47,7 +47,7 @@ class Deinterleaved(Change, frozen=True):
 
     heads: int
 
-    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
         (rows, *rest), size = ranges, shape[0] // self.heads
         whole = range(rows.start // size * size, -(-rows.stop // size) * size)
         order = torch.arange(len(whole)).view(-1, size // 2, 2).mT.flatten()
@@ -93,7 +93,7 @@ class View(msgspec.Struct, frozen=True, array_like=True):
             shape = change.source_shape(shape)
         return shape
 
-    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor | Quantized:
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
         if not self.changes:
             return source(ranges)
         earlier, last = View(self.source, self.item, self.changes[:-1]), self.changes[-1]

@@ -42,7 +42,8 @@ from outrider.ops.types import (
     Softmax,
     Stack,
 )
-from outrider.quant.quantized import Quantized, concatenate
+from outrider.quant.quantized import Quantized
+from outrider.quant.stored import Stored
 
 Forward = Callable[[Batch], Intermediates]
 
@@ -60,7 +61,7 @@ class PlainKV(KVStorage):
 class Elementwise(NamedTuple):
     """outer * function(inner * x) * factors + addend, so that one kernel serves several ops."""
 
-    function: Function | Literal["identity", "tanh"] = "identity"
+    function: Function | Literal["tanh"] = "identity"
     inner: float = 1.0
     outer: float = 1.0
     factors: Tensor | None = None
@@ -86,24 +87,27 @@ class Ops(ABC):
     name: str  # "reference", "cpu" or "cuda"
     device: torch.device
     cache_alignment = 1  # heads and rows are stored padded to a multiple of this
+    maps_panels = False  # it multiplies a packed model's weights where they lie
 
     # Loading
 
     @abstractmethod
     def quantize(self, weight: Tensor, bits: int) -> Quantized: ...
 
-    @abstractmethod
     def pack(
+        self, weight: Stored, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Matrix:
+        """Takes [outputs, inputs]. A gated matrix has its gate rows first, then its up rows."""
+        return self.pack_parts([weight], bias, activation)
+
+    @abstractmethod
+    def pack_parts(
         self,
-        weight: Tensor | Quantized,
+        parts: Sequence[Stored],
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
-        """Takes [outputs, inputs]. A gated matrix has its gate rows first, then its up rows."""
-
-    def pack_parts(self, parts: Sequence[Quantized], bias: Tensor | None = None) -> Matrix:
-        """Stacks rows that are in different layouts. A backend may keep each as it is."""
-        return self.pack(concatenate(parts), bias)
+        """The same for parts that are `alike`, one below the other."""
 
     @abstractmethod
     def stack(self, matrices: Sequence[Matrix]) -> Stack: ...

@@ -1,14 +1,17 @@
-"""Host memory straight from the operating system: zeroed, and free until it is touched."""
+"""Host memory straight from the operating system: zeroed or a file's, and free until touched."""
 
 import contextlib
 import ctypes
 import math
 import mmap
+import warnings
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 MADV_POPULATE_WRITE = 23  # since Linux 5.14; elsewhere the call fails, and nothing is lost
+READ_AHEAD_BYTES = 128 << 10  # Linux reads no more for one call, unless the disk is set up for it
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise  # mmap's own method would hold the GIL
 
@@ -30,9 +33,31 @@ def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = 
 
 def populate(rows: Tensor) -> None:
     """Takes the page faults that writing to these rows would, and changes none of their bytes."""
-    lead = rows.data_ptr() % mmap.PAGESIZE
-    size = lead + len(rows) * rows.stride(0) * rows.itemsize
-    _madvise(ctypes.c_void_p(rows.data_ptr() - lead), ctypes.c_size_t(size), MADV_POPULATE_WRITE)
+    _advise(rows.data_ptr(), len(rows) * rows.stride(0) * rows.itemsize, MADV_POPULATE_WRITE)
+
+
+def map_file(path: Path) -> Tensor:
+    """Its bytes, which must not be written to. Processes share them, and they need not fit."""
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of just that
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def start_reading(mapped: Tensor) -> None:
+    """Asks the disk for those of a file's bytes that are not in memory, and does not wait."""
+    start, size = mapped.data_ptr(), len(mapped)
+    for at in range(0, size, READ_AHEAD_BYTES):
+        _advise(start + at, min(READ_AHEAD_BYTES, size - at), mmap.MADV_WILLNEED)
+
+
+def let_go(mapped: Tensor) -> None:
+    """A file's bytes stop counting towards this process's memory, until they are next read."""
+    _advise(mapped.data_ptr(), len(mapped), mmap.MADV_DONTNEED)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    lead = address % mmap.PAGESIZE
+    _madvise(ctypes.c_void_p(address - lead), ctypes.c_size_t(lead + size), advice)
 
 
 def release_freed() -> None:

@@ -20,7 +20,7 @@ SCALE_DTYPE = torch.bfloat16  # of an int8 cache
 # the released models this puts the two in separate groups.
 SCALE_GROUP = 64
 
-Function = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+Function = Literal["identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 
 
 class Matrix:
@@ -59,7 +59,8 @@ class RowStorage:
 
 class Activation(NamedTuple):
     """What follows a product. If gated, the matrix has its gate rows and then its up rows, and the
-    result is function(min(gate, limit)) * clamp(up, -limit, limit)."""
+    result is function(min(gate, limit)) * clamp(up, -limit, limit). The identity is limited on both
+    sides, so that it gives the second factor alone."""
 
     function: Function = "silu"
     gated: bool = True

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.quant.quantized import GROUP_SIZES, Quantized
+from outrider.quant.layouts import GROUP_SIZES
+from outrider.quant.quantized import Quantized
 
 
 def quantize(weight: Tensor, bits: int) -> Quantized:

@@ -1,66 +1,20 @@
-"""Weights in few bits, as they pass from a checkpoint to a backend.
+"""Quantised weights with a byte for each code: what quantisers make, and arithmetic works on."""
 
-Every file format is mapped onto the few layouts here, so that no backend knows of file formats.
-"""
-
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Inputs that share a scale, by the bits of a weight that is quantised at load.
-GROUP_SIZES = {8: 64, 5: 32, 4: 32}
-# The bits and group sizes that backends run, from the cheapest up.
-INTEGER_LAYOUTS = ((4, 64), (4, 32), (5, 32), (6, 16), (8, 64), (8, 32), (8, 16))
-FLOATING_LAYOUTS = ((4, 32), (8, 128), (8, 32))
-
-
-class Layout(NamedTuple):
-    bits: int
-    group_size: int
-    has_offsets: bool = False
-    floating: bool = False
-
-    @property
-    def bytes_per_weight(self) -> float:
-        scale_bytes = 4 if self.floating and self.bits == 8 else 2
-        return self.bits / 8 + (scale_bytes + 2 * self.has_offsets) / self.group_size
-
-    def runnable(self) -> "Layout | None":
-        """The cheapest layout that backends run and that holds this one's values, if any does."""
-        for bits, size in FLOATING_LAYOUTS if self.floating else INTEGER_LAYOUTS:
-            holds = bits == self.bits if self.floating else bits >= self.bits
-            if holds and self.group_size % size == 0:
-                return self._replace(bits=bits, group_size=size)
-        return None
-
-    def cut_at(self, column: int) -> "Layout | None":
-        """For the inputs from `column` on."""
-        return self._replace(group_size=math.gcd(self.group_size, column)).runnable()
-
-
-def common_layout(layouts: Sequence[Layout | None]) -> Layout | None:
-    """One that holds the values of all. None stands for floats."""
-    known = [layout for layout in layouts if layout]
-    if len(set(layouts)) == 1:
-        return layouts[0]
-    if len(known) < len(layouts) or any(layout.floating for layout in known):
-        return None
-    bits, sizes, offsets, _ = zip(*known)
-    return Layout(max(bits), math.gcd(*sizes), any(offsets)).runnable()
+from outrider.quant.layouts import Layout
 
 
 @dataclass(frozen=True)
 class Quantized:
     """weight = (code - 2^(bits - 1)) * scale + offset, with the inputs padded to whole groups.
 
-    Floating codes have no offsets. They are FP8 (E4M3) with float32 scales, or FP4 (E2M1). FP4
-    with bfloat16 scales is multiplied exactly; with float16 ones it counts as an integer format,
-    for which a backend may round the activations.
+    Floating codes have no offsets. They are FP8 with float32 scales, or FP4 with bfloat16 ones.
     """
 
     codes: Tensor  # uint8 [outputs, groups * group size]
@@ -145,51 +99,3 @@ def from_groups(codes: Tensor, scales: Tensor, layout: Layout, offsets: Tensor |
     inputs = codes.shape[1]
     padded = pad(codes, (0, -inputs % layout.group_size))
     return Quantized(padded, scales, layout.bits, inputs, layout.floating, offsets)
-
-
-def dense(weight: Tensor | Quantized) -> Tensor:
-    return weight.dequantize() if isinstance(weight, Quantized) else weight
-
-
-def _share_inputs(first: Quantized, second: Quantized) -> bool:
-    """Whether their columns are in the same order."""
-    if first.order is None or second.order is None:
-        return first.order is second.order
-    return torch.equal(first.order, second.order)
-
-
-def concatenate(parts: Sequence[Tensor | Quantized]) -> Tensor | Quantized:
-    """Stacks rows, in a layout that keeps the values of all."""
-    if len(parts) == 1:
-        return parts[0]
-    quantized = [part for part in parts if isinstance(part, Quantized)]
-    layout = (
-        common_layout([part.layout for part in quantized]) if len(quantized) == len(parts) else None
-    )
-    if layout is None or not all(_share_inputs(quantized[0], part) for part in quantized):
-        return torch.cat([dense(part) for part in parts])
-    return _stack([part.in_layout(layout) for part in quantized])
-
-
-def concatenate_alike(parts: Sequence[Tensor | Quantized]) -> list[Quantized]:
-    """Stacks only the neighbours that need no widening. Gives nothing if a part is floats."""
-    runs: list[list[Quantized]] = []
-    for part in parts:
-        if not isinstance(part, Quantized):
-            return []
-        if not (runs and runs[-1][0].layout == part.layout and _share_inputs(runs[-1][0], part)):
-            runs.append([])
-        runs[-1].append(part)
-    return [_stack(run) for run in runs]
-
-
-def _stack(parts: list[Quantized]) -> Quantized:
-    if len(parts) == 1:
-        return parts[0]
-    offsets = [part.offsets for part in parts if part.offsets is not None]
-    return replace(
-        parts[0],
-        codes=torch.cat([part.codes for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        offsets=torch.cat(offsets) if offsets else None,
-    )

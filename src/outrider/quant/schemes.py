@@ -6,12 +6,11 @@ from typing import Any
 
 import msgspec
 
-from outrider.quant.quantized import Layout
+from outrider.quant.layouts import FP4, Layout
 from outrider.validation import Positive, parse
 
 SOURCE = "config.json: quantization_config"
 WHOLE_ROW = 1 << 30  # the group size of a scale that serves every input
-FP4 = Layout(4, 32, floating=True)
 COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 _compiled = functools.cache(re.compile)  # a scheme may have more rules than `re` remembers

@@ -12,15 +12,19 @@ def parse_family(config: Config) -> Family:
     return parse(config, families()[config["model_type"]], "config.json")
 
 
+def stored_config(repository: Repository) -> Config:
+    """A GGUF file's metadata, as a config.json."""
+    if not (gguf := repository.gguf):
+        return _text_model(read_config(repository))
+    try:
+        return _from_gguf(gguf.metadata) | {"dtype": gguf.dtype}
+    except ValueError as error:
+        raise ValueError(f"{gguf.name}: {error}") from None
+
+
 def resolve_config(repository: Repository, overrides: Config) -> Config:
     """In today's spelling, with its family's model type and defaults."""
-    if gguf := repository.gguf:
-        try:
-            stored = _from_gguf(gguf.metadata) | {"dtype": gguf.dtype}
-        except ValueError as error:
-            raise ValueError(f"{gguf.name}: {error}") from None
-    else:
-        stored = _text_model(read_config(repository))
+    stored = stored_config(repository)
     family = _family_of(stored | overrides)
     stored, overrides = family.standardize(stored), family.standardize(overrides)
     return complete_config(stored, overrides, family.model_type)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from outrider import resources
 from outrider.cache.kinds import Cache, CacheFormat, Footprint
 from outrider.config.options import EngineOptions
 from outrider.core.batch import Batch, BatchBuilder, Capacity, Intermediates, max_outputs
@@ -57,6 +58,11 @@ class Runner:
     def load(self, advance: Advance) -> None:
         reader, precision = TensorReader(self.source.index), self.source.precision
         reader.fetch(name for weight in self.weights for name in weight.shapes())
+        eager = [x for x in self.weights if not x.is_paged(precision, self.ops.maps_panels)]
+        reader.expect(name for weight in eager for name in weight.shapes())
+        # Experts that do not all fit would otherwise push out weights that every step needs.
+        is_paging = len(eager) < len(self.weights)
+        reader.files.copies_packed = is_paging and self.source.file_bytes > resources.free_memory()
         since_release = 0
         with torch_on_one_thread():
             for weight in self.weights:
@@ -66,7 +72,7 @@ class Runner:
                     release_freed()
                     since_release = 0
         release_freed()
-        self.files = sorted(reader.paths.values())
+        self.files = sorted(reader.files.paths.values())
 
     def prepare(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
         for cache in self.caches:

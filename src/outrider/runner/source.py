@@ -15,11 +15,12 @@ from outrider.layers.scope import Scope
 from outrider.layers.weights import Table, Weight
 from outrider.loading.index import Index
 from outrider.loading.listing import index_tensors, main_dtype
+from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader, find_tensor
 from outrider.modeling.decoder import Decoder
 from outrider.modeling.family import Config
-from outrider.quant.quantized import Layout
+from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme, read_scheme
 from outrider.runner.families import parse_family, resolve_config
 
@@ -40,6 +41,10 @@ class WeightSource(msgspec.Struct, frozen=True):
     index: Index | None  # None stands for random weights
     precision: Precision
 
+    @property
+    def file_bytes(self) -> int:
+        return sum(mark.size for mark in self.index.marks.values()) if self.index else 0
+
     def on_this_machine(self, model: str) -> Self:
         """On another machine than node 0: `model` is the name or path that it was given."""
         if self.index is None:
@@ -56,17 +61,23 @@ class ModelSource(WeightSource, frozen=True):
 
 
 def describe_model(repository: Repository, options: EngineOptions) -> ModelSource:
-    """From the config alone, or from a GGUF file's header."""
+    """From the config alone, or from a GGUF file's header or a packed model's manifest."""
+    if manifest := read_manifest(repository):
+        return _from_manifest(manifest, repository, options)[0]
     source = _from_config(repository, options)
     return _with_tensors(source, repository, options)[0] if repository.gguf else source
 
 
 def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
-    source = _from_config(repository, options)
+    manifest = read_manifest(repository)
     if options.load_format == "dummy":
+        source = _from_config(repository, options)
         precision = Precision(source.precision.dtype_name, options.quantization)
         return replace(source, precision=precision)
-    source, weights = _with_tensors(source, repository, options)
+    if manifest:
+        source, weights = _from_manifest(manifest, repository, options)
+    else:
+        source, weights = _with_tensors(_from_config(repository, options), repository, options)
     if repository.gguf:
         repository.gguf.note_requantized()
     fetch_if_alone(weights, source.index, options)
@@ -81,6 +92,25 @@ def _from_config(repository: Repository, options: EngineOptions) -> ModelSource:
     layouts = planned_layouts(scheme, model.weights(model.all_layers))
     precision = Precision(dtype, options.quantization, layouts, scheme.reordered)
     return ModelSource(None, precision, config)
+
+
+def _from_manifest(
+    manifest: Manifest, repository: Repository, options: EngineOptions
+) -> tuple[ModelSource, list[Weight]]:
+    config, stored = manifest.config, repository.folder / "config.json"
+    is_edited = not stored.is_file() or checksum_of(stored.read_bytes()) != manifest.config_checksum
+    if options.hf_overrides or is_edited:
+        config = resolve_config(repository, manifest.overrides | (options.hf_overrides or {}))
+    index = manifest.index(repository.origin)
+    model = parse_family(config).declare(Scope())
+    precision = Precision(
+        manifest.dtype if options.dtype == "auto" else options.dtype,
+        options.quantization or manifest.quantization,
+        _check_model(repository.name, model, index, config),
+        reordered=any(name.endswith(".order") for name in index.tensors),
+        packed_as=(manifest.dtype, manifest.quantization),
+    )
+    return ModelSource(index, precision, config), model.weights(model.all_layers)
 
 
 def planned_layouts(scheme: Scheme, weights: Iterable[Weight]) -> dict[str, Layout]:
@@ -111,14 +141,17 @@ def _with_tensors(
     if family.tie_word_embeddings and not _stays_tied(model, index, _is_alone(options)):
         source = replace(source, config=source.config | {"tie_word_embeddings": False})
         model = source.declare()
-    own = index.renamed(lambda name: None if _is_draft_layer(name, model, source.config) else name)
-    weights = model.weights(model.all_layers)
-    spare = [prefix for scope in model.scopes for prefix in scope.spare_prefixes]
-    layouts = check_tensors(repository.name, weights, own, spare)
+    layouts = _check_model(repository.name, model, index, source.config)
     if options.dtype == "auto" and not repository.gguf:
         dtype = main_dtype(index)
     precision = Precision(dtype, options.quantization, layouts, index.scheme.reordered)
-    return ModelSource(index, precision, source.config), weights
+    return ModelSource(index, precision, source.config), model.weights(model.all_layers)
+
+
+def _check_model(owner: str, model: Decoder, index: Index, config: Config) -> dict[str, Layout]:
+    own = index.renamed(lambda name: None if _is_draft_layer(name, model, config) else name)
+    spare = [prefix for scope in model.scopes for prefix in scope.spare_prefixes]
+    return check_tensors(owner, model.weights(model.all_layers), own, spare)
 
 
 def _is_alone(options: EngineOptions) -> bool:

@@ -206,7 +206,7 @@ def _target_ids(config: Eagle3Config, target: Decoder, index: Index | None) -> l
     if index and "d2t" in index:
         if index.tensors["d2t"].shape != (size,):
             raise ValueError(f"d2t does not have one entry for each of its {size} tokens")
-        ids = ids + TensorReader(index).read_integers("d2t", (size,)).long()
+        ids = ids + TensorReader(index).read_any("d2t", (size,)).long()
         del index.tensors["d2t"]
     if size == target.vocab_size:
         return None

@@ -1,123 +1,165 @@
-"""ggml's block formats, unpacked into codes, scales and offsets with their values unchanged.
-
-A K-quant's two levels of scales are multiplied out, which rounds them to float16.
-"""
+"""ggml's block types: the layout of each, and where it keeps that layout's fields."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-from gguf.quants import dequantize
-from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.quant.quantized import GROUP_SIZES, Layout, Quantized
-
-Bytes = NDArray[np.uint8]  # with a row for each block
-Floats = NDArray[Any]
-# Codes, scales, and the weights that code 0 stands for, unless they follow from the scales
-Unpacked = tuple[Bytes, Floats, Floats | None]
+from outrider.quant.arrangements import Arrangement, Places, in_planes, packed
+from outrider.quant.blocks import Blocks
+from outrider.quant.layouts import FP4, GROUP_SIZES, Layout
 
 FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 WEIGHTS_AT_A_TIME = 1 << 18  # keeps the temporaries in the processor's cache
 
 
-def _fields(data: Bytes, bits: int, run: int) -> Bytes:
-    """Each run of bytes holds one run of codes in its lowest bits, the next above those, ..."""
-    words = np.ascontiguousarray(data).view(np.uint64)
-    mask, runs = np.uint64(0x0101010101010101 * (2**bits - 1)), f"V{run}"
-    fields = [(words >> np.uint64(shift) & mask).view(runs) for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).view(np.uint8).reshape(len(data), -1)
+# These take the byte at which a field begins.
 
 
-def _half(blocks: Bytes, at: int) -> Floats:
-    return blocks[:, at : at + 2].view(np.float16).astype(np.float32)
+def _values(at: int, count: int, bits: int, stride: int = 0) -> Places:
+    """With a `stride`, they are that many bytes apart."""
+    return packed(8 * at, count, bits, 8 * stride)
 
 
-def _five_bits(data: Bytes) -> Bytes:
-    high = np.unpackbits(np.ascontiguousarray(data[:, :4]).ravel(), bitorder="little")
-    return _fields(data[:, 4:], 4, 16) | high.reshape(len(data), -1) * np.uint8(16)
+def _planes(at: int, count: int, bits: int, run: int) -> Places:
+    return in_planes(8 * at, count, bits, run)
 
 
-def _k_scales(blocks: Bytes) -> tuple[Floats, Floats]:
-    """Eight 6-bit scales and as many minima, in twelve bytes."""
-    scales, minima, rest = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
-    return (
-        _half(blocks, 0) * np.hstack([scales & 63, rest & 15 | scales >> 6 << 4]),
-        -_half(blocks, 2) * np.hstack([minima & 63, rest >> 4 | minima >> 6 << 4]),
-    )
+def _half(at: int) -> Places:
+    return _values(at, 1, 16)
 
 
-def _q4_0(blocks: Bytes) -> Unpacked:
-    return _fields(blocks[:, 2:], 4, 16), _half(blocks, 0), None
+def _join(*low_bits_first: Places) -> Places:
+    return np.hstack(low_bits_first)
 
 
-def _q4_1(blocks: Bytes) -> Unpacked:
-    return _fields(blocks[:, 4:], 4, 16), _half(blocks, 0), _half(blocks, 2)
+def _k_steps() -> dict[str, Places]:
+    """Eight 6-bit steps and as many minima, in twelve bytes."""
+    steps, minima, rest = _values(4, 12, 8).reshape(3, 4, 8)
+    return {
+        "steps": np.vstack([steps[:, :6], _join(rest[:, :4], steps[:, 6:])]),
+        "minima": np.vstack([minima[:, :6], _join(rest[:, 4:], minima[:, 6:])]),
+        "scale": _half(0),
+        "offset": _half(2),
+    }
 
 
-def _q5_0(blocks: Bytes) -> Unpacked:
-    return _five_bits(blocks[:, 2:]), _half(blocks, 0), None
+def _signs_and_step(words: Places) -> dict[str, Places]:
+    return {"flags": words[:, :28].reshape(-1, 1), "steps": words[:, 28:], "scale": _half(0)}
 
 
-def _q5_1(blocks: Bytes) -> Unpacked:
-    return _five_bits(blocks[:, 4:]), _half(blocks, 0), _half(blocks, 2)
+def _superblocks() -> dict[str, dict[str, Places]]:
+    xs_words, s_words = _values(2, 32, 16), _values(34, 8, 16)
+    m_nibbles, m_words = _values(32, 32, 4), _values(48, 4, 16)
+    return {
+        "Q2_K": {
+            "codes": _planes(16, 256, 2, 32),
+            "steps": _values(0, 16, 8)[:, :4],
+            "minima": _values(0, 16, 8)[:, 4:],
+            "scale": _half(80),
+            "offset": _half(82),
+        },
+        "Q3_K": {
+            "codes": _join(_planes(32, 256, 2, 32), _planes(0, 256, 1, 32)),
+            "steps": _join(_planes(96, 16, 4, 8), _planes(104, 16, 2, 4)),
+            "scale": _half(108),
+        },
+        "Q4_K": {"codes": _planes(16, 256, 4, 32)} | _k_steps(),
+        "Q5_K": {"codes": _join(_planes(48, 256, 4, 32), _planes(16, 256, 1, 32))} | _k_steps(),
+        "Q6_K": {
+            "codes": _join(_planes(0, 256, 4, 64), _planes(128, 256, 2, 32)),
+            "steps": _values(192, 16, 8),
+            "scale": _half(208),
+        },
+        "IQ4_XS": {
+            "codes": _planes(8, 256, 4, 16),
+            "steps": _join(_values(4, 8, 4), _values(2, 8, 2)),
+            "scale": _half(0),
+        },
+        "IQ3_S": {
+            "codes": _join(_values(2, 64, 8), _values(66, 64, 1)),
+            "flags": _values(74, 256, 1),
+            "steps": _values(106, 8, 4),
+            "scale": _half(0),
+        },
+        "IQ3_XXS": {"codes": _values(2, 64, 8)} | _signs_and_step(_values(66, 8, 32)),
+        "IQ2_S": {
+            "codes": _join(_values(2, 32, 8), _values(66, 32, 2)),
+            "flags": _values(34, 256, 1),
+            "steps": _values(74, 16, 4),
+            "scale": _half(0),
+        },
+        "IQ2_XS": {
+            "codes": xs_words[:, :9],
+            "flags": xs_words[:, 9:].reshape(-1, 1),
+            "steps": _values(66, 16, 4),
+            "scale": _half(0),
+        },
+        "IQ2_XXS": {"codes": _values(2, 8, 32, stride=8).reshape(-1, 8)}
+        | _signs_and_step(_values(6, 8, 32, stride=8)),
+        "IQ1_M": {
+            "codes": _join(_values(0, 32, 8), m_nibbles[:, :3]),
+            "flags": m_nibbles[:, 3:],
+            "steps": m_words[:, :12].reshape(-1, 3),
+            "scale": m_words[:, 12:].reshape(1, 16),
+        },
+        "IQ1_S": {
+            "codes": _join(_values(2, 32, 8), s_words[:, :12].reshape(-1, 3)),
+            "flags": s_words[:, 15:],
+            "steps": s_words[:, 12:15],
+            "scale": _half(0),
+        },
+    }
 
 
-def _q8_0(blocks: Bytes) -> Unpacked:
-    return np.ascontiguousarray(blocks[:, 2:]) ^ np.uint8(128), _half(blocks, 0), None
+def _arrangements() -> dict[str, Arrangement]:
+    def nibbles(at: int) -> dict[str, Places]:
+        return {"codes": _planes(at, 32, 4, 16), "scale": _half(0)}
+
+    def five_bits(at: int) -> dict[str, Places]:
+        return {"codes": _join(_planes(at + 4, 32, 4, 16), _values(at, 32, 1)), "scale": _half(0)}
+
+    offset, signed_bytes = {"offset": _half(2)}, {"codes": _values(2, 32, 8), "scale": _half(0)}
+    found = {
+        "Q4_0": Arrangement(Layout(4, 32), nibbles(2)),
+        "Q4_1": Arrangement(Layout(4, 32, True, name="Q4_1"), nibbles(4) | offset),
+        "Q5_0": Arrangement(Layout(5, 32), five_bits(2)),
+        "Q5_1": Arrangement(Layout(5, 32, True, name="Q5_1"), five_bits(4) | offset),
+        "Q8_0": Arrangement(Layout(8, 32), signed_bytes, flipped=("codes",)),
+        "IQ4_NL": Arrangement(Layout(4, 32, name="IQ4_NL"), nibbles(2)),
+        "MXFP4": Arrangement(FP4, nibbles(1) | {"scale": _values(0, 1, 8)}),
+    }
+    for name, places in _superblocks().items():
+        # ggml subtracts its minima, and Q6_K's steps are signed.
+        flipped = ("offset",) if "offset" in places else ("steps",) if name == "Q6_K" else ()
+        found[name] = Arrangement(Layout.of_superblock(name), places, flipped)
+    return found
 
 
-def _q4_k(blocks: Bytes) -> Unpacked:
-    return _fields(blocks[:, 16:], 4, 32), *_k_scales(blocks)
+NATIVE = _arrangements()
 
 
-def _q5_k(blocks: Bytes) -> Unpacked:
-    high = _fields(blocks[:, 16:48], 1, 32) * np.uint8(16)
-    return _fields(blocks[:, 48:], 4, 32) | high, *_k_scales(blocks)
+def _ggml() -> Any:
+    import gguf  # slow to import, and only GGUF files need it
 
-
-def _q6_k(blocks: Bytes) -> Unpacked:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) * np.uint8(16)
-    return codes, _half(blocks, 208) * blocks[:, 192:208].view(np.int8), None
-
-
-def _mxfp4(blocks: Bytes) -> Unpacked:
-    exponents = blocks[:, :1].astype(np.int32) - 127
-    return _fields(blocks[:, 1:], 4, 16), np.ldexp(np.float32(1), exponents.clip(max=15)), None
-
-
-class Native(NamedTuple):
-    layout: Layout
-    unpack: Callable[[Bytes], Unpacked]
-
-
-NATIVE = {
-    "Q4_0": Native(Layout(4, 32), _q4_0),
-    "Q4_1": Native(Layout(4, 32, has_offsets=True), _q4_1),
-    "Q5_0": Native(Layout(5, 32), _q5_0),
-    "Q5_1": Native(Layout(5, 32, has_offsets=True), _q5_1),
-    "Q8_0": Native(Layout(8, 32), _q8_0),
-    "Q4_K": Native(Layout(4, 32, has_offsets=True), _q4_k),
-    "Q5_K": Native(Layout(5, 32, has_offsets=True), _q5_k),
-    "Q6_K": Native(Layout(6, 16), _q6_k),
-    "MXFP4": Native(Layout(4, 32, floating=True), _mxfp4),
-}
+    return gguf
 
 
 def is_block_type(dtype: str | None) -> bool:
-    return dtype in GGMLQuantizationType.__members__ and block_size(str(dtype))[0] > 1
+    if dtype in NATIVE or not dtype or dtype.islower():  # as PyTorch's names are
+        return dtype in NATIVE
+    return dtype in _ggml().GGMLQuantizationType.__members__ and block_size(dtype)[0] > 1
 
 
+@functools.cache
 def block_size(dtype: str) -> tuple[int, int]:
     """In weights and in bytes."""
     if dtype in FLOAT_NAMES.values():
         return 1, getattr(torch, dtype).itemsize
-    return GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
+    return _ggml().GGML_QUANT_SIZES[_ggml().GGMLQuantizationType[dtype]]
 
 
 def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
@@ -127,10 +169,10 @@ def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
 
 def type_name(number: int, key: str, width: int) -> str:
     """Refuses a type that cannot be read."""
-    name = next((kind.name for kind in GGMLQuantizationType if kind == number), f"number {number}")
+    name = _type_names().get(number, f"number {number}")
     if name in FLOAT_NAMES:
         return FLOAT_NAMES[name]
-    if not (is_block_type(name) and _can_dequantize(name)):
+    if not (is_block_type(name) and _can_read(name)):
         raise ValueError(f"{key} has the type {name}, which is not supported; try Q4_K_M or Q8_0")
     if width % block_size(name)[0]:
         raise ValueError(f"the rows of {key} are not whole blocks of {name}")
@@ -138,9 +180,14 @@ def type_name(number: int, key: str, width: int) -> str:
 
 
 @functools.cache
-def _can_dequantize(dtype: str) -> bool:
+def _type_names() -> dict[int, str]:
+    return {kind.value: kind.name for kind in _ggml().GGMLQuantizationType}
+
+
+@functools.cache
+def _can_read(dtype: str) -> bool:
     try:
-        dequantize(np.zeros((1, block_size(dtype)[1]), np.uint8), GGMLQuantizationType[dtype])
+        read_blocks(torch.zeros(1, block_size(dtype)[1], dtype=torch.uint8), dtype)
     except NotImplementedError:
         return False
     return True
@@ -155,30 +202,14 @@ def nearest_layout(dtype: str) -> Layout:
     return Layout(bits, GROUP_SIZES[bits])
 
 
-def unpack(rows: Tensor, dtype: str) -> Tensor | Quantized:
+def read_blocks(rows: Tensor, dtype: str) -> Tensor | Blocks:
     """From rows of whole blocks. A type with no layout of its own gives floats."""
     per_block, size = block_size(dtype)
     inputs = rows.shape[1] // size * per_block
+    if dtype in NATIVE:
+        return Blocks((rows.unflatten(1, (-1, size)),), NATIVE[dtype], inputs)
+    values, kind = torch.empty(len(rows), inputs), _ggml().GGMLQuantizationType[dtype]
     step = max(1, WEIGHTS_AT_A_TIME // inputs)
-    if dtype not in NATIVE:
-        values = torch.empty(len(rows), inputs)
-        for source, target in zip(rows.split(step), values.split(step)):
-            target.numpy()[:] = dequantize(source.contiguous().numpy(), GGMLQuantizationType[dtype])
-        return values
-    layout, unpack_blocks = NATIVE[dtype]
-    scales = torch.empty(len(rows), inputs // layout.group_size, dtype=torch.float16)
-    offsets = torch.empty_like(scales) if layout.has_offsets else None
-    codes = torch.empty(len(rows), inputs, dtype=torch.uint8)
-    weight = Quantized(codes, scales, layout.bits, inputs, layout.floating, offsets)
-    for start in range(0, len(rows), step):
-        some = weight[start : start + step]
-        found, steps, lowest = unpack_blocks(rows[start : start + step].numpy().reshape(-1, size))
-        _fill(some.codes, found)
-        _fill(some.scales, steps)
-        if some.offsets is not None and lowest is not None:
-            _fill(some.offsets, lowest + 2 ** (layout.bits - 1) * steps)
-    return weight
-
-
-def _fill(target: Tensor, values: NDArray[Any]) -> None:
-    target.copy_(torch.from_numpy(values).reshape(target.shape))
+    for source, target in zip(rows.split(step), values.split(step)):
+        target.numpy()[:] = _ggml().dequantize(source.contiguous().numpy(), kind)
+    return values

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from outrider.loading.gguf.blocks import block_size, is_block_type, nearest_layout, unpack
+from outrider.loading.gguf.blocks import block_size, is_block_type, nearest_layout, read_blocks
 from outrider.loading.index import StoredTensor
 from outrider.loading.quantized import Load, cut
 from outrider.loading.views import Shape
-from outrider.quant.quantized import Layout, Quantized, dense
+from outrider.quant.layouts import Layout
+from outrider.quant.stored import Stored, columns_of, dense
 
 
 class GgufTensor:
@@ -17,17 +18,15 @@ class GgufTensor:
         self._stored, self._dtype = stored, str(stored.dtype)
         self.layout = nearest_layout(self._dtype)
 
-    def read(self, load: Load, *ranges: range) -> Tensor | Quantized:
+    def read(self, load: Load, *ranges: range) -> Stored:
         data = load(self._stored)
         if len(ranges) == 1:
-            return cut(dense(unpack(data, self._dtype))[0], *ranges)
+            return cut(dense(read_blocks(data, self._dtype))[0], *ranges)
         (rows, columns), (weights, size) = ranges, block_size(self._dtype)
         first, stop = columns.start // weights, -(-columns.stop // weights)
-        found = unpack(cut(data, rows, range(first * size, stop * size)), self._dtype)
+        found = read_blocks(cut(data, rows, range(first * size, stop * size)), self._dtype)
         within = range(columns.start - first * weights, columns.stop - first * weights)
-        if isinstance(found, Quantized):
-            return found.columns(within)
-        return found[:, within.start : within.stop]
+        return columns_of(found, within)
 
 
 class SplitExpansion:
@@ -52,4 +51,6 @@ class SplitExpansion:
     @staticmethod
     def _floats(load: Load, stored: StoredTensor) -> Tensor:
         data, dtype = load(stored), str(stored.dtype)
-        return (dense(unpack(data, dtype)) if is_block_type(dtype) else data).view(stored.shape)
+        return (dense(read_blocks(data, dtype)) if is_block_type(dtype) else data).view(
+            stored.shape
+        )

@@ -64,7 +64,7 @@ class GgufModel:
         if changes:
             logger.warning(
                 "%s has types with no kernel, so %s. That takes more memory and adds a little "
-                "error; Q4_K_M and Q8_0 files run as they are stored",
+                "error; the K and IQ types run as they are stored",
                 self.name,
                 ", ".join(changes),
             )

@@ -1,5 +1,6 @@
 """Hands each op to the native kernels: at once, or into a recording."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -10,13 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.cpu import _native, packing
+from outrider.ops.cpu import _native
 from outrider.ops.cpu.buffers import Buffers
 from outrider.ops.cpu.cache import CpuKV
-from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack, format_of
+from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack, Packer, kernel_name, panels_bytes
 from outrider.ops.cpu.recording import Counter, Recording
 from outrider.ops.interface import Elementwise, Forward, Ops, row_width
-from outrider.ops.pages import Arena, untouched_zeros
+from outrider.ops.pages import untouched_zeros
 from outrider.ops.regions import Indices, Region
 from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import (
@@ -33,9 +34,10 @@ from outrider.ops.types import (
     Softmax,
     Stack,
 )
-from outrider.quant.quantized import GROUP_SIZES, Quantized
-
-QUANTIZED_ROWS_AT_A_TIME = 256
+from outrider.quant.layouts import GROUP_SIZES
+from outrider.quant.panels import Panels
+from outrider.quant.quantized import Quantized
+from outrider.quant.stored import Stored
 
 
 def instruction_set() -> str:
@@ -53,34 +55,36 @@ class CpuOps(Ops):
     name = "cpu"
     device = torch.device("cpu")
     cache_alignment = TILE
+    maps_panels = True
 
     def __init__(self, threads: int) -> None:
         self._executor = _native.Executor(threads, instruction_set())
-        self._arena = Arena()
+        self._packer = Packer(functools.partial(_run, self._executor))
         self._buffers = Buffers()
         self._recording: Recording | None = None
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         (outputs, inputs), group = weight.shape, GROUP_SIZES[bits]
-        groups, rows = -(-inputs // group), QUANTIZED_ROWS_AT_A_TIME
+        groups = -(-inputs // group)
         codes = torch.empty(outputs, groups * group, dtype=torch.uint8)
-        scales = torch.empty(outputs, groups, dtype=torch.float32)
-        widened = torch.zeros(rows, groups * group, dtype=torch.float32)
-        for source, *results in zip(weight.split(rows), codes.split(rows), scales.split(rows)):
-            widened[: len(source), :inputs] = source
-            self._issue("quantize", widened[: len(source)], f"int{bits}", group, *results)
-        return Quantized(codes, scales.half(), bits, inputs)
+        scales = torch.empty(outputs, groups, dtype=torch.float16)
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        rows = (weight if weight.stride(1) == 1 else weight.contiguous()).view(torch.uint8)
+        formats = (kernel_name(weight.dtype), f"int{bits}", group)
+        self._issue("quantize", rows, *formats, codes, scales.view(torch.uint16))
+        return Quantized(codes, scales, bits, inputs)
 
-    def pack(
+    def pack_parts(
         self,
-        weight: Tensor | Quantized,
+        parts: Sequence[Stored],
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
-        return CpuMatrix(packing.pack([weight], bias, activation, self._arena))
+        return self._packer.matrix(parts, bias, activation)
 
-    def pack_parts(self, parts: Sequence[Quantized], bias: Tensor | None = None) -> Matrix:
-        return CpuMatrix(packing.pack(parts, bias, None, self._arena))
+    def interleave(self, weight: Stored) -> Panels:
+        """As a packed model stores it."""
+        return self._packer.interleave(weight, torch.empty(panels_bytes(weight), dtype=torch.uint8))
 
     def stack(self, matrices: Sequence[Matrix]) -> Stack:
         natives = [cast(CpuMatrix, matrix).native for matrix in matrices]
@@ -282,10 +286,16 @@ class CpuOps(Ops):
         return self._buffers.lease(len(like), width)
 
     def _issue(self, op: str, *arguments: object) -> None:
-        program = self._recording.program if self._recording else _native.Program()
-        getattr(program, op)(*map(_as_native, arguments))
-        if not self._recording:
-            self._executor.run(program)
+        if self._recording:
+            getattr(self._recording.program, op)(*map(_as_native, arguments))
+        else:
+            _run(self._executor, op, *arguments)
+
+
+def _run(executor: _native.Executor, op: str, *arguments: object) -> None:
+    program = _native.Program()
+    getattr(program, op)(*map(_as_native, arguments))
+    executor.run(program)
 
 
 def _with_floats(softmax: Softmax) -> Softmax:
@@ -303,5 +313,7 @@ def _as_native(argument: object) -> object:
         codes = data.view(torch.uint8).numpy()
         scale_bytes = None if scales is None else scales.view(torch.uint8).numpy()
         sizes = (argument.width, argument.ratio, argument.ring, argument.fresh)
-        return _native.RowStorage(codes, format_of(data.dtype), *sizes, scale_bytes, argument.shard)
+        return _native.RowStorage(
+            codes, kernel_name(data.dtype), *sizes, scale_bytes, argument.shard
+        )
     return argument.native if isinstance(argument, (CpuMatrix, CpuStack, CpuKV)) else argument

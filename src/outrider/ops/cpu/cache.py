@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from outrider.ops.cpu import _native
-from outrider.ops.cpu.packing import TILE, format_of
+from outrider.ops.cpu.packing import TILE, kernel_name
 from outrider.ops.pages import untouched_zeros
 from outrider.ops.regions import Indices, Region
 from outrider.ops.types import SCALE_DTYPE, KVStorage
@@ -17,7 +17,7 @@ class CpuKV(KVStorage):
         tile = 2 * TILE * (self._width + (SCALE_DTYPE.itemsize if dtype == torch.int8 else 0))
         self._tiles = untouched_zeros(-(-kv_slots // TILE), heads, tile, dtype=dtype, huge=True)
         as_bytes = self._tiles.view(torch.uint8).numpy()
-        self.native = _native.KVStorage(as_bytes, format_of(dtype), head_size)
+        self.native = _native.KVStorage(as_bytes, kernel_name(dtype), head_size)
 
     def locate_blocks(self, blocks: Indices, size: int) -> list[Region]:
         if size % TILE == 0:

@@ -1,35 +1,28 @@
-"""Weights in the order that csrc/kernels/formats.h streams them.
+"""Gives the kernels their matrices: as panels in the arena, or in a packed model's own pages."""
 
-Outputs go 16 to a panel, in two halves with equally many panels, and inputs go in groups. A block
-is one panel's part of one group:
-
-    floats   [input][16 outputs]
-    int8     [4 inputs at a time][16 outputs][4 codes], then 16 float16 scales
-    int4     the same, with the next four inputs' codes in the high nibbles
-    int5, 6  their low four bits as int4, then [16 outputs][4 bytes] with the bits above those
-    mxfp4    as int4
-    fp8      [input][16 outputs], then 16 float32 scales
-    fp4      the same, with the next input's codes in the high nibbles and bfloat16 scales
-
-Integers with offsets have 16 of them, as float16, at the end of each block.
-"""
-
+import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.ops.cpu import _native
 from outrider.ops.pages import Arena
 from outrider.ops.types import Activation, Matrix, Stack
-from outrider.quant.quantized import Quantized
+from outrider.quant.arrangements import Moves, for_kernels, moves_between
+from outrider.quant.blocks import Blocks
+from outrider.quant.codebooks import codebook
+from outrider.quant.layouts import Layout
+from outrider.quant.panels import FLOAT_GROUP, Format, Panels, group_size, item_widths, panels_shape
+from outrider.quant.stored import Stored, concatenate, format_of
 
 TILE = _native.TILE
-FLOAT_GROUP = 32
-PANELS_AT_A_TIME = 16  # keeps the temporaries in the processor's cache
 
 
 @dataclass
@@ -44,92 +37,89 @@ class CpuStack(Stack):
     outputs: int
 
 
-def format_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def kernel_name(format: Format) -> str:
+    if isinstance(format, torch.dtype):
+        return str(format).removeprefix("torch.")
+    return format.name or f"{'fp' if format.floating else 'int'}{format.bits}"
 
 
-def pack(
-    parts: Sequence[Tensor | Quantized],
-    bias: Tensor | None,
-    activation: Activation | None,
-    arena: Arena,
-) -> _native.Matrix:
-    """One matrix of the parts' rows, with each part in its own format."""
-    weight, *rest = parts
-    function, gated, limit = activation or ("identity", False, math.inf)
-    has_offsets, inputs_order = False, None
-    if isinstance(weight, Quantized):
-        (rows, inputs), group = weight.shape, weight.group_size
-        stored, has_offsets = _quantized_format(weight), weight.offsets is not None
-        inputs_order = None if weight.order is None else weight.order.numpy()
-        bytes_per_output = round(group * weight.layout.bytes_per_weight)
-    else:
-        (rows, inputs), group = weight.shape, FLOAT_GROUP
-        stored, bytes_per_output = format_of(weight.dtype), group * weight.itemsize
-    order = _panel_rows(rows, gated)
-    blocks = arena.take(len(order), -(-inputs // group), TILE * bytes_per_output)
-    for panels, indices in zip(blocks.split(PANELS_AT_A_TIME), order.split(PANELS_AT_A_TIME)):
-        if isinstance(weight, Quantized):
-            _fill_quantized(panels, weight, indices)
+class Packer:
+    def __init__(self, issue: Callable[..., None]) -> None:
+        self._issue = issue  # runs a native op
+        self._arena = Arena()
+
+    def matrix(
+        self, parts: Sequence[Stored], bias: Tensor | None, activation: Activation | None
+    ) -> CpuMatrix:
+        function, gated, limit = activation or ("identity", False, math.inf)
+        rows = sum(part.shape[0] for part in parts)
+        outputs = rows // 2 if gated else rows
+        if not gated:
+            first = self._joined(parts)
+            halves = first.data.tensor_split(2)
         else:
-            _interleave(panels, pad(_take(weight, indices), (0, -inputs % group)))
-    below = pack(rest, None if bias is None else bias[rows:], activation, arena) if rest else None
-    padded_bias = None if bias is None else bias[order].flatten().numpy()
-    shape = (rows // 2 if gated else rows, inputs, group)
-    finish = (function, gated, float(limit), padded_bias)
-    return _native.Matrix(blocks.numpy(), stored, *shape, *finish, has_offsets, inputs_order, below)
+            if len(parts) == 1:
+                parts = [parts[0][:outputs], parts[0][outputs:]]
+            first, second = (self._joined([part]) for part in parts)
+            halves = (first.data, second.data)
+        if bias is not None:  # one for each lane of each panel
+            spare = (1 if gated else 2) * len(halves[0]) * TILE - outputs
+            bias = pad(bias.view(-1, outputs), (0, spare)).flatten()
+        layout = first.format if isinstance(first.format, Layout) else None
+        table = codebook(layout).view(torch.uint32) if layout and layout.has_codebook else None
+        arrays = [None if x is None else x.numpy() for x in (*halves, bias, first.order, table)]
+        shape = (outputs, first.shape[1], first.lead, group_size(first.format))
+        finish = (bool(layout and layout.has_offsets), function, gated, float(limit))
+        return CpuMatrix(_native.Matrix(*arrays, kernel_name(first.format), *shape, *finish))
+
+    def interleave(self, weight: Stored, out: Tensor) -> Panels:
+        """`out` has the size that `panels_bytes` gives."""
+        format, (outputs, inputs) = format_of(weight), weight.shape
+        if isinstance(weight, Panels):
+            return replace(weight, data=out.view(weight.data.shape).copy_(weight.data))
+        if isinstance(weight, Tensor):
+            padded = pad(weight, (0, -inputs % FLOAT_GROUP)) if inputs % FLOAT_GROUP else weight
+            values = padded if padded.stride(1) == 1 else padded.contiguous()
+            sections = [values.unflatten(1, (-1, FLOAT_GROUP)).view(torch.uint8)]
+            moves, lead, order = _staying(FLOAT_GROUP * weight.itemsize // 4), 0, None
+        else:
+            blocks = Blocks.of(weight)
+            sections, lead, order = list(blocks.sections), blocks.lead, blocks.order
+            moves = moves_between(blocks.arrangement, for_kernels(blocks.layout))
+        data = out.view(panels_shape(format, outputs, lead + inputs))
+        self._issue("interleave", [x.numpy() for x in sections], *moves, _items(format), data)
+        return Panels(data, format, (outputs, inputs), lead, order)
+
+    def _joined(self, parts: Sequence[Stored]) -> Panels:
+        if any(part.shape[0] % TILE for part in parts[:-1]):  # two would share a panel
+            parts = [concatenate(parts)]
+        panels = [part for part in parts if isinstance(part, Panels)]
+        if len(panels) < len(parts) or not all(_follows(*pair) for pair in pairwise(panels)):
+            sizes = [panels_bytes(part) for part in parts]
+            spaces = self._arena.take(sum(sizes)).split(sizes)
+            panels = [self.interleave(part, space) for part, space in zip(parts, spaces)]
+        first, count = panels[0], sum(len(each.data) for each in panels)
+        data = first.data.as_strided((count, *first.data.shape[1:]), first.data.stride())
+        return replace(first, data=data, shape=(sum(x.shape[0] for x in panels), first.shape[1]))
 
 
-def _quantized_format(weight: Quantized) -> str:
-    if not weight.floating:
-        return f"int{weight.bits}"
-    is_exact = weight.scales.dtype != torch.float16
-    return f"fp{weight.bits}" if is_exact else "mxfp4"
+def panels_bytes(weight: Stored) -> int:
+    lead = weight.lead if isinstance(weight, Blocks | Panels) else 0
+    return math.prod(panels_shape(format_of(weight), weight.shape[0], lead + weight.shape[1]))
 
 
-def _panel_rows(rows: int, gated: bool) -> Tensor:
-    """The row in each lane, as [panel, lane]. Spare lanes repeat a row, and are not read."""
-    if not gated:
-        return _padded_range(rows, 2 * TILE).view(-1, TILE)
-    gates = _padded_range(rows // 2, TILE).view(-1, TILE)
-    return torch.cat([gates, gates + rows // 2])
+def _follows(before: Panels, after: Panels) -> bool:
+    a, b = before.data, after.data
+    in_one_file = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return in_one_file and b.storage_offset() == a.storage_offset() + len(a) * a.stride(0)
 
 
-def _padded_range(count: int, multiple: int) -> Tensor:
-    return torch.arange(count + -count % multiple).clamp(max=count - 1)
+@functools.cache
+def _items(format: Format) -> NDArray[np.int32]:
+    return np.array(item_widths(format), np.int32)
 
 
-def _take(matrix: Tensor, indices: Tensor) -> Tensor:
-    return matrix.index_select(0, indices.flatten()).unflatten(0, indices.shape)
-
-
-def _fill_quantized(blocks: Tensor, weight: Quantized, indices: Tensor) -> None:
-    by_input = weight.floating and weight.scales.dtype != torch.float16
-    items = _take(weight.codes, indices).view(torch.uint8 if by_input else torch.int32)
-    sections = _bit_planes(items, weight.bits)
-    sections += [
-        _take(each, indices) for each in (weight.scales, weight.offsets) if each is not None
-    ]
-    sizes = [TILE * each.shape[2] // blocks.shape[1] * each.itemsize for each in sections]
-    for target, section in zip(blocks.split(sizes, dim=2), sections):
-        _interleave(target, section)
-
-
-def _bit_planes(items: Tensor, bits: int) -> list[Tensor]:
-    """An item is one code, or four in a word."""
-    if bits == 8:
-        return [items]
-    low = items & 0x0F0F0F0F if bits > 4 else items
-    planes = [low[..., 0::2] | low[..., 1::2] << 4]
-    if high_bits := bits - 4:
-        # The fields do not overlap, so their sum joins them.
-        high = ((items ^ low) >> 4).unflatten(2, (-1, 8 // high_bits))
-        places = torch.arange(0, 8, high_bits, dtype=torch.int32)
-        planes.append((high << places).sum(3, dtype=torch.int32))
-    return planes
-
-
-def _interleave(blocks: Tensor, items: Tensor) -> None:
-    """[panel, lane, group * item] -> [panel, group, item * lane]"""
-    target = blocks.view(items.dtype).unflatten(2, (-1, TILE))
-    target.copy_(items.unflatten(2, (blocks.shape[1], -1)).permute(0, 2, 3, 1))
+@functools.cache
+def _staying(words: int) -> Moves:
+    steps = [(word, word, 0, 0, 0xFFFFFFFF) for word in range(words)]
+    return Moves(np.array(steps, np.uint32), np.zeros(words, np.uint32))

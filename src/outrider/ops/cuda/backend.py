@@ -1,6 +1,6 @@
 """Hands each op to its kernel. On the device "cpu", Triton's interpreter runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import Activation, Attended, KVStorage, Matrix, RowStorage, Softmax
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Quantized
+from outrider.quant.stored import Stored, by_rows, concatenate
 
 QUANTIZED_ROWS_AT_A_TIME = 4096  # bounds the float32 temporaries
 
@@ -73,12 +74,13 @@ class CudaOps(Ops):
         codes, scales = [part.codes for part in parts], [part.scales for part in parts]
         return Quantized(torch.cat(codes), torch.cat(scales), bits, weight.shape[1])
 
-    def pack(
+    def pack_parts(
         self,
-        weight: Tensor | Quantized,
+        parts: Sequence[Stored],
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
+        weight = concatenate([by_rows(part).to(self.device) for part in parts])
         return weights.pack(weight, bias, activation, self.device)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:

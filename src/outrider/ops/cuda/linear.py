@@ -51,6 +51,7 @@ def linear(
     extras = (weight.bias, None if scale == 1 else float(scale), residual)
     if weight.order is not None:
         x = x.index_select(1, weight.order)
+    x = weight.lined_up(x)
     if len(x) <= _most_streamed_rows(weight):
         tile = Tiling(16, 32, 512 // weight.values.itemsize, 4, 4)
         if weight.bits:
@@ -83,7 +84,7 @@ def routed_linear(x: Tensor, stack: Stack, choices: Tensor | None = None) -> Ten
     chosen, outputs = stack.size if choices is None else choices.shape[1], stack.outputs
     pairs, width = tokens * chosen, outputs // (2 if matrix.gated else 1)
     pairs_per_input = chosen if x.shape[1] == matrix.inputs else 1
-    x = as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype)
+    x = matrix.lined_up(as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype))
     out = x.new_empty(tokens, chosen * width, dtype=x.dtype if matrix.gated else torch.float32)
     tile = _choose_tiling(pairs / stack.size, x.itemsize)
     if choices is None:
@@ -146,9 +147,10 @@ def _multiply(x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["num_pairs"])
 def _stream(
-    x, values, scales, offsets, orders, listed, starts, bias, scale, residual, out, num_pairs,
+    x, values, scales, offsets, codebook, orders, listed, starts, bias, scale, residual, out,
+    num_pairs,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
+    PACKING: tl.constexpr, EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):  # fmt: skip
@@ -175,8 +177,9 @@ def _stream(
             inputs = tl.load(orders + expert * INPUTS + inputs, inside, 0)
         activations = tl.load(sources + inputs, inside & live, 0.0)
         weights = load_tile(
-            values, scales, offsets, outputs, start, INPUTS, BITS, GROUP, FLOATING, TILE_INPUTS
-        )
+            values, scales, offsets, codebook, outputs, start,
+            INPUTS, BITS, GROUP, FLOATING, PACKING, TILE_INPUTS,
+        )  # fmt: skip
         total = tl.dot(weights.to(activations.dtype), activations, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + outputs)[:, None]
@@ -209,7 +212,9 @@ def _finish(
     FACTORS: tl.constexpr = 2 if GATED else 1
     if GATED:
         y, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-    y = activate(y if LIMIT is None else tl.minimum(y, LIMIT), FUNCTION)
+    if LIMIT is not None:
+        y = saturate(y, LIMIT) if FUNCTION == "identity" else tl.minimum(y, LIMIT)
+    y = activate(y, FUNCTION)
     if GATED:
         y *= up if LIMIT is None else saturate(up, LIMIT)
     if scale is not None:

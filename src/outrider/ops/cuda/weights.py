@@ -1,10 +1,11 @@
 """Weights as the kernels read them.
 
 A matrix is row-major, [outputs, inputs]. A gated one alternates gate and up rows, so that a tile
-of the product holds both factors of an output. 4-bit codes go two to a byte, low nibble first,
-and all wider ones take a byte.
+of the product holds both factors of an output. 8-bit codes take a byte, and 4-bit ones go two to a
+byte, low nibble first. All other layouts keep their blocks: see blocks.py.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,16 +15,21 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn.functional import pad
 
+from outrider.ops.cuda.blocks import Packing, field_words, load_blocks, packing_of
 from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.rows import gather
 from outrider.ops.types import Activation, Matrix, Stack
-from outrider.quant.quantized import Quantized
+from outrider.quant.blocks import Blocks
+from outrider.quant.codebooks import codebook
+from outrider.quant.layouts import FP4, Layout
+from outrider.quant.stored import Rows
 
 
 @dataclass(frozen=True)
 class CudaMatrix(Matrix):
-    values: Tensor  # floats, or uint8 codes
+    values: Tensor  # floats, uint8 codes, or the int32 words of blocks
     scales: Tensor | None
     bias: Tensor | None
     activation: Activation | None
@@ -33,6 +39,13 @@ class CudaMatrix(Matrix):
     floating: bool = False
     offsets: Tensor | None = None
     order: Tensor | None = None  # the input that each column multiplies
+    packing: Packing | None = None  # if it keeps its blocks
+    codebook: Tensor | None = None
+    lead: int = 0  # columns that come before the inputs
+
+    def lined_up(self, x: Tensor) -> Tensor:
+        """Rows of inputs, with a zero for each leading column."""
+        return pad(x, (self.lead, 0)) if self.lead else x
 
     @property
     def gated(self) -> bool:
@@ -44,15 +57,15 @@ class CudaMatrix(Matrix):
         return torch.bfloat16 if self.bits else self.values.dtype
 
     @property
-    def tensors(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def tensors(self) -> tuple[Tensor | None, ...]:
         """The first arguments of `load_tile`."""
-        return self.values, self.scales, self.offsets
+        return self.values, self.scales, self.offsets, self.codebook
 
     @property
-    def layout(self) -> dict[str, int]:
+    def layout(self) -> dict[str, object]:
         """The constants of `load_tile`."""
-        sizes = {"INPUTS": self.inputs, "BITS": self.bits, "GROUP": self.group_size}
-        return sizes | {"FLOATING": self.floating}
+        sizes = {"INPUTS": self.lead + self.inputs, "BITS": self.bits, "GROUP": self.group_size}
+        return sizes | {"FLOATING": self.floating, "PACKING": self.packing}
 
     @property
     def finish(self) -> dict[str, object]:
@@ -71,7 +84,7 @@ class CudaStack(Stack):
 
 
 def pack(
-    weight: Tensor | Quantized,
+    weight: Rows,
     bias: Tensor | None,
     activation: Activation | None,
     device: torch.device,
@@ -85,16 +98,28 @@ def pack(
     bias = None if bias is None else arrange(bias)
     if isinstance(weight, Tensor):
         return CudaMatrix(arrange(weight), None, bias, activation, weight.shape[1])
-    if weight.bits != 4:
-        weight = weight.in_layout(weight.layout._replace(bits=8))
-    codes = weight.codes
-    if weight.bits == 4:
-        codes = codes[:, 0::2] | codes[:, 1::2] << 4
-    layout = (weight.inputs, weight.bits, weight.group_size, weight.floating)
-    offsets = None if weight.offsets is None else arrange(weight.offsets)
+    layout = weight.layout
+    sizes = (weight.inputs, layout.bits, layout.group_size, layout.floating)
     order = None if weight.order is None else weight.order.to(device, copy=True)
-    scales = arrange(weight.scales)
-    return CudaMatrix(arrange(codes), scales, bias, activation, *layout, offsets, order)
+    if layout.name or layout.bits not in (4, 8):
+        blocks = Blocks.of(weight)
+        values, (scales, offsets) = blocks.words()[..., : field_words(layout)], blocks.factors()
+        table = _codebook_on(layout, device) if layout.has_codebook else None
+        kept: tuple[Any, ...] = (packing_of(layout), table, blocks.lead)
+    else:
+        plain = weight.unpacked() if isinstance(weight, Blocks) else weight
+        values, scales, offsets, kept = plain.codes, plain.scales, plain.offsets, ()
+        if layout.bits == 4:
+            values = values[:, 0::2] | values[:, 1::2] << 4
+        if layout == FP4:
+            scales = (scales.view(torch.int16) >> 7).to(torch.uint8)  # their exponents
+    values, offsets = arrange(values.flatten(1)), None if offsets is None else arrange(offsets)
+    return CudaMatrix(values, arrange(scales), bias, activation, *sizes, offsets, order, *kept)
+
+
+@functools.cache
+def _codebook_on(layout: Layout, device: torch.device) -> Tensor:
+    return codebook(layout).to(device)
 
 
 def stack(matrices: Sequence[Matrix]) -> Stack:
@@ -136,11 +161,11 @@ def embed(tokens: Tensor, table: Matrix) -> Tensor:
 def dequantize(matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
     """Some rows of a quantised matrix, or all of them, with their columns as stored."""
     rows = len(matrix.values if indices is None else indices)
-    out = matrix.values.new_empty(rows, matrix.inputs, dtype=dtype)
+    out = matrix.values.new_empty(rows, matrix.lead + matrix.inputs, dtype=dtype)
     tile_rows, tile_columns = 16, 256
     launch(
         _dequantize,
-        (triton.cdiv(rows, tile_rows), triton.cdiv(matrix.inputs, tile_columns)),
+        (triton.cdiv(rows, tile_rows), triton.cdiv(out.shape[1], tile_columns)),
         *(*matrix.tensors, indices, out, rows),
         **matrix.layout,
         ROWS=tile_rows,
@@ -151,13 +176,17 @@ def dequantize(matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = 
 
 @triton.jit
 def load_tile(
-    values, scales, offsets, rows, start,
+    values, scales, offsets, codebook, rows, start,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PACKING: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """The weights of `rows` from column `start` on, with zeros past the end of a row."""
+    """The weights of `rows` from column `start` on. Those past the end of a row are finite."""
     if BITS == 0:
         tile = _load_columns(values, rows, start, INPUTS, COLUMNS)
+    elif PACKING is not None:
+        tile = load_blocks(
+            values, scales, offsets, codebook, rows, start, INPUTS, GROUP, PACKING, COLUMNS
+        )
     else:
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         PER_BYTE: tl.constexpr = 8 // BITS
@@ -168,6 +197,8 @@ def load_tile(
             codes = tl.interleave(codes & 15, codes >> 4)
         levels = _minifloats(codes, BITS) if FLOATING else _integers(codes, BITS)
         steps = _load_columns(scales, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
+        if FLOATING and BITS == 4:
+            steps = (steps.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         grouped = tl.reshape(levels, (rows.shape[0], COLUMNS // GROUP, GROUP))
         grouped *= steps.to(tl.float32)[:, :, None]
         if offsets is not None:
@@ -203,16 +234,19 @@ def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _dequantize(
-    values, scales, offsets, indices, out, num_rows,
+    values, scales, offsets, codebook, indices, out, num_rows,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PACKING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(1) * COLUMNS
     taken = tl.minimum(rows, num_rows - 1)
     if indices is not None:
         taken = tl.load(indices + taken)
-    tile = load_tile(values, scales, offsets, taken, start, INPUTS, BITS, GROUP, FLOATING, COLUMNS)
+    tile = load_tile(
+        values, scales, offsets, codebook, taken, start,
+        INPUTS, BITS, GROUP, FLOATING, PACKING, COLUMNS,
+    )  # fmt: skip
     columns = start + tl.arange(0, COLUMNS)[None, :]
     inside = (rows[:, None] < num_rows) & (columns < INPUTS)
     tl.store(out + rows[:, None] * INPUTS + columns, tile, inside)

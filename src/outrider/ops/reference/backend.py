@@ -32,13 +32,15 @@ from outrider.ops.types import (
     Softmax,
     Stack,
 )
+from outrider.quant.blocks import Blocks
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Quantized
+from outrider.quant.stored import Rows, Stored, by_rows, concatenate, dense
 
 
 @dataclass
 class ReferenceMatrix(Matrix):
-    stored: Tensor | Quantized
+    stored: Rows
     bias: Tensor | None
     activation: Activation | None
 
@@ -49,8 +51,7 @@ class ReferenceMatrix(Matrix):
         return rows // 2 if self.activation and self.activation.gated else rows, inputs
 
     def rows(self, index: Tensor | slice) -> Tensor:
-        taken = self.stored[index]
-        return taken.dequantize() if isinstance(taken, Quantized) else taken.float()
+        return dense(self.stored[index]).float()
 
 
 @dataclass
@@ -68,12 +69,15 @@ class ReferenceOps(Ops):
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         return quantize(weight.to(self.device), bits)
 
-    def pack(
+    def pack_parts(
         self,
-        weight: Tensor | Quantized,
+        parts: Sequence[Stored],
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
+        weight = concatenate([by_rows(part).to(self.device) for part in parts])
+        if isinstance(weight, Blocks) and not weight.layout.name and weight.layout.bits == 8:
+            weight = weight.unpacked()  # which is no larger, and quicker to read
         if isinstance(weight, Tensor):
             weight = weight.to(self.device, copy=True)  # lets go of the checkpoint's file
         else:

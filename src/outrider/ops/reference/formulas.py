@@ -22,10 +22,9 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def activated(y: Tensor, activation: Activation) -> Tensor:
     function, gated, limit = activation
-    if not gated:
-        return FUNCTIONS[function](y.clamp(max=limit))
-    gate, up = y.chunk(2, dim=-1)
-    return FUNCTIONS[function](gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    gate, *up = y.chunk(1 + gated, dim=-1)
+    y = FUNCTIONS[function](gate.clamp(-limit if function == "identity" else None, limit))
+    return y * up[0].clamp(-limit, limit) if gated else y
 
 
 def normalize(x: Tensor, norm: Norm | None, bias: Tensor | None = None) -> Tensor:
