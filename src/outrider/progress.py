@@ -4,24 +4,29 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
-
 Advance = Callable[[int], None]
 
 
 @contextmanager
 def progress_bar(description: str, total: int, show: bool = True) -> Iterator[Advance]:
-    console = Console(stderr=True)
-    if not (show and (console.is_terminal or console.is_jupyter)):
+    if not (show and _is_watched()):
         yield lambda amount: None
         return
+    from rich.console import Console  # slow
+    from rich.progress import Progress, TimeElapsedColumn
+
+    console = Console(stderr=True)
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     with Progress(
         *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=4
     ) as bar:
         task = bar.add_task(description, total=total)
         yield lambda amount: bar.advance(task, amount)
+
+
+def _is_watched() -> bool:
+    """At a terminal, or in a notebook."""
+    return bool(sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """How many cores and how much memory this process may really use."""
 
 import os
+import sys
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -36,6 +38,19 @@ def free_memory(root: Path = ROOT) -> int:
                 words = _words(group / "memory.stat")
                 usage = dict(zip(words[::2], words[1::2]))
                 free = min(free, int(limit) - int(usage.get("anon", usage.get("total_rss", 0))))
+    return max(0, free)
+
+
+def free_swap(root: Path = ROOT) -> int:
+    """Bytes that can be had beyond `free_memory`, within any cgroup limit."""
+    if sys.platform == "darwin":  # it compresses, and adds swap files as they are needed
+        return psutil.virtual_memory().total
+    words = _words(root / "proc/meminfo")
+    free = int(dict(pairwise(words)).get("SwapFree:", 0)) << 10
+    for group in _cgroups(root, "memory"):
+        match _words(group / "memory.swap.max") + _words(group / "memory.swap.current"):
+            case [limit, used] if limit.isdigit():
+                free = min(free, int(limit) - int(used))
     return max(0, free)
 
 

@@ -10,8 +10,10 @@ from typing import Annotated, Any, Union, get_args, get_origin
 import msgspec
 import typer
 
+from outrider.cli.prompts import blaming
 from outrider.config.nodes import settle_nodes
 from outrider.config.options import EngineOptions
+from outrider.loading.origin import check_exists
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Settings, choices_of, quoted, user_path
 
@@ -43,6 +45,7 @@ def with_flags(command: Command) -> Command:
             keywords["sampling"] = _given(values, sampling_fields)
             SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
         options = settle_nodes(EngineOptions(model=model, **_given(values, engine_fields)), True)
+        _check_paths(options)
         if options.node_rank and command.__name__ != "plan":
             from outrider.executor.cluster.node import serve_as_node  # slow
 
@@ -60,6 +63,19 @@ def with_flags(command: Command) -> Command:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def _check_paths(options: EngineOptions) -> None:
+    """A slip is refused at once, not after the seconds that PyTorch takes to import."""
+    check_exists(options.model, options.revision)
+    is_first = not options.node_rank  # other nodes need no tokenizer and no draft model
+    if options.tokenizer and is_first and not options.skip_tokenizer_init:
+        with blaming("--tokenizer"):
+            check_exists(options.tokenizer)
+    drafter = options.speculation()
+    if drafter and drafter.model is not None and (is_first or drafter.method != "draft_model"):
+        with blaming("--speculative-config"):
+            check_exists(drafter.model, drafter.revision)
 
 
 def _flag(field: msgspec.structs.FieldInfo, panel: str, show_default: bool) -> inspect.Parameter:

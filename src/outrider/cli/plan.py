@@ -2,15 +2,15 @@
 
 import dataclasses
 import json
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.filesize import decimal
-from rich.table import Column, Table
 
 from outrider.cli.flags import with_flags
 from outrider.config.options import EngineOptions
+
+if TYPE_CHECKING:
+    from outrider.engine.sizing import Sizes
 
 
 @with_flags
@@ -18,13 +18,22 @@ def plan(
     options: EngineOptions,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
-    """Show what each stage would hold. It reads the config, and downloads no weights."""
+    """Show what each stage would hold, and whether that fits. It downloads no weights."""
     from outrider.engine.sizing import size_up  # slow, so after the checks
 
     sizes = size_up(options)
     if as_json:
         print(json.dumps(dataclasses.asdict(sizes), indent=2))
-        return
+    else:
+        _print_stages(sizes)
+        _print_fit(sizes, options.num_nodes)
+
+
+def _print_stages(sizes: "Sizes") -> None:
+    from rich.console import Console  # slow for the other commands
+    from rich.filesize import decimal
+    from rich.table import Column, Table
+
     print(
         f"{sizes.parameters / 1e9:,.2f}B parameters, of which a token uses "
         f"{sizes.active_parameters / 1e9:,.2f}B; up to {sizes.max_model_len:,} tokens\n"
@@ -43,3 +52,15 @@ def plan(
     Console().print(table)
     if sizes.ranks_per_stage > 1:
         print(f"\nEach stage has {sizes.ranks_per_stage} ranks; these are the sizes of its first.")
+
+
+def _print_fit(sizes: "Sizes", nodes: int) -> None:
+    fit, where = sizes.fit, "this machine" if nodes == 1 else f"{nodes} machines like this one"
+    if fit.refusal:
+        print(f"\nIt would be refused on {where}: {fit.refusal}")
+        return
+    print(f"\nIt fits on {where}, with a context of {fit.max_model_len:,} tokens.")
+    for each in fit.devices:
+        print(f"Node {each.node}: " * (nodes > 1) + f"{each.device} {each}")
+    for note in fit.notes:
+        print(note)

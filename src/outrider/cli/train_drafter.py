@@ -11,6 +11,7 @@ import typer
 from outrider.cli.flags import path_option, with_flags
 from outrider.cli.prompts import encode_job, read_jobs
 from outrider.config.options import EngineOptions
+from outrider.training.workspace import check_output
 
 
 @with_flags
@@ -29,6 +30,9 @@ def train_drafter(
     started, jobs = time.monotonic(), read_jobs(prompts) if prompts else None
     if options.skip_tokenizer_init or options.load_format == "dummy":
         raise ValueError("training needs the model's own tokenizer and weights")
+    if options.num_stages > 1 or options.speculative_config:
+        raise ValueError("training runs on one stage with no drafter; remove those options")
+    check_output(output)
 
     # These are slow, so they come after the checks.
     from outrider.engine.tokenizer import open_tokenizer

@@ -63,6 +63,7 @@ class EngineOptions(Settings, kw_only=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), doc("The share of a GPU's memory that may be filled.")
     ] = 0.9
+    check_memory: Annotated[bool, doc("Refuse a model that would not fit, before loading.")] = True
     enable_prefix_caching: Annotated[bool, doc("Reuse the cache of shared prefixes.")] = True
 
     pipeline_parallel_size: Annotated[

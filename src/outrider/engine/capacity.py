@@ -1,15 +1,12 @@
 """Fitting the cache, and with it the context, into the memory that the weights leave."""
 
-import logging
 import math
 from typing import NamedTuple
 
 from outrider.cache.kinds import Footprint
 from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity, max_outputs
-from outrider.executor.messages import Loaded
-
-logger = logging.getLogger("outrider")
+from outrider.executor.messages import Loaded, RankSpec
 
 MAX_KV_SLOTS = 2**30  # kernels count them in 32 bits
 MAX_SNAPSHOTS = 32
@@ -29,30 +26,41 @@ def plan_capacity(
         slots = min(slots, max(1, min(states) - snapshots))
     held = slots + snapshots
     left = [Device(budget - held * needs.per_slot, needs) for budget, needs in devices]
-    # A window that starts inside a block reaches into one more, and a span needs one to write to.
-    least = (-(-window // size) + 2) * size
+    least = _window_tokens(window, size)
     tokens, window_tokens = _divide(left, context, least, slots, options)
     blocks = tokens // size
     if blocks * size < context:
         if options.max_model_len or blocks * size < 2:
-            tokens = -(-(options.max_model_len or 2) // size) * size
-            needed = max(each.bytes_for(tokens, min(tokens, least)) for each in devices)
+            needed = max(least_cache_bytes(each.needs, window, options) for each in devices)
             culprit = "max_model_len" if blocks else f"the block size, which is {size} here"
             raise ValueError(
                 f"the cache holds only {blocks * size} tokens; lower {culprit}, "
                 f"or raise kv_cache_memory_bytes to {needed}"
             )
-        logger.warning(
-            "max_model_len is %d, not the model's %d, because the cache holds no more; "
-            "kv_cache_memory_bytes sets its size",
-            blocks * size,
-            context,
-        )
         context = blocks * size
     slots = min(slots, blocks)
     tokens = min(options.max_num_batched_tokens, slots * context)
     outputs, window_blocks = max_outputs(tokens, slots, options), window_tokens // size
     return Capacity(tokens, slots, outputs, blocks, size, context, snapshots, window, window_blocks)
+
+
+def least_cache_bytes(needs: Footprint, window: int, options: EngineOptions) -> int:
+    """For max_model_len if that is set, or else for one block."""
+    size = options.tokens_per_block
+    tokens = -(-(options.max_model_len or 2) // size) * size
+    window_tokens = min(tokens, _window_tokens(window, size))
+    blocks = math.ceil(tokens * needs.per_token + window_tokens * needs.per_window_token)
+    return blocks + max(blocks, 2 * needs.per_slot) if needs.per_slot else blocks
+
+
+def cache_owner(spec: RankSpec, options: EngineOptions) -> str:
+    """A size that was given is each rank's own. Free memory has to be shared."""
+    return f"{spec.node}/{spec.device}/{spec.rank if options.kv_cache_memory_bytes else 0}"
+
+
+def _window_tokens(window: int, size: int) -> int:
+    """A window that starts inside a block reaches into one more, and a span needs one to write."""
+    return (-(-window // size) + 2) * size
 
 
 class Device(NamedTuple):
@@ -64,11 +72,6 @@ class Device(NamedTuple):
         if taken > self.budget:
             return 0
         return min(MAX_KV_SLOTS, int((self.budget - taken) / each)) if each else MAX_KV_SLOTS
-
-    def bytes_for(self, tokens: int, window_tokens: int) -> int:
-        per_token, per_window_token, per_slot = self.needs
-        blocks = math.ceil(tokens * per_token + window_tokens * per_window_token)
-        return blocks + max(blocks, 2 * per_slot) if per_slot else blocks
 
 
 def _divide(

@@ -19,6 +19,7 @@ from outrider.core.request import Request
 from outrider.core.text import Transcript
 from outrider.engine import startup
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
+from outrider.engine.sizing import refuse_before_download
 from outrider.engine.tokenizer import Encoded, Tokenizer, has_tokenizer, open_tokenizer
 from outrider.errors import StageError
 from outrider.executor.cluster.node import serve_as_node
@@ -58,6 +59,7 @@ class Engine:
             serve_as_node(options)
             sys.exit()
         repository = Repository(options.model, options.revision)
+        refuse_before_download(repository, options)
         self.source = open_model(repository, options)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
         self.tokenizer = open_tokenizer(repository, options)
@@ -94,7 +96,9 @@ class Engine:
         if self.tokenizer:
             self._eos_ids |= self.tokenizer.eos_ids
             self.grammars = self.tokenizer.grammars(self._vocab_size, self._eos_ids)
-        self.scheduler = startup.start(self.executor, self.plan, self.ranks, self.grammars)
+        self.scheduler = startup.start(
+            self.executor, self.plan, self.ranks, placements, self.grammars
+        )
         self.capacity = self.scheduler.capacity
 
     def step(self) -> list[Request]:

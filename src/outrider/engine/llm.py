@@ -32,7 +32,7 @@ class LoadedModel:
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
-        return self._engine.require_tokenizer("get_tokenizer").library
+        return self._engine.require_tokenizer("get_tokenizer").from_transformers()
 
     def stats(self) -> Stats:
         return copy.deepcopy(self._stats)

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 
 from outrider.config.options import EngineOptions
-from outrider.executor.plan import make_plan
+from outrider.engine.fit import Fit, assess
+from outrider.engine.startup import partition, place_ranks
+from outrider.executor.cluster.machine import find_placements
+from outrider.executor.plan import Plan, make_plan
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
 
@@ -26,6 +29,7 @@ class Sizes:
     max_model_len: int
     stages: list[StageSize]
     ranks_per_stage: int
+    fit: Fit  # on this machine
 
 
 def size_up(options: EngineOptions) -> Sizes:
@@ -44,4 +48,28 @@ def size_up(options: EngineOptions) -> Sizes:
         plan.context,
         stages,
         options.ranks_per_stage,
+        _fit_here(plan),
     )
+
+
+def refuse_before_download(repository: Repository, options: EngineOptions) -> None:
+    """Among several machines, nothing is downloaded until all have joined and been checked."""
+    is_due = repository.awaits_download and options.load_format != "dummy"
+    if is_due and options.check_memory and options.num_nodes == 1:
+        plan = make_plan(describe_model(repository, options), options, will_run=False)
+        if refusal := _fit_here(plan).refusal:
+            raise ValueError(refusal)
+
+
+def _fit_here(plan: Plan) -> Fit:
+    """Any other nodes are taken to be like this one."""
+    options = plan.options
+    if options.num_nodes > 1:  # which saves timing each
+        options = options.replace(pipeline_layer_partition=plan.layer_counts)
+    try:
+        nodes = [options.replace(node_rank=node) for node in range(options.num_nodes)]
+        placements = [each for node in nodes for each in find_placements(node)]
+        plan = partition(plan, placements)
+    except ValueError as error:  # such as a card that this machine lacks
+        return Fit.refused(str(error))
+    return assess(plan, place_ranks(plan, placements), placements)

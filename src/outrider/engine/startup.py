@@ -7,7 +7,8 @@ from outrider.cache.kinds import Footprint
 from outrider.config.nodes import node_of
 from outrider.core.batch import Capacity
 from outrider.distributed.device_link import can_link
-from outrider.engine.capacity import plan_capacity
+from outrider.engine.capacity import cache_owner, plan_capacity
+from outrider.engine.fit import assess, ways_out
 from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.executor.cluster.machine import Placement
 from outrider.executor.local import Executor
@@ -28,9 +29,19 @@ from outrider.speculation.speculator import FixedSpeculator
 logger = logging.getLogger("outrider")
 
 
+def partition(plan: Plan, placements: list[Placement]) -> Plan:
+    """By the machines' speed and memory, if those have been measured."""
+    if not (budgets := [each.budget for each in placements if each.budget]):
+        return plan
+    try:
+        return plan.partitioned(budgets)
+    except ValueError as error:
+        raise ValueError(f"{error}. {ways_out(plan)}; or set pipeline_layer_partition") from None
+
+
 def fit_to_machines(plan: Plan, placements: list[Placement]) -> Plan:
+    plan = partition(plan, placements)
     if budgets := [each.budget for each in placements if each.budget]:
-        plan = plan.partitioned(budgets)
         shares = (
             f"{count} ({each.speed / 1e9:.1f} G weights/s, {each.memory / 1e9:.1f} GB free)"
             for count, each in zip(plan.layer_counts, budgets)
@@ -64,17 +75,30 @@ def place_ranks(plan: Plan, placements: list[Placement]) -> list[RankSpec]:
 
 
 def start(
-    executor: Executor, plan: Plan, specs: list[RankSpec], grammars: Grammars | None
+    executor: Executor,
+    plan: Plan,
+    specs: list[RankSpec],
+    placements: list[Placement],
+    grammars: Grammars | None,
 ) -> Scheduler:
     """Loads all weights, and gives the caches the memory that is left."""
-    options, ranks = plan.options, range(plan.options.ranks_per_stage)
-    total = sum(each.weight_bytes for rank in ranks for each in plan.rank_models(rank))
+    options, fit = plan.options, assess(plan, specs, placements)
+    if fit.refusal and options.check_memory:
+        raise ValueError(fit.refusal)
+    for note in fit.notes:
+        logger.warning("%s", note)
+    total = sum(each.resident_bytes + each.mapped_bytes for each in fit.devices)
     with progress_bar("Loading", total) as advance:
         reports = executor.load(plan, specs, advance)
-    # A size that was given is each rank's own. Free memory has to be shared.
-    own = options.kv_cache_memory_bytes is not None
-    devices = [f"{spec.node}/{spec.device}/{spec.rank if own else 0}" for spec in specs]
-    capacity = plan_capacity(plan.context, plan.window, list(zip(devices, reports)), options)
+    owners = [cache_owner(spec, options) for spec in specs]
+    capacity = plan_capacity(plan.context, plan.window, list(zip(owners, reports)), options)
+    if capacity.context < plan.context:
+        logger.warning(
+            "max_model_len is %d, not the model's %d, because the cache holds no more; "
+            "kv_cache_memory_bytes sets its size",
+            capacity.context,
+            plan.context,
+        )
     worker = None if plan.drafter and plan.drafter.on_last_stage else executor.first.drafter
     store = None
     if config := options.kv_transfer():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from outrider.config.options import EngineOptions
 from outrider.core.text import Decode
 from outrider.loading.repository import Repository
+from outrider.loading.tokenizer import TokenizersBackend, load_tokenizer, load_with_transformers
 from outrider.sampling.grammar import Grammars, Vocabulary
 
 Message = Mapping[str, Any]
@@ -46,19 +47,25 @@ def has_tokenizer(repository: Repository) -> bool:
 
 class Tokenizer:
     def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
-        self.name = repository.name
+        self.name, self._repository = repository.name, repository
         if not has_tokenizer(repository):
             raise ValueError(
                 f"{self.name} has no tokenizer.json; name a tokenizer, or set skip_tokenizer_init"
             )
         try:
-            self.library = _load(repository, trust_remote_code)
+            self.library = load_tokenizer(repository, trust_remote_code)
         except Exception as error:  # the Rust parser raises the base class
             raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
         added = self.library.added_tokens_decoder.values()
         self.special_tokens = {token.content for token in added if token.special}
         spellings = "|".join(re.escape(text) for text in self.special_tokens if len(text) > 1)
         self._start_of_special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
+
+    def from_transformers(self) -> Any:
+        """It is used from then on, so a caller who changes it changes the engine's."""
+        if isinstance(self.library, TokenizersBackend):
+            self.library = load_with_transformers(self._repository, trust_remote_code=False)
+        return self.library
 
     @property
     def eos_ids(self) -> set[int]:
@@ -70,7 +77,8 @@ class Tokenizer:
         ends = sorted(token for token in eos_ids if token < vocab_size)
         if backend is None or not ends:
             return None
-        return Grammars(Vocabulary(backend.to_str(), max(vocab_size, len(self.library)), ends))
+        library = self.library
+        return Grammars(lambda: Vocabulary(backend.to_str(), max(vocab_size, len(library)), ends))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -130,29 +138,6 @@ class Tokenizer:
                     f"speculative_config: the draft model {draft.name} has another tokenizer than "
                     f"{self.name}: its token {index} is {token!r}, not {ours[index]!r}"
                 )
-
-
-def _load(repository: Repository, trust_remote_code: bool) -> Any:
-    import transformers  # slow, and not needed for token ids
-
-    if repository.gguf:
-        vocabulary = repository.gguf.vocabulary
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_object=vocabulary.tokenizer(),
-            bos_token=vocabulary.text(vocabulary.bos_token_id),
-            eos_token=vocabulary.text(vocabulary.eos_token_id),
-            chat_template=repository.gguf.chat_template,
-        )
-    if trust_remote_code and "auto_map" in (repository.read_json("tokenizer_config.json") or {}):
-        # The files fetched so far include no code, so that has to come from the same hub commit.
-        name, revision = repository.origin.name, repository.origin.revision
-        return transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=True
-        )
-    if (repository.folder / "tokenizer.json").is_file():
-        # As the file says. A family's class would put its own way of splitting text in its place.
-        return transformers.PreTrainedTokenizerFast.from_pretrained(repository.folder)
-    return transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
 
 
 def _with_plain_content(message: Message) -> dict[str, Any]:

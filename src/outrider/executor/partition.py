@@ -17,7 +17,7 @@ class StageBudget(NamedTuple):
 
     speed: float = 1.0
     memory: int = sys.maxsize
-    widens: bool = False  # it keeps weights of 5 and 6 bits in a byte
+    is_card: bool = False  # which widens some weights, and leaves none in their file
 
 
 def partition_layers(
@@ -57,8 +57,7 @@ def balance(costs: list[int], sizes: list[int], budgets: list[StageBudget]) -> l
         free = ", ".join(f"{budget.memory / 1e9:.2f}" for budget in budgets)
         raise ValueError(
             f"the weights take {sum(sizes) / 1e9:.2f} GB, and the stages have {free} GB free, "
-            "which leaves no room for a cache; quantise them, add a node, or set "
-            "pipeline_layer_partition"
+            "which leaves no room for a cache"
         )
     return best[len(costs)][1]
 

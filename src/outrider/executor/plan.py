@@ -40,6 +40,10 @@ class RankModel(NamedTuple):
         return sum(runner.weight_bytes for runner in self.runners)
 
     @property
+    def resident_bytes(self) -> int:
+        return sum(runner.resident_bytes for runner in self.runners)
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint.total(runner.footprint for runner in self.runners)
 
@@ -86,9 +90,9 @@ class Plan(msgspec.Struct, frozen=True):
             # A layer costs the bytes that a decode step reads of it.
             drafting = held.drafter.bytes_read if held.drafter else 0
             costs.append(bytes_read(scope.weights, precision) + drafting)
-            sizes.append(held.weight_bytes)
+            sizes.append(held.resident_bytes)
         costs[-1] += int(LM_HEAD_WEIGHT * model.lm_head.shard.num_bytes(precision))
-        budgets = [self._allow_for_widening(each, model) for each in budgets]
+        budgets = [self._allow_for_cards(each, model) for each in budgets]
         return replace(self, layer_counts=partition_layers(costs, sizes, budgets, self.options))
 
     def on_this_machine(self, options: EngineOptions, model: str) -> Self:
@@ -99,13 +103,19 @@ class Plan(msgspec.Struct, frozen=True):
         source = self.source.on_this_machine(model)
         return replace(self, options=options, source=source, drafter=drafter)
 
-    def _allow_for_widening(self, budget: StageBudget, model: Decoder) -> StageBudget:
-        if not budget.widens:
-            return budget
+    def widening(self, model: Decoder) -> float:
+        """How much larger the weights are on a card, which keeps 5 and 6 bits in a byte."""
         precision, weights = self.source.precision, model.weights(model.all_layers)
         wide = {key: x._replace(bits=8) for key, x in precision.layouts.items() if x.bits in (5, 6)}
         widened = total_bytes(weights, replace(precision, layouts=precision.layouts | wide))
-        return budget._replace(memory=budget.memory * total_bytes(weights, precision) // widened)
+        return widened / total_bytes(weights, precision)
+
+    def _allow_for_cards(self, budget: StageBudget, model: Decoder) -> StageBudget:
+        if not budget.is_card:
+            return budget
+        whole = self.rank_model(model, model.all_layers)
+        growth = self.widening(model) * whole.weight_bytes / whole.resident_bytes
+        return budget._replace(memory=int(budget.memory / growth))
 
 
 def plan_model(source: ModelSource, options: EngineOptions) -> Plan:

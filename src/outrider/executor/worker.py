@@ -51,7 +51,8 @@ class Worker:
         start, connections = self._incarnations.get()
         if changed := files.keys() - start.file_digests:
             raise ValueError(f"{files[min(changed)]} has changed since the engine loaded it")
-        stage.allocate(start.capacity, Grammars(start.vocabulary) if start.vocabulary else None)
+        vocabulary = start.vocabulary
+        stage.allocate(start.capacity, Grammars(lambda: vocabulary) if vocabulary else None)
         stage.open_store(start.store_keys)
         while True:
             with contextlib.closing(connections):

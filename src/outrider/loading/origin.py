@@ -2,21 +2,15 @@
 
 import hashlib
 import re
-from http import HTTPStatus
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import errors, get_session, hf_hub_download, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    hf_raise_for_status,
-)
 
 from outrider.validation import user_path
 
 # The end of the name of one part of a split GGUF file
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-HUB_TIMEOUT_SECONDS = 60
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 READS_AT_A_TIME = 8  # of headers
 LFS_POINTER = b"version https://git-lfs"
 SAMPLES, SAMPLE_BYTES = 64, 1 << 18  # of a weight file; hashing it whole would take minutes
@@ -43,8 +37,9 @@ class Origin(msgspec.Struct, frozen=True):
     def find(self, file: str) -> Path | None:
         """Downloads nothing."""
         if self.revision:
-            cached = try_to_load_from_cache(self.name, file, revision=self.revision)
-            return Path(cached) if isinstance(cached, str) else None
+            from outrider.loading import hub
+
+            return hub.find(self.name, self.revision, file)
         root = Path(self.name)
         if root.is_file():  # whose name may differ from node 0's
             part = PART.search(file)
@@ -56,10 +51,9 @@ class Origin(msgspec.Struct, frozen=True):
     def fetch(self, file: str) -> Path | None:
         if (path := self.find(file)) or not self.revision:
             return path
-        try:
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
-        except errors.EntryNotFoundError:
-            return None
+        from outrider.loading import hub
+
+        return hub.download(self.name, self.revision, file)
 
     def read(self, file: str, size: int, start: int = 0) -> bytes | None:
         """Up to `size` bytes. A file on the hub is not downloaded for that."""
@@ -69,19 +63,9 @@ class Origin(msgspec.Struct, frozen=True):
                 return opened.read(size)
         if not self.revision:
             return None
-        try:
-            response = get_session().get(
-                hf_hub_url(self.name, file, revision=self.revision),
-                headers=build_hf_headers() | {"range": f"bytes={start}-{start + size - 1}"},
-                timeout=HUB_TIMEOUT_SECONDS,
-            )
-            hf_raise_for_status(response)
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # the HTTP client's errors share no base with the hub's
-            raise ValueError(f"the hub did not provide {file} of {self.name}: {error}") from error
-        is_whole = response.status_code != HTTPStatus.PARTIAL_CONTENT  # a server may ignore ranges
-        return response.content[start : start + size] if is_whole else response.content
+        from outrider.loading import hub
+
+        return hub.read(self.name, self.revision, file, size, start)
 
     def describe(self, file: str) -> str:
         return str(self.find(file) or f"{self.name}/{file}")
@@ -100,6 +84,27 @@ def sampled_digest(path: Path) -> str:
 def refuse_pointer(start: bytes, path: str) -> None:
     if start.startswith(LFS_POINTER):
         raise ValueError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")
+
+
+def is_on_disk(model: str) -> bool:
+    """If not, it may be on the hub. What can be neither is refused."""
+    if not model:  # which would mean the current folder
+        raise ValueError("a model's name is empty; give a hub name, a folder or a .gguf file")
+    name, _ = split_tag(model)
+    if user_path(name).exists():
+        return True
+    if name.endswith(".gguf"):
+        raise ValueError(f"there is no file {model!r}; for one on the hub, give NAME:Q4_K_M")
+    if not HUB_NAME.fullmatch(name):
+        raise ValueError(f"there is no folder {model!r}")
+    return False
+
+
+def check_exists(model: str, revision: str | None = None) -> None:
+    if not is_on_disk(model):
+        from outrider.loading import hub
+
+        hub.check_exists(split_tag(model)[0], revision)
 
 
 def split_tag(model: str) -> tuple[str, str | None]:

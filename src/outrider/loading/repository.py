@@ -4,20 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
-
 from outrider.loading.gguf.model import GgufModel, models_among, with_tag
-from outrider.loading.origin import Origin, split_tag
+from outrider.loading.origin import Origin, is_on_disk, split_tag
 from outrider.validation import user_path
 
-SETTINGS_FILES = ["*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt"]
 MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json")
-
-
-class _NoProgress(tqdm):
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords | {"disable": True})
+WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
 class Repository:
@@ -25,19 +17,17 @@ class Repository:
     copies of the weights."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        if not name:  # which would mean the current folder
-            raise ValueError("a model's name is empty; give a hub name, a folder or a .gguf file")
         self.name = name
         self.gguf: GgufModel | None = None
         self._location, tag = split_tag(name)
         self.folder = user_path(self._location)
-        self.is_local = self.folder.exists()
+        self.is_local = is_on_disk(name)
         if self.is_local:
             self.origin = Origin(str(self.folder.absolute()))
-        elif self._location.endswith(".gguf"):
-            raise ValueError(f"there is no file {name!r}; for one on the hub, give NAME:Q4_K_M")
         else:
-            self.folder = self._download_settings(revision)
+            from outrider.loading import hub
+
+            self.folder = hub.download_settings(self._location, revision)
             self.origin = Origin(self._location, self.folder.name)
         if self.folder.is_file():
             if tag:
@@ -45,6 +35,15 @@ class Repository:
             self.gguf = GgufModel(self.origin, self.folder.name)
         elif file := self._choose_gguf(tag):
             self.gguf = GgufModel(self.origin, file)
+
+    @property
+    def awaits_download(self) -> bool:
+        """Whether none of its weights have come from the hub yet."""
+        if self.gguf:
+            return not any(map(self.origin.find, self.gguf.files))
+        return not (
+            self.is_local or any(x.suffix in WEIGHT_SUFFIXES for x in self.folder.iterdir())
+        )
 
     def local_gguf_parts(self) -> list[Path]:
         """Empty for a model on the hub, or of another kind."""
@@ -60,7 +59,9 @@ class Repository:
         on_disk = (*self.folder.glob("*.gguf"), *self.folder.glob("*/*.gguf"))
         models = models_among(path.relative_to(self.folder).as_posix() for path in on_disk)
         if not (self.is_local or (tag and with_tag(models, tag, loosely=False))):
-            models = models_among(self._files_on_hub())
+            from outrider.loading import hub
+
+            models = models_among(hub.list_files(self._location, self.origin.revision))
         found = with_tag(models, tag) if tag else sorted(models.values())
         if len(found) == 1 or not (found or tag):
             return found[0] if found else None
@@ -70,30 +71,6 @@ class Repository:
             f"{self._location} has {problem}{f' for {tag}' if tag else ''}; give "
             f"{self._location}:TAG, where TAG is the end of one of these names: {choices}"
         )
-
-    def _files_on_hub(self) -> list[str]:
-        try:
-            return list_repo_files(self._location, revision=self.origin.revision)
-        except Exception as error:  # the HTTP client's errors share no base with the hub's
-            raise ValueError(f"the hub did not list {self._location}: {error}") from error
-
-    def _download_settings(self, revision: str | None) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self._location,
-                    revision=revision,
-                    allow_patterns=SETTINGS_FILES,
-                    ignore_patterns=["*/*"],
-                    tqdm_class=_NoProgress,
-                )
-            )
-        except errors.HFValidationError:
-            raise ValueError(f"there is no folder {self.name!r}") from None
-        except OSError as error:
-            raise ValueError(
-                f"{self.name!r} is not a folder, and the hub did not provide it: {error}"
-            ) from error
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         if self.gguf:

@@ -47,6 +47,11 @@ class Runner:
         return total_bytes(self.weights, self.source.precision)
 
     @property
+    def resident_bytes(self) -> int:
+        """Of the weights, what has to be in memory at all times."""
+        return self.weight_bytes
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint.total(cache.footprint(self.format) for cache in self.caches)
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -59,13 +60,17 @@ class Vocabulary(msgspec.Struct):
 
 
 class Grammars:
-    """Compiles grammars for one vocabulary. Indexing the vocabulary takes up to a second, so it
-    is put off until the first grammar."""
+    """Compiles grammars for one vocabulary. Describing and indexing the vocabulary take up to a
+    second, so they are put off until the first grammar."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, describe: Callable[[], Vocabulary]) -> None:
+        self._describe = describe
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS_KEPT)(self._compile)
         self._copying = threading.Lock()
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        return self._describe()
 
     @functools.cached_property
     def tokenizer(self) -> LLTokenizer:

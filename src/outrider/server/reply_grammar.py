@@ -9,11 +9,11 @@ from outrider.server.tool_formats import END_THINK, MARKER, THINK, ToolFormat
 
 class ReplyGrammar:
     def __init__(self, engine: Engine) -> None:
-        added = engine.tokenizer.library.get_added_vocab() if engine.tokenizer else {}
+        added = engine.tokenizer.library.added_tokens_decoder if engine.tokenizer else {}
         # A token that llguidance takes for special matches no text, and has to be named by its id.
         self._marker_ids = {
-            text: token
-            for text, token in added.items()
+            added_token.content: token
+            for token, added_token in added.items()
             if engine.grammars and engine.grammars.tokenizer.is_special_token(token)
         }
 

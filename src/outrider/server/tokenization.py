@@ -36,5 +36,5 @@ def tokenizer_info(model: ServedModel) -> Json:
     return {
         "tokenizer_class": type(library).__name__,
         "chat_template": model.dialect.template,
-        **{role: getattr(library, role) for role in roles},
+        **{role: library.special_tokens_map.get(role) for role in roles},
     }

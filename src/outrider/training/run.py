@@ -51,8 +51,6 @@ class TrainingRun:
     def __init__(
         self, options: EngineOptions, output: Path, prompts: list[list[int]] | None, budget: Budget
     ) -> None:
-        if options.num_stages > 1 or options.speculative_config:
-            raise ValueError("training runs on one stage with no drafter; remove those options")
         self._source = open_model(Repository(options.model, options.revision), options)
         self._options = _sized_for_training(options, self._source)
         self._output, self._budget = output, budget

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 VERSION = 1
+FOLDER, STATE = "unfinished", "state.json"
 
 
 class State(msgspec.Struct):
@@ -17,13 +18,19 @@ class State(msgspec.Struct):
     fitting_since: float | None = None
 
 
+def check_output(output: Path) -> None:
+    if not (output / FOLDER / STATE).exists() and output.exists() and any(output.iterdir()):
+        raise ValueError(f"--output: {output} is not empty; choose a new folder")
+
+
 class Workspace:
     """`seconds` runs on across resumed runs, but leaves out time whose work was not saved."""
 
     def __init__(self, output: Path, run: dict[str, Any], spent: float) -> None:
-        self.folder = output / "unfinished"
+        check_output(output)
+        self.folder = output / FOLDER
         self.checkpoint = self.folder / "checkpoint.pt"
-        self._path = self.folder / "state.json"
+        self._path = self.folder / STATE
         self.state = State(VERSION, run)
         if self._path.exists():
             self.state = msgspec.json.decode(self._path.read_bytes(), type=State)
@@ -32,8 +39,6 @@ class Workspace:
                     f"--output: {output} holds an unfinished run for another model or other "
                     "prompts; repeat that command, or choose another folder"
                 )
-        elif output.exists() and any(output.iterdir()):
-            raise ValueError(f"--output: {output} is not empty; choose a new folder")
         self._origin = monotonic() - spent - self.state.seconds
 
     @property

@@ -38,7 +38,8 @@ class UserTurn:
         if tokenizer.library.chat_template:
             text = tokenizer.encode_chat([{"role": "user", "content": marker}]).text or ""
         else:  # a base model writes the start of a document instead
-            text = (tokenizer.library.bos_token or tokenizer.library.eos_token or "\n") + marker
+            roles = tokenizer.library.special_tokens_map
+            text = (roles.get("bos_token") or roles.get("eos_token") or "\n") + marker
         self._before, _, after = text.partition(marker)
         self.after = tokenizer.encode(after, add_special_tokens=False)
 

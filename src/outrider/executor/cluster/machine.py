@@ -1,5 +1,6 @@
 """What a machine has to offer."""
 
+import gc
 import timeit
 
 import msgspec
@@ -16,12 +17,21 @@ from outrider.ops.threads import torch_on_one_thread
 PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 40  # too big for most processors' caches
 
 
+class Memory(msgspec.Struct):
+    """Of one device, for all the ranks on it."""
+
+    free: int  # that the engine may fill
+    swap: int = 0
+    cache_bytes: int | None = None  # its node's kv_cache_memory_bytes
+
+
 class Placement(msgspec.Struct):
     """Where one stage can run: a device and some threads for each of its ranks."""
 
     devices: list[str]
     threads: list[int]
     arithmetic: str  # names the kernels; other kernels round differently
+    memory: list[Memory] = []  # of each rank's device
     budget: StageBudget | None = None  # not measured if nothing depends on it
 
 
@@ -36,15 +46,20 @@ def find_placements(options: EngineOptions) -> list[Placement]:
         for index, ranks in enumerate(devices)
     ][own.start - stages.start :][: len(own)]
     is_uniform = options.num_nodes == 1 and len({each.arithmetic for each in placements}) == 1
-    if not (is_uniform or options.pipeline_layer_partition):
+    is_measured = not (is_uniform or options.pipeline_layer_partition)
+    if is_measured:
         everyone = [device for ranks in devices for device in ranks]
         places = {(each.devices[0], each.threads[0]) for each in placements}
         speeds = {place: _speed(options.backend, *place) for place in places}
         for placement in placements:
             free = min(_free_memory(each) // everyone.count(each) for each in placement.devices)
             speed = speeds[placement.devices[0], placement.threads[0]]
-            widens = placement.devices[0] != "cpu"
-            placement.budget = StageBudget(speed, free, widens)
+            placement.budget = StageBudget(speed, free, placement.devices[0] != "cpu")
+    for placement in placements:
+        placement.memory = [
+            _memory(each, options, is_measured or each == devices[0][0])
+            for each in placement.devices
+        ]
     return placements
 
 
@@ -71,9 +86,21 @@ def _speed(backend: str, device: str, threads: int) -> float:
     return outputs * PROBE_SHAPE[1] / min(times)  # whatever else runs can only add time
 
 
+def _memory(device: str, options: EngineOptions, is_open: bool) -> Memory:
+    """Asking a card what is free opens it, which would keep hundreds of megabytes from the rank
+    that runs there. So a card that this process has no other use for is taken to be empty."""
+    cache_bytes = options.kv_cache_memory_bytes
+    if device == "cpu":
+        return Memory(resources.free_memory(), resources.free_swap(), cache_bytes)
+    total = torch.get_device_module(device).get_device_properties(device).total_memory
+    kept = 0 if cache_bytes else int(total * (1 - options.gpu_memory_utilization))
+    return Memory(max(0, (_free_memory(device) if is_open else total) - kept), 0, cache_bytes)
+
+
 def _free_memory(device: str) -> int:
     if device == "cpu":
         return resources.free_memory()
     runtime = torch.get_device_module(device)
-    runtime.empty_cache()  # of what `_speed` used
+    gc.collect()  # a closed engine's tensors may still be held by reference cycles
+    runtime.empty_cache()
     return runtime.mem_get_info(device)[0]

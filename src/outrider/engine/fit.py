@@ -1,0 +1,181 @@
+"""Whether a plan fits the memory of its devices, worked out before any weights are loaded."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from msgspec.structs import replace
+
+from outrider.cache.kinds import Footprint
+from outrider.config.options import CPU_CACHE_SHARE
+from outrider.core.batch import max_outputs
+from outrider.engine.capacity import cache_owner, least_cache_bytes, plan_capacity
+from outrider.executor.cluster.machine import Memory, Placement
+from outrider.executor.messages import Loaded, RankSpec
+from outrider.executor.plan import Plan, RankModel
+from outrider.layers.weights import Experts, total_bytes
+
+# These three are on the low side, so that what would have run is not refused.
+PROCESS_BYTES = 150_000_000  # that a rank takes by importing PyTorch in a process of its own
+ACTIVATION_ROWS = 12  # of the model's width, for each token: the stream, attention's and the MLP's
+CPU_STEP_TOKENS = 512  # a CPU's buffers take memory only as far as steps have reached
+
+
+@dataclass
+class DeviceFit:
+    """What all the ranks on one device need, and what it has."""
+
+    node: int
+    device: str
+    resident_bytes: int  # of weights, with the drafter's
+    mapped_bytes: int  # of weights that can stay in their file
+    buffer_bytes: int
+    least_cache_bytes: int
+    free_bytes: int
+    swap_bytes: int
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.resident_bytes + self.buffer_bytes + self.least_cache_bytes
+
+    @property
+    def spare_bytes(self) -> int:
+        return self.free_bytes - self.needed_bytes
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.spare_bytes + self.swap_bytes < 0
+
+    def __str__(self) -> str:
+        swap = f" and {size(self.swap_bytes)} of swap" if self.swap_bytes else ""
+        return (
+            f"needs {size(self.needed_bytes)} (weights {size(self.resident_bytes)}, buffers "
+            f"{size(self.buffer_bytes)}, cache at least {size(self.least_cache_bytes)}) "
+            f"and has {size(self.free_bytes)} free{swap}"
+        )
+
+
+@dataclass
+class Fit:
+    fits: bool
+    max_model_len: int  # that the cache would hold; 0 if it does not fit
+    refusal: str | None
+    notes: list[str]
+    devices: list[DeviceFit]
+
+    @classmethod
+    def refused(cls, reason: str, devices: list[DeviceFit] | None = None) -> "Fit":
+        return cls(False, 0, reason, [], devices or [])
+
+
+def assess(plan: Plan, specs: list[RankSpec], placements: list[Placement]) -> Fit:
+    options = plan.options
+    by_rank = [plan.rank_models(rank) for rank in range(options.ranks_per_stage)]
+    sharing: dict[tuple[int, str], list[tuple[RankSpec, RankModel]]] = defaultdict(list)
+    for spec in specs:
+        sharing[spec.node, spec.device].append((spec, by_rank[spec.rank][spec.stage]))
+    devices, reports = [], []
+    for ranks in sharing.values():
+        first, _ = ranks[0]
+        memory = placements[first.stage].memory[first.rank]
+        devices.append(device := _add_up(plan, ranks, memory))
+        budget = memory.cache_bytes or _cache_budget(device)
+        reports += [(cache_owner(x, options), Loaded(held.footprint, budget)) for x, held in ranks]
+
+    def name(each: DeviceFit) -> str:
+        return each.device + (f" on node {each.node}" if options.num_nodes > 1 else "")
+
+    if short := [each for each in devices if each.is_too_small]:
+        sizes = "; ".join(f"{name(each)} {each}" for each in short)
+        return Fit.refused(f"the model does not fit: {sizes}. {ways_out(plan, short)}", devices)
+    try:
+        context = plan_capacity(plan.context, plan.window, reports, options).context
+    except ValueError as error:
+        return Fit.refused(str(error), devices)
+    notes = []
+    for each in devices:
+        if each.spare_bytes < 0:
+            notes.append(f"The model will be slow, as it fits only with swap: {name(each)} {each}")
+        elif each.spare_bytes < each.mapped_bytes:
+            notes.append(
+                f"The experts are read from disk as needed: they take {size(each.mapped_bytes)}, "
+                f"and {name(each)} has {size(each.spare_bytes)} left"
+            )
+    return Fit(True, context, None, notes, devices)
+
+
+def ways_out(plan: Plan, short: list[DeviceFit] | None = None) -> str:
+    """With sizes for the whole model. `short` are the devices that it is too large for."""
+    source, model = plan.source, plan.source.declare()
+    weights, short = model.weights(model.all_layers), short or []
+    whole = plan.rank_model(model, model.all_layers).target
+    now = whole.resident_bytes
+
+    def outcome(then: int) -> str:
+        saved = 1 - then / now
+        is_enough = all(x.spare_bytes + x.swap_bytes + x.resident_bytes * saved >= 0 for x in short)
+        return size(then) + ("" if is_enough else ", still too much")
+
+    ways = []
+    if any(each.least_cache_bytes > -each.spare_bytes - each.swap_bytes for each in short):
+        ways.append("a smaller cache (max_model_len, kv_cache_memory_bytes)")
+    for scheme in ("int8", "int4"):
+        then = total_bytes(weights, replace(source.precision, quantization=scheme))
+        if then < 0.95 * now:
+            ways.append(f"quantization {scheme} (weights {outcome(then)})")
+    dense = total_bytes([x for x in weights if not isinstance(x, Experts)], source.precision)
+    if dense < now == whole.weight_bytes:
+        on_cpu = "" if all(each.device == "cpu" for each in short) else " on a CPU"
+        ways.append(
+            f"`outrider pack {plan.options.model} --output DIR`, after which the experts need not "
+            f"fit{on_cpu} (the rest is {size(dense)})"
+        )
+    ways.append("a smaller GGUF file")
+    if plan.drafter and any(held.drafter for held in plan.rank_models()):
+        ways.append("no drafter")
+    if any(each.device != "cpu" for each in short):
+        ways.append("a higher gpu_memory_utilization")
+        ways.append("more cards (pipeline_parallel_size, tensor_parallel_size), or device cuda,cpu")
+    ways.append("more machines (nnodes)")
+    return f"Ways out: {'; '.join(ways)}"
+
+
+def size(count: float) -> str:
+    if count >= 1e9:
+        return f"{count / 1e9:,.2f} GB"
+    return f"{count / 1e6:.0f} MB" if count >= 1e7 else f"{count / 1e6:.2f} MB"
+
+
+def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory) -> DeviceFit:
+    options, (first, _) = plan.options, ranks[0]
+    footprints = defaultdict(list)
+    for spec, held in ranks:
+        footprints[cache_owner(spec, options)].append(held.footprint)
+    totals = map(Footprint.total, footprints.values())
+    cache = sum(least_cache_bytes(each, plan.window, options) for each in totals)
+    weights = sum(held.weight_bytes for _, held in ranks)
+    if first.device == "cpu":
+        resident = sum(held.resident_bytes for _, held in ranks)
+        mapped, tokens = weights - resident, min(options.max_num_batched_tokens, CPU_STEP_TOKENS)
+        buffers = PROCESS_BYTES * sum(spec.id != (0, 0) for spec, _ in ranks)
+    else:  # a card maps nothing, and gives a cache all its memory at once
+        resident, mapped = round(weights * plan.widening(ranks[0][1].target.model)), 0
+        tokens, buffers = options.max_num_batched_tokens, 0
+        cache = memory.cache_bytes * len(footprints) if memory.cache_bytes else cache
+    for _, held in ranks:
+        model = held.target.model
+        outputs = max_outputs(tokens, options.max_num_seqs, options)
+        logits = outputs * model.vocab_size if model.is_last(held.target.layers) else 0
+        buffers += (tokens * ACTIVATION_ROWS * model.width + logits) * torch.float32.itemsize
+    return DeviceFit(
+        first.node, first.device, resident, mapped, buffers, cache, memory.free, memory.swap
+    )
+
+
+def _cache_budget(device: DeviceFit) -> int:
+    """What `Ops.cache_budget` will find, once the weights are there."""
+    if device.device != "cpu":
+        return max(0, device.spare_bytes + device.least_cache_bytes)
+    if device.spare_bytes < 0:  # how much goes to swap is the system's choice
+        return device.least_cache_bytes
+    return int((device.free_bytes - device.resident_bytes) * CPU_CACHE_SHARE)

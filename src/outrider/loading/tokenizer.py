@@ -1,0 +1,195 @@
+"""A model's tokenizer, without the seconds that importing transformers takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken
+
+from outrider.loading.chat_template import Templates, choose_template, render
+from outrider.loading.repository import Repository
+
+CONFIG = "tokenizer_config.json"
+ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+# These settings put something else in the place of what tokenizer.json says.
+OVERRIDING_KEYS = ("fix_mistral_regex", "fast_tokenizer_files")
+
+
+class TokenizersBackend:
+    """What the engine uses of transformers' class of this name, with the same results."""
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, roles: dict[str, str], chat_template: Templates
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self.backend_tokenizer, self.chat_template = backend, chat_template
+        self.special_tokens_map = roles
+        self.added_tokens_decoder = backend.get_added_tokens_decoder()
+        self.eos_token_id = backend.token_to_id(eos) if (eos := roles.get("eos_token")) else None
+
+    def __len__(self) -> int:
+        return self.backend_tokenizer.get_vocab_size()
+
+    def get_vocab(self) -> dict[str, int]:
+        return self.backend_tokenizer.get_vocab()
+
+    def convert_ids_to_tokens(self, ids: list[int]) -> list[str | None]:
+        return [*map(self.backend_tokenizer.id_to_token, ids)]
+
+    def encode(self, text: str, add_special_tokens: bool, verbose: bool = False) -> list[int]:
+        # A batch lets go of the GIL, so a long prompt does not hold up a server's steps.
+        [encoding] = self.backend_tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return encoding.ids
+
+    def decode(
+        self, ids: list[int], skip_special_tokens: bool, clean_up_tokenization_spaces: bool = False
+    ) -> str:
+        assert not clean_up_tokenization_spaces
+        return self.backend_tokenizer.decode(ids, skip_special_tokens)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Mapping[str, Any]],
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool | str = False,
+        tokenize: bool = False,
+        **variables: Any,
+    ) -> str:
+        assert not tokenize
+        if continue_final_message and add_generation_prompt:
+            raise ValueError("continue_final_message and add_generation_prompt exclude each other")
+        variables |= {
+            "tools": None if tools is None else [*map(_schema, tools)],
+            "documents": documents,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        template = choose_template(self.chat_template, chat_template, tools is not None)
+        key = "content" if continue_final_message is True else continue_final_message or None
+        return render(template, conversation, self.special_tokens_map | variables, key)
+
+
+def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
+    """A `TokenizersBackend`, or one of transformers' where no file describes the tokenizer."""
+    if gguf := repository.gguf:
+        backend, roles = gguf.vocabulary.tokenizer(), _gguf_roles(repository)
+        _add_tokens(backend, [], [AddedToken(text, special=True) for text in roles.values()], [])
+        return TokenizersBackend(backend, roles, gguf.chat_template)
+    config = repository.read_json(CONFIG) or {}
+    if (
+        (repository.folder / "tokenizer.json").is_file()
+        and not (trust_remote_code and "auto_map" in config)
+        and not any(map(config.get, OVERRIDING_KEYS))
+    ):
+        return _from_files(repository, config)
+    return load_with_transformers(repository, trust_remote_code)
+
+
+def load_with_transformers(repository: Repository, trust_remote_code: bool) -> Any:
+    import transformers  # slow
+
+    if gguf := repository.gguf:
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=gguf.vocabulary.tokenizer(),
+            chat_template=gguf.chat_template,
+            **_gguf_roles(repository),
+        )
+    if trust_remote_code and "auto_map" in (repository.read_json(CONFIG) or {}):
+        # The files fetched so far include no code, so that has to come from the same hub commit.
+        name, revision = repository.origin.name, repository.origin.revision
+        return transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=True
+        )
+    if (repository.folder / "tokenizer.json").is_file():
+        # As the file says. A family's class would put its own way of splitting text in its place.
+        return transformers.PreTrainedTokenizerFast.from_pretrained(repository.folder)
+    return transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
+
+
+def _gguf_roles(repository: Repository) -> dict[str, str]:
+    assert repository.gguf
+    vocabulary = repository.gguf.vocabulary
+    ids = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}
+    return {role: text for role, index in ids.items() if (text := vocabulary.text(index))}
+
+
+def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBackend:
+    """What goes around a text is for tokenizer.json to say, whatever `add_bos_token` does."""
+    backend = tokenizers.Tokenizer.from_file(str(repository.folder / "tokenizer.json"))
+    backend.encode_special_tokens = bool(config.get("split_special_tokens"))
+    # A config that lists its added tokens takes the place of two older files.
+    is_old = "added_tokens_decoder" not in config
+    older = (repository.read_json("special_tokens_map.json") if is_old else None) or {}
+    padding = {"pad_token": backend.padding["pad_token"]} if backend.padding else {}
+    named = _named_tokens(padding | config | older)
+    listed = _listed_tokens(config) or _listed_tokens(older)
+    if is_old:
+        special = {token.content for token in (*named.values(), *listed)}
+        ids = repository.read_json("added_tokens.json") or {}
+        added = {index: AddedToken(text, special=text in special) for text, index in ids.items()}
+        added |= backend.get_added_tokens_decoder()
+    else:
+        added = {int(i): _token(each, False) for i, each in config["added_tokens_decoder"].items()}
+    _add_tokens(backend, [added[index] for index in sorted(added)], [*named.values()], listed)
+    roles = {role: token.content for role, token in named.items()}
+    return TokenizersBackend(backend, roles, _templates(repository, config))
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, AddedToken]:
+    """The usual roles come first, as a token that is new takes the next id."""
+    given = dict.fromkeys(ROLES) | {k: v for k, v in settings.items() if k.endswith("_token")}
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        given |= extra
+    return {role: _token(each) for role, each in given.items() if isinstance(each, str | dict)}
+
+
+def _listed_tokens(settings: dict[str, Any]) -> list[AddedToken]:
+    for key in ("extra_special_tokens", "additional_special_tokens"):
+        if isinstance(listed := settings.get(key), list) and listed:
+            return [*map(_token, listed)]
+    return []
+
+
+def _token(stored: str | dict[str, Any], special: bool = True) -> AddedToken:
+    fields = {"content": stored} if isinstance(stored, str) else stored
+    return AddedToken(**{"special": special} | {k: v for k, v in fields.items() if k != "__type"})
+
+
+def _add_tokens(
+    backend: tokenizers.Tokenizer,
+    added: list[AddedToken],
+    named: list[AddedToken],
+    listed: Iterable[AddedToken],
+) -> None:
+    """`added` replace the backend's own of the same text. The others only fill gaps."""
+    known = {token.content for token in (*backend.get_added_tokens_decoder().values(), *added)}
+    tokens = added + [token for token in (*named, *listed) if token.content not in known]
+    has_role = {token.content for token in named}
+    for token in tokens:
+        if token.content in has_role:
+            token.special = True
+    backend.add_tokens(tokens)
+
+
+def _templates(repository: Repository, config: dict[str, Any]) -> Templates:
+    folder = repository.folder
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if named := {name: path.read_text("utf-8") for name, path in paths.items() if path.is_file()}:
+        return named["default"] if named.keys() == {"default"} else named
+    if isinstance(stored := config.get("chat_template"), list):
+        return {each["name"]: each["template"] for each in stored}
+    return stored
+
+
+def _schema(tool: Any) -> Any:
+    if not callable(tool):
+        return tool
+    from transformers.utils.chat_template_utils import get_json_schema  # slow
+
+    return get_json_schema(tool)
