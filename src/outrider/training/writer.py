@@ -9,7 +9,7 @@ from outrider.core.batch import Intermediates
 from outrider.core.request import Request
 from outrider.core.spans import Step
 from outrider.engine.engine import Engine
-from outrider.engine.tokenizer import Tokenizer
+from outrider.engine.user_turn import QUESTION, UserTurn
 from outrider.modeling.decoder import aux_name
 from outrider.ops.pages import untouched_zeros
 from outrider.ops.threads import torch_on_one_thread
@@ -18,34 +18,6 @@ from outrider.training.corpus import Example
 
 # Many short responses teach more than a few long ones, and cost less attention.
 RESPONSE = SamplingParams(temperature=0.6, top_p=0.95, max_tokens=224, min_tokens=2)
-QUESTION = SamplingParams(temperature=1.0, top_p=0.98, max_tokens=64, min_tokens=4)
-# Left to itself a model asks much the same few things. These openings spread it out; the empty
-# one leaves it free.
-OPENINGS = (
-    *("", "", "What", "What is", "What are", "How", "How do I", "How does", "Why", "Which", "When"),
-    *("Explain", "Describe", "Write", "Write a", "Create a", "Give me", "List", "Compare"),
-    *("Can you", "I need", "I am", "My", "Tell me", "Should I", "Help me", "Suggest", "Implement"),
-)
-
-
-class UserTurn:
-    """The tokens around a user's message. A chat model that is given only those before it writes
-    the message itself."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        if tokenizer.library.chat_template:
-            text = tokenizer.encode_chat([{"role": "user", "content": marker}]).text or ""
-        else:  # a base model writes the start of a document instead
-            roles = tokenizer.library.special_tokens_map
-            text = (roles.get("bos_token") or roles.get("eos_token") or "\n") + marker
-        self._before, _, after = text.partition(marker)
-        self.after = tokenizer.encode(after, add_special_tokens=False)
-
-    def opening(self, number: int) -> list[int]:
-        text = self._before + OPENINGS[number % len(OPENINGS)]
-        return self._tokenizer.encode(text, add_special_tokens=False)
 
 
 class Writer:
@@ -116,9 +88,7 @@ class Writer:
         return request
 
     def _as_prompt(self, question: Request) -> list[int]:
-        ended = question.finish_reason == "stop"
-        room = self._engine.capacity.context * 3 // 4 - len(self._turn.after)
-        return question.tokens[: min(question.length - ended, room)] + self._turn.after
+        return self._turn.as_prompt(question, self._engine.capacity.context)
 
     def _file_states(self, step: Step, exports: Intermediates) -> None:
         with torch_on_one_thread():

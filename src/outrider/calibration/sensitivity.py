@@ -1,0 +1,85 @@
+"""How much each layout of each matrix would change the model's predictions.
+
+To second order, noise in a product raises the Kullback-Leibler divergence by half its variance
+times the squared gradient of the log-probability of tokens that the model itself draws.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+
+from outrider.calibration.budget import LAYOUTS, Losses
+from outrider.calibration.layer import Layer, Member, Share, Site
+from outrider.calibration.moments import Moments
+from outrider.core.batch import Intermediates
+from outrider.progress import milestones
+
+GROUP_SIZES = sorted({layout.group_size for layout in LAYOUTS})
+
+
+def predict_losses(layers: list[Layer], passages: list[list[int]]) -> Losses:
+    """Goes up the layers keeping their inputs, then down, running each again with gradients.
+    Leaves out matrices that get no gradient, such as those that only rank tokens."""
+    states: list[list[Intermediates]] = [[{} for _ in passages]]
+    gradients: list[Tensor | None] = [None for _ in passages]
+    losses: Losses = {}
+    generator = torch.Generator().manual_seed(0)
+    with milestones("Weighing matrices") as report:
+        for done, layer in enumerate(layers[:-1], 1):
+            with layer.loaded() as loaded, torch.no_grad():
+                states.append(list(map(loaded.run, passages, states[-1])))
+            report(done / len(layers) / 4, f"{done} layers up")
+        for done, layer in enumerate(reversed(layers), 1):
+            with layer.loaded() as loaded, torch.enable_grad():
+                for number, (tokens, state) in enumerate(zip(passages, states.pop())):
+                    hidden = state["hidden"].requires_grad_() if state else None
+                    result = loaded.run(tokens, state, score=True)
+                    _backward(result, gradients[number], generator)
+                    gradients[number] = None if hidden is None else hidden.grad
+                for site in loaded.sites:
+                    losses |= _site_losses(site)
+            report((1 + 3 * done / len(layers)) / 4, f"{done} layers down")
+    return losses
+
+
+def _backward(result: Intermediates, gradient: Tensor | None, generator: torch.Generator) -> None:
+    if (logits := result.get("logits")) is not None:
+        drawn = torch.multinomial(logits.detach().softmax(-1), 1, generator=generator)
+        cross_entropy(logits, drawn[:, 0], reduction="sum").backward()
+    elif result["hidden"].requires_grad:
+        result["hidden"].backward(gradient)
+
+
+def _site_losses(site: Site) -> Losses:
+    members = [x for x in site.members if x.seen.taps and x.seen.taps[0].grad is not None]
+    if not members:
+        return {}
+    moments = Moments([member.seen.inputs for member in members])
+    relief = moments.pooled_factors().relief
+    return {
+        share: sum((_losses(each, share, moments, relief) for each in members), torch.zeros(()))
+        .tolist()
+        for share in site.shares
+    }
+
+
+def _losses(member: Member, share: Share, moments: Moments, relief: float) -> Tensor:
+    """For each layout. Rounding to a step s adds a variance of s^2 / 12. Backends also round the
+    inputs to 8 bits, in the same groups as the weights, and nothing makes up for that."""
+    weights, x = member.weights(share), moments.clipped(torch.cat(member.seen.inputs))
+    gradients = torch.cat([tap.grad for tap in member.seen.taps if tap.grad is not None])
+    squares = gradients[:, share.rows.start : share.rows.stop].square()  # [tokens, outputs]
+    by_output, by_token = x.square().sum(1) @ squares, squares @ weights.square().sum(1)
+    of_weights = {size: relief * by_output @ _squared_ranges(weights, size) for size in GROUP_SIZES}
+    of_inputs = {size: by_token @ _squared_ranges(x, size) for size in GROUP_SIZES}
+    variances = [
+        of_weights[each.group_size] / 4 ** (each.bits - 1) + of_inputs[each.group_size] / 4**7
+        for each in LAYOUTS
+    ]
+    return torch.stack(variances) / 24
+
+
+def _squared_ranges(rows: Tensor, size: int) -> Tensor:
+    """The mean, over each row's groups, of their largest square."""
+    groups = pad(rows.abs(), (0, -rows.shape[1] % size)).unflatten(1, (-1, size))
+    return groups.amax(-1).square().mean(1)
