@@ -25,9 +25,11 @@ class UnpackedBlock {
     const Vector offset = kType.has_minima ? widen(scales + kTile) : scale * float(-kType.zero);
     unrolled<kType.steps()>([&]<int I>() {
       constexpr int kBits = kType.step_bits;
-      steps[I] = IntVector(field<kType.steps_at() + I * kBits, kBits>()) * kType.slope + kType.intercept;
+      steps[I] =
+          IntVector(field<kType.steps_at() + I * kBits, kBits>()) * kType.slope + kType.intercept;
       IntVector multiple = steps[I];
-      if constexpr (kType.has_minima) multiple = IntVector(field<kType.minima_at() + I * kBits, kBits>());
+      if constexpr (kType.has_minima)
+        multiple = IntVector(field<kType.minima_at() + I * kBits, kBits>());
       offsets[I] = offset * __builtin_convertvector(multiple, Vector);
     });
     if constexpr (kType.span > 1) unpack_lattice();
@@ -116,7 +118,9 @@ class UnpackedBlock {
         parity ^= parity << 8;
         flags |= (parity ^ parity << 4) & 0xf0000000;
       }
-      flags_[Run] = kType.flag_bits == 1 ? -flags : kType.flag_bits == 4 ? flags * 0x11111111 : flags;
+      flags_[Run] = kType.flag_bits == 1   ? -flags
+                    : kType.flag_bits == 4 ? flags * 0x11111111
+                                           : flags;
     });
   }
 

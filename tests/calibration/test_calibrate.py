@@ -16,8 +16,9 @@ from outrider.layers.precision import layout_key
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.ops.reference.backend import ReferenceMatrix
+from outrider.quant.layouts import Layout
 from outrider.quant.quantize import quantize
-from outrider.quant.quantized import Layout, dense
+from outrider.quant.stored import dense
 from outrider.runner.source import open_model
 from support import tiny_models
 

@@ -8,8 +8,8 @@ from outrider.calibration.budget import ALLOWANCE, LAYOUTS, allot
 from outrider.calibration.layer import Share
 from outrider.calibration.moments import Moments
 from outrider.calibration.rounding import round_matrix
+from outrider.quant.layouts import INTEGER_LAYOUTS, Layout
 from outrider.quant.quantize import quantize
-from outrider.quant.quantized import INTEGER_LAYOUTS, Layout
 
 PLAIN = Layout(4, 32)
 

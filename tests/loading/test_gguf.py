@@ -22,7 +22,8 @@ from outrider.loading.origin import Origin
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.ops.pages import Arena
-from outrider.quant.quantized import Quantized, dense
+from outrider.quant.quantized import Quantized
+from outrider.quant.stored import dense
 from support import tiny_deepseek, tiny_gguf, tiny_models
 from support.helpers import complete, cpu_llm, draft_model
 from support.oracle import GREEDY, PROMPT, scores

@@ -18,8 +18,10 @@ from outrider.loading.listing import index_tensors
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.ops.reference.backend import ReferenceOps
-from outrider.quant.quantized import Layout, Quantized, dense
+from outrider.quant.layouts import Layout
+from outrider.quant.quantized import Quantized
 from outrider.quant.schemes import read_scheme
+from outrider.quant.stored import dense
 from outrider.runner.source import check_tensors, open_model
 from support import tiny_deepseek, tiny_models, tiny_quantized
 from support.helpers import complete, cpu_llm, draft_model, edit_json, plan

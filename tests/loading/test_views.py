@@ -14,8 +14,9 @@ from outrider.loading.origin import Origin
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader, find_tensor
 from outrider.loading.views import Deinterleaved, Offset, SomeRows, Transposed, View
-from outrider.quant.quantized import Quantized, dense
+from outrider.quant.quantized import Quantized
 from outrider.quant.schemes import Scheme, read_scheme
+from outrider.quant.stored import dense
 from support import tiny_gguf, tiny_quantized
 from support.tiny_quantized import awq, compressed, gptq
 

@@ -13,7 +13,9 @@ from outrider.ops.cpu import _native
 from outrider.ops.cpu.backend import CpuOps
 from outrider.ops.reference.backend import ReferenceOps
 from outrider.ops.types import DRAW, SWIGLU, Norm, Softmax
-from outrider.quant.quantized import INTEGER_LAYOUTS, Quantized, concatenate
+from outrider.quant.layouts import INTEGER_LAYOUTS
+from outrider.quant.quantized import Quantized
+from outrider.quant.stored import concatenate
 
 CPU = torch.device("cpu")
 reference = ReferenceOps(CPU, torch.get_num_threads())

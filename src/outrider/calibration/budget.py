@@ -1,7 +1,7 @@
 """Gives the bytes to the matrices that do most with them."""
 
 from outrider.calibration.layer import Share
-from outrider.quant.quantized import Layout
+from outrider.quant.layouts import Layout
 
 # From the cheapest up. Wider groups on some matrices pay for a fifth bit on others.
 LAYOUTS = (Layout(4, 64), Layout(4, 32), Layout(5, 32), Layout(6, 16), Layout(8, 32))

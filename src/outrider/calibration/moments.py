@@ -61,7 +61,9 @@ class Moments:
         for rows in torch.cat(pieces).split(ROWS_AT_A_TIME) if pieces else ():
             x = self.clipped(rows)
             for start in range(0, self._width, step):
-                total[start : start + step, start:].addmm_(x[:, start : start + step].T, x[:, start:])
+                total[start : start + step, start:].addmm_(
+                    x[:, start : start + step].T, x[:, start:]
+                )
         return total.triu() + total.triu(1).T, sum(map(len, pieces))
 
 

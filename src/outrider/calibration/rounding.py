@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.calibration.moments import BLOCK, Factors
-from outrider.quant.quantized import Layout, Quantized
+from outrider.quant.layouts import Layout
+from outrider.quant.quantized import Quantized
 
 # The levels to try for a group's extreme weight, as multiples of the last level.
 STRETCHES = torch.linspace(0.86, 1.14, 9).tolist()

@@ -15,7 +15,8 @@ from outrider.config.options import EngineOptions
 from outrider.core.batch import Intermediates
 from outrider.loading.repository import Repository
 from outrider.progress import milestones
-from outrider.quant.quantized import GROUP_SIZES, Layout, Quantized
+from outrider.quant.layouts import GROUP_SIZES, Layout
+from outrider.quant.quantized import Quantized
 from outrider.runner.source import ModelSource, open_model
 
 # Gradients cost three times as much as a plain pass, and ranking the matrices takes little text.

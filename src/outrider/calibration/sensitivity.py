@@ -57,8 +57,9 @@ def _site_losses(site: Site) -> Losses:
     moments = Moments([member.seen.inputs for member in members])
     relief = moments.pooled_factors().relief
     return {
-        share: sum((_losses(each, share, moments, relief) for each in members), torch.zeros(()))
-        .tolist()
+        share: sum(
+            (_losses(each, share, moments, relief) for each in members), torch.zeros(())
+        ).tolist()
         for share in site.shares
     }
 

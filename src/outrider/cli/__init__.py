@@ -9,6 +9,7 @@ import typer
 from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
+from outrider.cli.pack import pack
 from outrider.cli.plan import plan
 from outrider.cli.route import route
 from outrider.cli.serve import serve
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, route, plan, bench, train_drafter):
+for command in (generate, chat, serve, route, plan, pack, bench, train_drafter):
     app.command()(command)
 
 

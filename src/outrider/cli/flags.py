@@ -30,12 +30,17 @@ Command = Callable[..., None]
 path_option = functools.partial(typer.Option, parser=user_path, metavar="PATH")
 
 
-def with_flags(command: Command) -> Command:
+def with_only_flags(*names: str) -> Callable[[Command], Command]:
+    return functools.partial(with_flags, only=names)
+
+
+def with_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
     """Replaces the parameter `options` by a model argument and the engine's flags, and the
     parameter `sampling`, if there is one, by the sampling flags. `sampling` holds those given."""
     own = dict(inspect.signature(command).parameters)
     del own["options"]
     model, *engine_fields = msgspec.structs.fields(EngineOptions)
+    engine_fields = [field for field in engine_fields if field.name in only or not only]
     sampling_fields = msgspec.structs.fields(SamplingParams) if own.pop("sampling", None) else ()
 
     @functools.wraps(command)

@@ -105,6 +105,9 @@ def _divide(
 def _devices(stages: list[tuple[str, Loaded]]) -> list[Device]:
     by_name = [[report for where, report in stages if where == name] for name in dict(stages)]
     return [
-        Device(min(x.cache_budget for x in own), Footprint.total(x.footprint for x in own))
+        Device(
+            min(x.cache_budget for x in own) - sum(x.overstated_by for x in own),
+            Footprint.total(x.footprint for x in own),
+        )
         for own in by_name
     ]

@@ -159,7 +159,7 @@ def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory)
         mapped, tokens = weights - resident, min(options.max_num_batched_tokens, CPU_STEP_TOKENS)
         buffers = PROCESS_BYTES * sum(spec.id != (0, 0) for spec, _ in ranks)
     else:  # a card maps nothing, and gives a cache all its memory at once
-        resident, mapped = round(weights * plan.widening(ranks[0][1].target.model)), 0
+        resident, mapped = weights, 0
         tokens, buffers = options.max_num_batched_tokens, 0
         cache = memory.cache_bytes * len(footprints) if memory.cache_bytes else cache
     for _, held in ranks:

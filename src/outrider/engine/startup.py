@@ -146,6 +146,6 @@ def _speculation(
     own = method.drafter(config, worker, store.draft if store else None)
     drafters = [*filter(None, [own]), NgramDrafter(config.lookup_sizes)]
     fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if method.on_last_stage else None)
-    speculator = AdaptiveSpeculator(drafters) if config.adaptive else fixed
+    speculator = AdaptiveSpeculator(drafters, plan.workload()) if config.adaptive else fixed
     most = config.num_speculative_tokens
     return Speculation(speculator, most, config.run_ahead, method.lookahead)

@@ -76,6 +76,7 @@ class Loaded(msgspec.Struct, tag=True):
     fingerprints: Fingerprints = {}  # these two only for a store
     draft_fingerprints: Fingerprints = {}
     file_digests: set[str] = set()
+    overstated_by: int = 0  # the system counts weights that stay in their file's pages as free
 
 
 class Connected(msgspec.Struct, tag=True):

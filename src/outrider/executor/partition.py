@@ -17,7 +17,7 @@ class StageBudget(NamedTuple):
 
     speed: float = 1.0
     memory: int = sys.maxsize
-    is_card: bool = False  # which widens some weights, and leaves none in their file
+    is_card: bool = False  # which leaves no weights in their file
 
 
 def partition_layers(

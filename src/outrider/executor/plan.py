@@ -13,11 +13,12 @@ from outrider.config.options import EngineOptions
 from outrider.distributed.group import Group
 from outrider.distributed.parallel import Peers
 from outrider.executor.partition import StageBudget, partition_layers
-from outrider.layers.weights import bytes_read, total_bytes
+from outrider.layers.weights import bytes_read
 from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder, Exports
 from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
+from outrider.speculation.costs import Workload
 from outrider.speculation.method import DraftWorker, Target
 from outrider.speculation.methods import METHODS, AnyMethod
 
@@ -95,6 +96,15 @@ class Plan(msgspec.Struct, frozen=True):
         budgets = [self._allow_for_cards(each, model) for each in budgets]
         return replace(self, layer_counts=partition_layers(costs, sizes, budgets, self.options))
 
+    def workload(self) -> Workload:
+        model, precision = self.declare(), self.source.precision
+        weights = [*(x for scope in model.scopes for x in scope.weights), model.lm_head.shard]
+        routed = [each for each in weights if each.fraction_used < 1]
+        if not routed:
+            return Workload()
+        share = bytes_read(routed, precision) / bytes_read(weights, precision)
+        return Workload(share, routed[0].fraction_used)
+
     def on_this_machine(self, options: EngineOptions, model: str) -> Self:
         """On another node than node 0, with that node's options and its path to the model."""
         drafter, config = self.drafter, options.speculation()
@@ -103,19 +113,11 @@ class Plan(msgspec.Struct, frozen=True):
         source = self.source.on_this_machine(model)
         return replace(self, options=options, source=source, drafter=drafter)
 
-    def widening(self, model: Decoder) -> float:
-        """How much larger the weights are on a card, which keeps 5 and 6 bits in a byte."""
-        precision, weights = self.source.precision, model.weights(model.all_layers)
-        wide = {key: x._replace(bits=8) for key, x in precision.layouts.items() if x.bits in (5, 6)}
-        widened = total_bytes(weights, replace(precision, layouts=precision.layouts | wide))
-        return widened / total_bytes(weights, precision)
-
     def _allow_for_cards(self, budget: StageBudget, model: Decoder) -> StageBudget:
         if not budget.is_card:
             return budget
         whole = self.rank_model(model, model.all_layers)
-        growth = self.widening(model) * whole.weight_bytes / whole.resident_bytes
-        return budget._replace(memory=int(budget.memory / growth))
+        return budget._replace(memory=budget.memory * whole.resident_bytes // whole.weight_bytes)
 
 
 def plan_model(source: ModelSource, options: EngineOptions) -> Plan:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from outrider.config.options import CPU_CACHE_SHARE
 from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Step, StepResult
 from outrider.executor import messages
@@ -67,7 +68,10 @@ class Stage:
         budget = self.options.kv_cache_memory_bytes or self.ops.cache_budget(
             self.options.gpu_memory_utilization, self.runner.profile_run
         )
-        return Loaded(self._held.footprint, budget, *self._fingerprints)
+        is_measured = self.ops.maps_panels and not self.options.kv_cache_memory_bytes
+        mapped = sum(runner.mapped_bytes for runner in self._held.runners if is_measured)
+        excess = int(mapped * CPU_CACHE_SHARE)
+        return Loaded(self._held.footprint, budget, *self._fingerprints, overstated_by=excess)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:
         self.runner.allocate(capacity)

@@ -61,8 +61,8 @@ class Weight(ABC):
         """Those of its tensors that are multiplied, as a packed model holds them."""
         return iter(())
 
-    def is_paged(self, precision: Precision, maps_panels: bool) -> bool:
-        """Whether it is read from its file only when a step needs it."""
+    def is_paged(self, precision: Precision) -> bool:
+        """Whether the CPU kernels read it from its file only when a step needs it."""
         return False
 
     def projections(self) -> list[str]:
@@ -227,11 +227,11 @@ class Experts(Weight):
         for member in self.members:
             yield from member.matrices(reader, ops, precision)
 
-    def is_paged(self, precision: Precision, maps_panels: bool) -> bool:
-        return maps_panels and bool(self.pager) and self.members[0].stays_mapped(precision)
+    def is_paged(self, precision: Precision) -> bool:
+        return bool(self.pager) and self.members[0].stays_mapped(precision)
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
-        pager = self.pager if self.is_paged(precision, ops.maps_panels) else None
+        pager = self.pager if ops.maps_panels and self.is_paged(precision) else None
         for number, member in enumerate(self.members):
             if pager:
                 pager.add(number, reader.defer(member.shapes()))

@@ -39,6 +39,7 @@ class Files:
     def __init__(self) -> None:
         self.paths: dict[str, Path] = {}
         self.copies_packed = False  # so that the system cannot take those bytes back
+        self.kept_bytes = 0  # that every step reads in place
         self._mapped: dict[str, Tensor] = {}
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
         self._deferred: set[str] = set()
@@ -78,6 +79,7 @@ class Files:
             self._ahead += len(data)
         extent.verify()
         if extent.stored.packing and not self.copies_packed:
+            self.kept_bytes += len(extent.data)
             return extent.data
         while self._behind > BYTES_BEHIND:
             pages.let_go(oldest := self._recent.popleft())
@@ -101,4 +103,4 @@ def _size(stored: StoredTensor) -> int:
         return stored_bytes(str(stored.dtype), stored.shape)
     if stored.dtype not in TORCH_TYPES.values():
         raise ValueError(f"{stored.key} has the unsupported type {stored.dtype}")
-    return math.prod(stored.shape) * getattr(torch, stored.dtype).itemsize
+    return math.prod(stored.shape) * getattr(torch, str(stored.dtype)).itemsize

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +24,8 @@ from outrider.speculation.mtp import stored_draft_layer
 
 logger = logging.getLogger("outrider")
 
-# For each layer in turn, matrices to write in place of its own
-Replacements = Iterator[Mapping[str, Stored]]
+# Gives, for each layer in turn, matrices to write in place of its own. It is slow to call.
+Rounding = Callable[[], Iterator[Mapping[str, Stored]]]
 
 
 class Part(NamedTuple):
@@ -37,7 +37,7 @@ class Part(NamedTuple):
     is_layer: bool = False
 
 
-def pack_model(options: EngineOptions, output: Path, replacements: Replacements | None) -> int:
+def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None = None) -> int:
     """Returns the bytes written."""
     with staged(output) as folder:
         repository = Repository(options.model, options.revision)
@@ -51,6 +51,7 @@ def pack_model(options: EngineOptions, output: Path, replacements: Replacements 
                 f"{free / 1e9:.2f} GB free"
             )
         ops, writer = CpuOps(options.num_threads or resources.usable_cores()), TensorWriter(folder)
+        replacements = rounding() if rounding else None
         with progress_bar("Packing", size, show=replacements is None) as advance:
             for part in parts:
                 replaced = next(replacements) if replacements and part.is_layer else {}

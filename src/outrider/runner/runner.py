@@ -48,8 +48,9 @@ class Runner:
 
     @property
     def resident_bytes(self) -> int:
-        """Of the weights, what has to be in memory at all times."""
-        return self.weight_bytes
+        """Of the weights, what a CPU has to keep in memory at all times."""
+        precision = self.source.precision
+        return total_bytes([x for x in self.weights if not x.is_paged(precision)], precision)
 
     @property
     def footprint(self) -> Footprint:
@@ -63,7 +64,7 @@ class Runner:
     def load(self, advance: Advance) -> None:
         reader, precision = TensorReader(self.source.index), self.source.precision
         reader.fetch(name for weight in self.weights for name in weight.shapes())
-        eager = [x for x in self.weights if not x.is_paged(precision, self.ops.maps_panels)]
+        eager = [x for x in self.weights if not (self.ops.maps_panels and x.is_paged(precision))]
         reader.expect(name for weight in eager for name in weight.shapes())
         # Experts that do not all fit would otherwise push out weights that every step needs.
         is_paging = len(eager) < len(self.weights)
@@ -77,7 +78,7 @@ class Runner:
                     release_freed()
                     since_release = 0
         release_freed()
-        self.files = sorted(reader.files.paths.values())
+        self.files, self.mapped_bytes = sorted(reader.files.paths.values()), reader.files.kept_bytes
 
     def prepare(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
         for cache in self.caches:

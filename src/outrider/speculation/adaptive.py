@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from outrider.core.request import Request
-from outrider.speculation.costs import CostCurve
+from outrider.speculation.costs import DENSE, CostCurve, Workload
 from outrider.speculation.drafter import Drafter, Offer
 from outrider.speculation.odds import Odds
 from outrider.speculation.speculator import Drafts, Speculator
@@ -43,11 +43,11 @@ class Bid:
 class AdaptiveSpeculator(Speculator):
     """Each request takes its drafts from whichever drafter is the better bet at that step."""
 
-    def __init__(self, drafters: list[Drafter]) -> None:
+    def __init__(self, drafters: list[Drafter], workload: Workload = DENSE) -> None:
         self.drafter = drafters[0]
         self._odds = {drafter: Odds() for drafter in drafters}
-        self._step_costs = CostCurve()
-        self._first_stage_costs = CostCurve()
+        self._step_costs = CostCurve(workload)
+        self._first_stage_costs = CostCurve(workload)
         self._rate = math.inf  # the tokens a second that the last real step promised
         self._probing_seconds = 0.0
         self._rates_sent: dict[Request, list[float]] = {}  # of its latest drafts, in order

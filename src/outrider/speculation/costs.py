@@ -3,6 +3,7 @@
 import bisect
 import statistics
 from collections import deque
+from typing import NamedTuple
 
 SAMPLES_KEPT = 5  # their median ignores two stalls
 # Contexts grow and machines get busy, so a size not seen for this many steps is forgotten.
@@ -11,11 +12,26 @@ STEPS_REMEMBERED = 256
 ASSUMED_ROW_SHARE = 0.1
 
 
-class CostCurve:
-    """Piecewise linear, and never falling. It assumes no shape: on a dense model extra rows are
-    nearly free up to a point, and on a mixture of experts they are not."""
+class Workload(NamedTuple):
+    """How a step's work grows with its rows: a little for each, and more for each expert woken."""
 
-    def __init__(self) -> None:
+    routed_share: float = 0.0  # of the bytes that one row reads
+    fraction_used: float = 1.0  # of the experts, by one row
+
+    def __call__(self, rows: int) -> float:
+        """In no particular unit. Rows are taken to choose their experts independently."""
+        woken = (1 - (1 - self.fraction_used) ** rows) / self.fraction_used
+        return 1 + ASSUMED_ROW_SHARE * rows + self.routed_share * (woken - 1)
+
+
+DENSE = Workload()
+
+
+class CostCurve:
+    """It never falls. Between the sizes that it has seen and beyond them, it follows the work."""
+
+    def __init__(self, workload: Workload = DENSE) -> None:
+        self._work = workload
         self._samples: dict[int, deque[float]] = {}
         self._medians: dict[int, float] = {}
         self._last_seen: dict[int, int] = {}  # oldest first
@@ -44,16 +60,17 @@ class CostCurve:
             return 0.0
         if not self._rows:
             self._fit()
-        sizes, times = self._rows, self._seconds
+        sizes, times, work = self._rows, self._seconds, self._work
         if rows <= sizes[0]:
-            return times[0] * (1 + ASSUMED_ROW_SHARE * rows) / (1 + ASSUMED_ROW_SHARE * sizes[0])
+            return times[0] * work(rows) / work(sizes[0])
         if rows >= sizes[-1]:
             # The slope over the whole curve: between near neighbours it is mostly noise.
-            slope = (times[-1] - times[0]) / max(1, sizes[-1] - sizes[0])
-            floor = times[-1] * ASSUMED_ROW_SHARE / (1 + ASSUMED_ROW_SHARE * sizes[-1])
-            return times[-1] + max(slope, floor) * (rows - sizes[-1])
+            slope = (times[-1] - times[0]) / (work(sizes[-1]) - work(sizes[0]) or 1)
+            floor = times[-1] / work(sizes[-1])
+            return times[-1] + max(slope, floor) * (work(rows) - work(sizes[-1]))
         above = bisect.bisect(sizes, rows)
-        share = (rows - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        low, high = work(sizes[above - 1]), work(sizes[above])
+        share = (work(rows) - low) / (high - low)
         return times[above - 1] + share * (times[above] - times[above - 1])
 
     def _fit(self) -> None:

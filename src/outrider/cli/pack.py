@@ -1,0 +1,48 @@
+"""`outrider pack`"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outrider.cli.flags import path_option, with_only_flags
+from outrider.cli.prompts import encode_job, read_jobs
+from outrider.config.options import EngineOptions
+
+
+@with_only_flags("quantization", "dtype", "revision", "tokenizer", "hf_overrides", "num_threads")
+def pack(
+    options: EngineOptions,
+    output: Annotated[Path, path_option(help="A new folder for the packed model.")],
+    calibrate: Annotated[
+        bool, typer.Option("--calibrate", help="Weigh rounding errors by real activations.")
+    ] = False,
+    prompts: Annotated[
+        Path | None,
+        path_option(help="JSON Lines to calibrate on. Unset: the model writes its own text."),
+    ] = None,
+) -> None:
+    """Write a model that opens at once, and whose experts need not fit in memory."""
+    if prompts and not calibrate:
+        raise ValueError("--prompts is for --calibrate; add that, or leave the prompts out")
+    if calibrate and options.quantization is None:
+        raise ValueError("--calibrate needs --quantization, as int4 or int8")
+    jobs = read_jobs(prompts) if prompts else []
+
+    # These are slow, so they come after the checks.
+    from outrider.calibration import calibrate as calibrated
+    from outrider.engine.fit import size
+    from outrider.engine.tokenizer import open_tokenizer
+    from outrider.loading.repository import Repository
+    from outrider.packer.pack import pack_model
+
+    encoded = None
+    if jobs:
+        tokenizer = open_tokenizer(Repository(options.model, options.revision), options)
+        raw = not (tokenizer and tokenizer.library.chat_template)
+        encoded = [encode_job(job, tokenizer, raw) for job in jobs]
+    written = pack_model(
+        options, output, (lambda: calibrated(options, encoded)) if calibrate else None
+    )
+    print(f"Packed {size(written)}. Use it as any model: outrider chat {shlex.quote(str(output))}")
