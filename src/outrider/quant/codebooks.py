@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.quant.layouts import Layout
@@ -20,7 +21,8 @@ def codebook(layout: Layout) -> Tensor:
     """
     from gguf import quants  # slow to import, and most models never need it
 
-    levels, points = np.zeros(LEVELS), np.zeros((0, 4), np.uint8)
+    levels = np.zeros(LEVELS)
+    points: NDArray[np.integer] = np.zeros((0, 4), np.uint8)
     if not (kind := layout.superblock) or kind.span == 1:
         levels[:] = quants.IQ4_NL.kvalues
     else:
