@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 # Where a block keeps its float16 scale. Its other bytes may be anything.
 SCALES_AT = {"Q2_K": 80, "Q3_K": 108, "Q6_K": 208}
 # The types whose scale is followed by another for the minima, and the middle of their codes
-MIDDLES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
+MIDDLES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
 SAMPLE = 64  # blocks that are read back to find the deviation
 
 

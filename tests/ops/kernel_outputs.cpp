@@ -55,29 +55,41 @@ int main(int argc, char** argv) {
 
   struct Packing {
     Format format;
-    int group, code_bytes, float_bytes;
+    int group, float_bytes, superblock = 0;
   };
-  for (const auto [format, group, code_bytes, float_bytes] : {Packing{Format::float32, 32, 0, 2048},
-                                                              {Format::bfloat16, 32, 0, 1024},
-                                                              {Format::float16, 32, 0, 1024},
-                                                              {Format::int8, 64, 1024, 32},
-                                                              {Format::int8, 32, 512, 32},
-                                                              {Format::int8, 16, 256, 32},
-                                                              {Format::int6, 16, 192, 32},
-                                                              {Format::int5, 32, 320, 32},
-                                                              {Format::int4, 64, 512, 32},
-                                                              {Format::int4, 32, 256, 32},
-                                                              {Format::mxfp4, 32, 256, 32},
-                                                              {Format::fp8, 32, 512, 64},
-                                                              {Format::fp8, 128, 2048, 64},
-                                                              {Format::fp4, 32, 256, 32}}) {
+  std::vector<Packing> packings = {
+      {Format::float32, 32, 2048}, {Format::bfloat16, 32, 1024}, {Format::float16, 32, 1024},
+      {Format::int8, 64, 32},      {Format::int8, 32, 32},       {Format::int8, 16, 32},
+      {Format::int6, 16, 32},      {Format::int5, 32, 32},       {Format::int4, 64, 32},
+      {Format::int4, 32, 32},      {Format::q4_1, 32, 32},       {Format::q5_1, 32, 32},
+      {Format::iq4_nl, 32, 32},    {Format::fp8, 32, 64},        {Format::fp8, 128, 64},
+      {Format::fp4, 32, 0}};
+  for (int which = 0; const Superblock& kind : kSuperblocks) {
+    packings.push_back({Format::superblock, 256, kind.has_minima ? 64 : 32, which++});
+  }
+  std::vector<uint32_t> lattice(2048);
+  for (const auto [format, group, float_bytes, superblock] : packings) {
+    const Superblock& kind = kSuperblocks[superblock];
+    uint8_t levels[16];
+    for (uint8_t& level : levels) level = generator() % (group == 256 ? kind.top + 1 : 256);
+    for (uint32_t& point : lattice)
+      point = generator() & (kind.span == 8 ? 0x33333333 : 0x07070707);
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
-      Matrix matrix{nullptr, format, 41, 150, group};
+      Matrix matrix{{}, 0, format, 41, 150, group};
       if (rows % 2 == 0) matrix.activation = {Function::silu, true};
-      matrix.has_offsets = format >= Format::int8 && format <= Format::int4 && rows % 3 == 2;
-      const auto stored = blocks(2 * matrix.panels() * matrix.groups(), code_bytes,
-                                 float_bytes + matrix.offset_bytes());
-      matrix.blocks = stored.data();
+      matrix.superblock = superblock, matrix.codebook = {levels, lattice.data()};
+      matrix.lead = group == 256 ? 200 : 0;
+      matrix.has_offsets = format == Format::q4_1 || format == Format::q5_1 ||
+                           (format >= Format::int8 && format <= Format::int4 && rows % 3 == 2);
+      const size_t floats_bytes = float_bytes + 32 * matrix.has_offsets;
+      auto stored = blocks(2 * matrix.panels() * matrix.groups(),
+                           matrix.block_bytes() - floats_bytes, floats_bytes);
+      if (format == Format::fp4) {  // the last 16 bytes of a block are exponents
+        for (size_t i = 0; i < stored.size(); ++i)
+          stored[i] = i % 272 < 256 ? stored[i] : 120 + stored[i] % 4;
+      }
+      matrix.panel_stride = matrix.groups() * matrix.block_bytes();
+      matrix.halves[0] = stored.data(), matrix.halves[1] = stored.data() + stored.size() / 2;
       auto x = floats(rows * 150), bias = floats(96), out = floats(rows * 41);
       matrix.bias = bias.data();
       run(Linear{&rows, x.data(), {}, matrix, 1, out.data(), out.data()});
@@ -91,15 +103,12 @@ int main(int argc, char** argv) {
       run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, out.data()});
       emit(out);
       if (rows != 8) continue;
-      // Act-order columns, with a norm before them and further outputs below.
+      // Act-order columns, with a norm before them.
       std::vector<int32_t> order(150);
       for (int i = 0; i < 150; ++i) order[i] = i * 7 % 150;
-      Matrix below = matrix;
-      below.activation = {};
-      Matrix above = below;
-      above.order = order.data(), above.below = &below;
+      matrix.order = order.data(), matrix.lead = 0;
       const auto gains = floats(150);
-      run(Linear{&rows, x.data(), {gains.data(), 1e-6f}, above, 0.3f, nullptr, out.data()});
+      run(Linear{&rows, x.data(), {gains.data(), 1e-6f}, matrix, 0.3f, nullptr, out.data()});
       emit(out);
     }
   }
@@ -235,10 +244,18 @@ int main(int argc, char** argv) {
   emit({tokens.begin(), tokens.end()});
   emit(sums);
 
+  const auto* bytes = reinterpret_cast<const uint8_t*>(logits.data());
   for (const Format format : {Format::int8, Format::int4}) {
     std::vector<uint8_t> codes(256);
-    run(Quantize{2, 128, 64, format, logits.data(), codes.data(), sums.data()});
-    emit({codes.begin(), codes.end()});
-    emit(sums);
+    uint16_t scales[4];
+    run(Quantize{2, 120, 64, format, Format::float32, bytes, 512, codes.data(), scales});
+    emit_bytes(codes.data(), codes.size());
+    emit_bytes(scales, sizeof scales);
   }
+
+  std::vector<uint8_t> panels(2 * 3 * kTile * 7);
+  const std::vector<Move> moves = {
+      {1, 0, 3, 0, 0xff00}, {0, 0, 0, 5, 0xffff00ff}, {0, 1, 0, 0, ~0u}};
+  run(Interleave{19, 3, {{bytes, 21, 7, 7}}, moves, {0x80, 0}, {4, 2, 1}, panels.data()});
+  emit_bytes(panels.data(), panels.size());
 }

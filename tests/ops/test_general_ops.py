@@ -22,6 +22,7 @@ from support.kernel_checks import assert_attended_matches, assert_matches, moved
 reference = create_backend("reference", "cpu", torch.get_num_threads())
 
 DEFINITIONS = {
+    "identity": lambda x: x,
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -86,7 +87,7 @@ def test_norms(ops):
 def activated(y, activation):
     function, gated, limit = activation
     gate, up = y.chunk(2, dim=-1) if gated else (y, None)
-    y = DEFINITIONS[function](gate.clamp(max=limit))
+    y = DEFINITIONS[function](gate.clamp(-limit if function == "identity" else None, limit))
     return y * up.clamp(-limit, limit) if gated else y
 
 

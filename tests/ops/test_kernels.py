@@ -1,6 +1,7 @@
 """Each native op against its definition, on every instruction set that this processor has."""
 
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from outrider.ops.reference.backend import ReferenceOps
 from outrider.ops.types import DRAW, SWIGLU, Norm, Softmax
 from outrider.quant.layouts import INTEGER_LAYOUTS
 from outrider.quant.quantized import Quantized
-from outrider.quant.stored import concatenate
+from outrider.quant.stored import dense
+from support.kernel_checks import NAMED_TYPES, ggml_blocks
 
 CPU = torch.device("cpu")
 reference = ReferenceOps(CPU, torch.get_num_threads())
@@ -34,7 +36,10 @@ def random_codes(outputs, inputs, bits, group, *extras):
     weight = Quantized(codes, (torch.randn(outputs, groups) / 2**bits).half(), bits, inputs)
     if "offsets" in extras:
         weight = replace(weight, offsets=(torch.randn(outputs, groups) / 4).half())
-    return replace(weight, floating="fp4" in extras)
+    if "fp4" in extras:
+        scales = torch.randint(-7, -3, (outputs, groups)).bfloat16().exp2()
+        weight = replace(weight, scales=scales, floating=True)
+    return weight
 
 
 def exactly_quantizable(rows, inputs):
@@ -55,12 +60,14 @@ QUANTIZED = [
 
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize(
-    "stored", [torch.float32, torch.bfloat16, torch.float16, *QUANTIZED], ids=str
+    "stored", [torch.float32, torch.bfloat16, torch.float16, *QUANTIZED, *NAMED_TYPES], ids=str
 )
-@pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (70, 97), (128, 256)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (70, 97), (128, 528)])
 def test_linear(native, outputs, inputs, stored, gated):
     if isinstance(stored, tuple):
         weight = random_codes(outputs, inputs, *stored)
+    elif isinstance(stored, str):
+        weight = ggml_blocks(stored, outputs, inputs, start=208 * (inputs == 97))
     else:
         weight = torch.randn(outputs, inputs).to(stored)
     x, bias = exactly_quantizable(101, inputs) / 512, torch.randn(outputs)
@@ -89,13 +96,43 @@ def test_reordered_inputs(native):
     assert torch.equal(native.embed(tokens, native.pack(weight)), weight.dequantize())
 
 
-@pytest.mark.parametrize("rows", [1, 50])
-def test_rows_in_several_formats(native, rows):
-    parts = [random_codes(40, 96, 4, 32, "offsets"), random_codes(7, 96, 6, 16), torch.randn(9, 96)]
-    x, bias, residual = exactly_quantizable(rows, 96) / 512, torch.randn(56), torch.randn(rows, 56)
-    actual = native.linear(x, native.pack_parts(parts, bias), residual=residual)
-    assert_close(actual, x @ concatenate(parts).T + bias + residual)
-    assert torch.equal(concatenate(parts[:2]).dequantize(), concatenate(parts)[:47])
+@pytest.mark.parametrize("sizes", [(32, 16, 9), (40, 7, 9)])
+@pytest.mark.parametrize("kind", ["Q4_K", "IQ2_XS", torch.float16], ids=str)
+def test_parts_multiply_as_one_matrix(native, kind, sizes):
+    whole = (
+        ggml_blocks(kind, sum(sizes), 256)
+        if isinstance(kind, str)
+        else torch.randn(sum(sizes), 256).to(kind)
+    )
+    parts = [whole[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+    x = torch.randn(5, 256)
+    expected = native.linear(x, native.pack(whole))
+    for each in (parts, [native.interleave(part) for part in parts]):
+        assert torch.equal(native.linear(x, native.pack_parts(each)), expected)
+
+
+@pytest.mark.parametrize("kind", NAMED_TYPES)
+def test_panels_keep_every_weight_and_can_be_cut(native, kind):
+    weight = ggml_blocks(kind, 41, 768)
+    panels, values = native.interleave(weight), weight.dequantize()
+    assert panels.data.numel() == 48 * weight.sections[0][0].numel()
+    for rows, columns in [(slice(0, 41), range(768)), (slice(16, 40), range(288, 600))]:
+        assert torch.equal(dense(panels[rows].columns(columns)), values[rows, columns])
+    assert torch.equal(dense(panels[5:30]), values[5:30])
+
+
+@pytest.mark.parametrize("kind", NAMED_TYPES)
+def test_blocks_of_extreme_bits_do_not_saturate(native, kind):
+    """All their codes and steps are the highest, but for the lattices', which have no order."""
+    weight = ggml_blocks(kind, 16, 256)
+    bits = np.unpackbits(weight.sections[0].numpy(), axis=-1, bitorder="little")
+    for field in weight.arrangement.places.keys() & {"codes", "steps"}:
+        bits[..., weight.arrangement.places[field]] = 1
+    weight = replace(weight, sections=(torch.from_numpy(np.packbits(bits, -1, "little")),))
+    x = torch.tensor([[127.0, 0.0], [-64.0, -63.0], [63.0, 64.0]]).repeat(1, 128)
+    expected = x.double() @ weight.dequantize().double().T
+    slack = 1e-6 * float((x.abs() @ weight.dequantize().abs().T).max())
+    assert_close(native.linear(x, native.pack(weight)), expected.float(), rtol=0, atol=slack)
 
 
 @pytest.mark.parametrize(("bits", "group"), INTEGER_LAYOUTS)

@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
+from outrider.loading.gguf.blocks import NATIVE, read_blocks
 from outrider.ops.interface import PlainKV
 from outrider.ops.types import Norm, RowStorage
 from outrider.quant.quantized import Quantized
+from random_blocks import random_blocks
+
+NAMED_TYPES = [name for name, each in NATIVE.items() if each.layout.name]
 
 # The interpreter's time goes by the number of programs, and so by layers and widths.
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 32}
@@ -55,9 +60,19 @@ def quantized(outputs, inputs, bits, group, floating=False, offsets=False, order
         codes[codes % 128 == 127] = 0  # FP8's NaN
         spread, scale_type = (100, torch.float32) if bits == 8 else (3, torch.bfloat16)
     scales = ((torch.rand(outputs, groups) + 0.5) / spread / inputs**0.5).to(scale_type)
+    if floating and bits == 4:
+        scales = scales.log2().round().exp2()
     shifts = (torch.randn(outputs, groups) / inputs**0.5).half() if offsets else None
     order = torch.randperm(inputs, dtype=torch.int32) if ordered else None
     return Quantized(codes, scales, bits, inputs, floating, shifts, order)
+
+
+def ggml_blocks(kind, outputs, inputs, start=0):
+    """Random ones, of which a tensor rank has the columns from `start` on."""
+    random = np.random.default_rng(torch.randint(2**31, ()).item())
+    shape = (outputs, -(-(start + inputs) // 256) * 256)
+    whole = read_blocks(torch.from_numpy(random_blocks(kind, shape, inputs**-0.5, random)), kind)
+    return whole.columns(range(start, start + inputs))
 
 
 def batches(extents, block_size, device):

@@ -24,7 +24,7 @@ from outrider.ops.types import (
     Routing,
     Softmax,
 )
-from support.kernel_checks import quantized
+from support.kernel_checks import ggml_blocks, quantized
 
 triton = pytest.importorskip("triton")
 
@@ -54,6 +54,8 @@ def call_dense_ops(ops, full, variants):
         ops.linear(
             x[:128], ops.pack(quantized(64, WIDTH, 8, 16, offsets=True))
         )  # most shared memory
+        for kind in ("Q5_K", "IQ2_XS"):
+            ops.linear(x[:1], ops.pack(ggml_blocks(kind, 64, WIDTH)))
         cache = ops.allocate_kv(64, 8, 128, torch.int8)
         ops.rotate_and_store(qkv, rotations, cache, full, shard=SHARD)
         ops.attend(queries[:1], cache, one, Softmax(1.0, 4096, torch.zeros(32), 50), SHARD)

@@ -9,10 +9,12 @@ from outrider.ops.interface import PlainKV
 from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import DRAW, SWIGLU, Softmax
 from support.kernel_checks import (
+    NAMED_TYPES,
     assert_attended_matches,
     assert_matches,
     assert_same_codes,
     batches,
+    ggml_blocks,
     moved,
     quantized,
     random_norm,
@@ -69,6 +71,14 @@ def test_stored_formats(ops, reference, device, layout):
         expected = reference.linear(x, reference.pack(weight, activation=SWIGLU))
         actual = ops.linear(x.to(device), ops.pack(weight, activation=SWIGLU))
         assert_matches(actual.flatten(), expected.flatten(), torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", NAMED_TYPES)
+def test_blocks_run_as_stored(ops, reference, device, kind):
+    weight, tokens = ggml_blocks(kind, 16, 200, start=112), torch.arange(16, dtype=torch.int32)
+    matrix, x = ops.pack(weight), torch.randn(3, 200)
+    assert torch.equal(ops.embed(tokens.to(device), matrix).cpu(), weight.dequantize())
+    assert_matches(ops.linear(x.to(device), matrix), x @ weight.dequantize().T, torch.bfloat16)
 
 
 def test_take_rows_and_join(ops, reference, device):

@@ -12,6 +12,7 @@ from support.kernel_checks import (
     assert_matches,
     assert_same_codes,
     batches,
+    ggml_blocks,
     moved,
     quantized,
     random_norm,
@@ -96,6 +97,10 @@ def fp4(outputs, inputs, _):
     return quantized(outputs, inputs, 4, 32, floating=True)
 
 
+def lattice(outputs, inputs, _):
+    return ggml_blocks("IQ2_XXS", outputs, inputs, start=32)
+
+
 def gptq(outputs, inputs, expert):
     return quantized(outputs, inputs, 4, 64, offsets=expert % 2 == 1, ordered=expert != 1)
 
@@ -109,6 +114,7 @@ def gptq(outputs, inputs, expert):
         (dense(torch.float16), 2, 1, None, False, True, math.inf),
         (fp8, 20, 4, 2, False, True, 1.5),
         (fp4, 19, 9, 2, True, False, math.inf),
+        (lattice, 3, 3, 2, True, True, math.inf),
         (gptq, 3, 3, 2, False, True, math.inf),
     ],
 )
