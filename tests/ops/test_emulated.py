@@ -87,7 +87,8 @@ program.linear(rows, x, None, matrix, 1.0, None, out)
 native.Executor(2, name).run(program)
 print(name, out.item())
 """
-    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]
+    qemu = ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE"]  # which would force AVX on NumPy
+    command = [*qemu, "-cpu", "Nehalem", sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True) == "portable 32.0\n"
 
 

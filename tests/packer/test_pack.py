@@ -10,7 +10,13 @@ from support import tiny_deepseek, tiny_gguf, tiny_models, tiny_quantized
 from support.helpers import cpu_llm, draft_model, edit_json
 from support.packing import bits_of, open_model, pack, said_by
 
-WIDE = {"hidden_size": 256, "moe_intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
+WIDE = {
+    "mlp_only_layers": [],
+    "hidden_size": 256,
+    "moe_intermediate_size": 256,
+    "head_dim": 64,
+    "num_hidden_layers": 2,
+}
 
 
 @pytest.mark.parametrize("family", [*tiny_models.FAMILIES, *tiny_models.SPARSE_FAMILIES])

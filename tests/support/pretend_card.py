@@ -183,7 +183,9 @@ def _multiply(a, b, dtype):
 @contextlib.contextmanager
 def installed():
     card = Card()
-    properties = SimpleNamespace(name="pretend", major=8, minor=0, multi_processor_count=1)
+    properties = SimpleNamespace(
+        name="pretend", major=8, minor=0, multi_processor_count=1, total_memory=MEMORY
+    )
     runtime = {
         "_lazy_init": lambda: None,
         "device_count": lambda: 2,

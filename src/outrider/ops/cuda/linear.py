@@ -135,7 +135,7 @@ def _launch_stream(
         TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=1 if matrix.packing else tile.stages,  # its gathers overflow shared memory
     )
 
 

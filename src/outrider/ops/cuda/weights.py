@@ -154,7 +154,7 @@ def embed(tokens: Tensor, table: Matrix) -> Tensor:
     assert isinstance(table, CudaMatrix)
     if not table.bits:
         return gather(table.values, tokens)
-    x = dequantize(table, torch.float32, tokens)
+    x = dequantize(table, torch.float32, tokens)[:, table.lead :].contiguous()
     return x if table.order is None else torch.empty_like(x).index_copy_(1, table.order.long(), x)
 
 
