@@ -130,6 +130,14 @@ class LlamaCpp:
                 break
         return count / (time.perf_counter() - started)
 
+    def feed_rate(self, tokens: list[int]) -> float:
+        """Decoding with no sampling: it is given one token at a time."""
+        self.llama.reset()
+        started = time.perf_counter()
+        for token in tokens:
+            self.llama.eval([token])
+        return len(tokens) / (time.perf_counter() - started)
+
     def logprobs(self, tokens: list[int]) -> list[float]:
         """Needs `logits_all`."""
         self.llama.reset()

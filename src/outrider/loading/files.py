@@ -1,7 +1,6 @@
 """A checkpoint's files, each mapped once, and the bytes of the tensors in them."""
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,7 +44,8 @@ class Files:
         self._deferred: set[str] = set()
         self._upcoming: Iterator[StoredTensor] = iter(())
         self._ahead = self._behind = 0
-        self._recent: deque[Tensor] = deque()
+        self._touched: set[str] = set()
+        self._disk_reads = pages.disk_reads()
 
     def expect(self, upcoming: Iterable[StoredTensor]) -> None:
         """These will be loaded next, in about this order."""
@@ -72,21 +72,32 @@ class Files:
         values = torch.frombuffer(data.numpy(), dtype=getattr(torch, str(stored.dtype)))
         return values.view(stored.shape)
 
+    def let_go(self) -> None:
+        """Of the pages that have been copied."""
+        for file in self._touched:
+            pages.let_go(self._mapped[file])
+        self._touched, self._behind = set(), 0
+
     def _take(self, extent: Extent) -> Tensor:
-        self._ahead -= len(extent.data)
-        while self._ahead < BYTES_AHEAD and (stored := next(self._upcoming, None)):
-            pages.start_reading(data := self._extent(stored).data)
-            self._ahead += len(data)
+        self._read_ahead(size := extent.data.numel())
         extent.verify()
         if extent.stored.packing and not self.copies_packed:
-            self.kept_bytes += len(extent.data)
+            self.kept_bytes += size
             return extent.data
-        while self._behind > BYTES_BEHIND:
-            pages.let_go(oldest := self._recent.popleft())
-            self._behind -= len(oldest)
-        self._recent.append(extent.data)
-        self._behind += len(extent.data)
+        if self._behind > BYTES_BEHIND:
+            self.let_go()
+        self._touched.add(extent.stored.file)
+        self._behind += size
         return extent.data.clone() if extent.stored.packing else extent.data
+
+    def _read_ahead(self, taken: int) -> None:
+        self._ahead -= taken
+        while self._ahead < BYTES_AHEAD and pages.disk_reads() > self._disk_reads:
+            if (stored := next(self._upcoming, None)) is None:
+                break
+            self._ahead += _size(stored)
+            if self._ahead > 0:  # or else it has been read already
+                pages.start_reading(self._extent(stored).data)
 
     def _extent(self, stored: StoredTensor) -> Extent:
         path, size = self.paths[stored.file], _size(stored)

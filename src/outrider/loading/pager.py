@@ -1,12 +1,11 @@
 """Brings in a packed model's experts as steps choose them."""
 
-import resource
 from collections import defaultdict
 
 from torch import Tensor
 
 from outrider.loading.files import Extent
-from outrider.ops.pages import start_reading
+from outrider.ops.pages import disk_reads, start_reading
 
 
 class ExpertPager:
@@ -29,10 +28,7 @@ class ExpertPager:
     def __call__(self, choices: Tensor) -> None:
         chosen = set(map(int, choices.numpy().ravel().tolist()))
         new = chosen & self._unverified
-        # Asking for pages that are there already costs a tenth of a step. So it is done only if
-        # the process has had to read from a disk since this layer last ran.
-        usage, before = resource.getrusage(resource.RUSAGE_SELF), self._disk_reads
-        self._disk_reads = usage.ru_inblock + usage.ru_majflt
+        before, self._disk_reads = self._disk_reads, disk_reads()
         wanted = [self._extents[e] for e in sorted(new if self._disk_reads == before else chosen)]
         for extents in zip(*wanted):  # as they will be needed: every gate before any down matrix
             for extent in extents:

@@ -11,6 +11,7 @@ import gc
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -146,6 +147,10 @@ class Ops(ABC):
         if self.device.type == "cpu":
             return untouched_zeros(*shape, dtype=dtype, huge=huge)
         return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def loading(self, size: int) -> AbstractContextManager[None]:
+        """Around the packing of matrices that will take at least this many bytes of their own."""
+        return nullcontext()
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """What `kv_cache_dtype="auto"` means."""

@@ -4,7 +4,10 @@ import contextlib
 import ctypes
 import math
 import mmap
+import resource
 import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -50,6 +53,13 @@ def start_reading(mapped: Tensor) -> None:
         _advise(start + at, min(READ_AHEAD_BYTES, size - at), mmap.MADV_WILLNEED)
 
 
+def disk_reads() -> int:
+    """It rises when this process has had to read from a disk. While it does not, `start_reading`
+    would only be asking for pages that are there, which is not free."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_inblock + usage.ru_majflt
+
+
 def let_go(mapped: Tensor) -> None:
     """A file's bytes stop counting towards this process's memory, until they are next read."""
     _advise(mapped.data_ptr(), len(mapped), mmap.MADV_DONTNEED)
@@ -69,14 +79,26 @@ def release_freed() -> None:
 class Arena:
     """Lays weights end to end on huge pages, so that streaming them seldom misses the TLB."""
 
-    _CHUNK = 256 << 20
+    _CHUNK, _PIECE = 256 << 20, 8 << 20
 
     def __init__(self) -> None:
         self._left = torch.empty(0, dtype=torch.uint8)
 
-    def take(self, *shape: int) -> Tensor:
-        size = math.prod(shape)
+    @contextlib.contextmanager
+    def expecting(self, size: int, threads: int) -> Iterator[None]:
+        """Has that many bytes cleared meanwhile. Clearing a page takes longer than filling it, and
+        the threads that fill one would all wait for the first to touch it."""
         if size > len(self._left):
+            self._left = untouched_zeros(size + self._CHUNK, huge=True)
+        pool = ThreadPoolExecutor(threads)
+        try:
+            pool.map(populate, self._left[:size].split(self._PIECE) if size > self._PIECE else ())
+            yield
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def take(self, size: int) -> Tensor:
+        if size > self._left.numel():
             self._left = untouched_zeros(max(size, self._CHUNK), huge=True)
         taken, self._left = self._left[:size], self._left[size:]
-        return taken.view(shape)
+        return taken

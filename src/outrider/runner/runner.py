@@ -70,13 +70,15 @@ class Runner:
         is_paging = len(eager) < len(self.weights)
         reader.files.copies_packed = is_paging and self.source.file_bytes > resources.free_memory()
         since_release = 0
-        with torch_on_one_thread():
+        copied = 0 if precision.packed_as else self.weight_bytes
+        with torch_on_one_thread(), self.ops.loading(copied):
             for weight in self.weights:
                 weight.load(reader, self.ops, precision)
                 advance(size := weight.num_bytes(precision))
                 if (since_release := since_release + size) > RELEASE_EVERY_BYTES:
                     release_freed()
                     since_release = 0
+        reader.files.let_go()
         release_freed()
         self.files, self.mapped_bytes = sorted(reader.files.paths.values()), reader.files.kept_bytes
 

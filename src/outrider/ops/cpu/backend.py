@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import cast
 
 import numpy as np
@@ -60,7 +61,7 @@ class CpuOps(Ops):
     def __init__(self, threads: int) -> None:
         self._executor = _native.Executor(threads, instruction_set())
         self._packer = Packer(functools.partial(_run, self._executor))
-        self._buffers = Buffers()
+        self._threads, self._buffers = threads, Buffers()
         self._recording: Recording | None = None
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
@@ -81,6 +82,9 @@ class CpuOps(Ops):
         activation: Activation | None = None,
     ) -> Matrix:
         return self._packer.matrix(parts, bias, activation)
+
+    def loading(self, size: int) -> AbstractContextManager[None]:
+        return self._packer.arena.expecting(size, self._threads)
 
     def interleave(self, weight: Stored) -> Panels:
         """As a packed model stores it."""

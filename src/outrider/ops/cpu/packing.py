@@ -46,7 +46,7 @@ def kernel_name(format: Format) -> str:
 class Packer:
     def __init__(self, issue: Callable[..., None]) -> None:
         self._issue = issue  # runs a native op
-        self._arena = Arena()
+        self.arena = Arena()
 
     def matrix(
         self, parts: Sequence[Stored], bias: Tensor | None, activation: Activation | None
@@ -96,7 +96,7 @@ class Packer:
         panels = [part for part in parts if isinstance(part, Panels)]
         if len(panels) < len(parts) or not all(_follows(*pair) for pair in pairwise(panels)):
             sizes = [panels_bytes(part) for part in parts]
-            spaces = self._arena.take(sum(sizes)).split(sizes)
+            spaces = self.arena.take(sum(sizes)).split(sizes)
             panels = [self.interleave(part, space) for part, space in zip(parts, spaces)]
         first, count = panels[0], sum(len(each.data) for each in panels)
         data = first.data.as_strided((count, *first.data.shape[1:]), first.data.stride())

@@ -1,0 +1,156 @@
+"""GGUF files of every type beside llama.cpp: speed, load, memory, paging and perplexity."""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+from contestants import FILES, THREADS, LlamaCpp, Outrider, gguf_file, model_name
+from footprint import perplexity_of, sample_passages
+from moe_gguf import VOCAB
+from outrider.ops import pages
+
+K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+IQ_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_XS", "IQ4_NL"]
+TYPES = {
+    "experts": [*K_TYPES, *IQ_TYPES, "MXFP4"],
+    "granite": ["Q2_K", "Q3_K_M", "Q4_K_M", "Q6_K", "IQ2_XXS", "IQ3_S", "IQ4_XS"],
+    "1.7B": ["Q2_K", "Q4_0", "Q4_K_M", "IQ4_XS"],
+}
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 64, 5
+SMALL_CACHE = {"max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
+# Run in a process of their own, they print the seconds and the bytes that opening a file takes.
+OPENERS = {
+    "outrider": (
+        "import gguf; from transformers import Qwen3MoeConfig; from outrider import LLM",
+        f"LLM(path, num_threads={THREADS}, device='cpu', max_model_len=1024)",
+    ),
+    "llama.cpp": (
+        "from llama_cpp import Llama",
+        f"Llama(path, n_threads={THREADS}, n_ctx=1024, use_mmap=False, verbose=False)",
+    ),
+}
+OPENING = """{}; import psutil, sys, time
+print(flush=True), input()
+path, process = sys.argv[1], psutil.Process()
+before, started = process.memory_info().rss, time.perf_counter()
+model = {}
+print([time.perf_counter() - started, process.memory_info().rss - before])
+"""
+
+
+def tokens(count: int) -> list[int]:
+    """Random ones, since a token decides which experts it wakes."""
+    return [random.randrange(1000, VOCAB - 1000) for _ in range(count)]
+
+
+def decode_rate(contestant: Outrider | LlamaCpp, count: int = NEW_TOKENS) -> float:
+    if isinstance(contestant, Outrider):
+        return contestant.decode_rate([tokens(8)], count, temperature=100, seed=None)
+    return contestant.feed_rate(tokens(count))
+
+
+def speed(model: str, kind: str) -> str:
+    pair = Outrider(gguf_file(model, kind), None, **SMALL_CACHE), LlamaCpp(model, kind)
+
+    def compared(rate: Callable[[Outrider | LlamaCpp], float]) -> str:
+        rounds = [[rate(each) for each in pair] for _ in range(ROUNDS)]
+        ours, theirs = map(median, zip(*rounds))
+        return f"{ours:.1f} / {theirs:.1f} = {ours / theirs:.2f}x"
+
+    prefill = compared(lambda each: each.prefill_rate(tokens(PROMPT_TOKENS)))
+    return f"decode {compared(decode_rate)}; prefill {prefill}"
+
+
+def load(model: str, kind: str) -> str:
+    path, copy = gguf_file(model, kind), FILES / "copy"
+
+    def copy_once() -> float:
+        _warm_pages()
+        seconds = _seconds(lambda: shutil.copyfile(path, copy))
+        copy.unlink()
+        return seconds
+
+    size, copying, found = path.stat().st_size, min(copy_once() for _ in range(3)), []
+    for name, steps in OPENERS.items():
+        seconds, memory = min(_open_alone(OPENING.format(*steps), path) for _ in range(3))
+        found.append(f"{name} {seconds:.2f} s, {memory / size:.3f}x the file")
+    return f"{size / 1e9:.2f} GB; copying {copying:.2f} s; {'; '.join(found)}"
+
+
+def _open_alone(script: str, path: Path) -> list[float]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, path], **pipes) as process:
+        process.stdout.readline()
+        _warm_pages()
+        return json.loads(process.communicate(b"\n")[0])
+
+
+def _warm_pages() -> None:
+    """A virtual machine gives idle pages back to its host, and waits to get them again."""
+    pages.populate(pages.untouched_zeros(3 << 30, huge=True))
+
+
+def perplexity(model: str, kind: str) -> str:
+    ours = Outrider(gguf_file(model, kind), None, **SMALL_CACHE)
+    passages = sample_passages(ours)[:8]
+    a, b = (perplexity_of(x, passages) for x in (ours, LlamaCpp(model, kind, logits_all=True)))
+    return f"{a:.3f} / {b:.3f} = {a / b - 1:+.2%}"
+
+
+def launch() -> None:
+    folder = packed(model_name("1.7B"), "1.7B-int8", "--quantization", "int8")
+    generate = ["-m", "outrider", "generate", folder, "Hi", "--num-threads", str(THREADS)]
+
+    def first_output(*arguments: str | Path) -> float:
+        with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE) as process:
+            seconds = _seconds(lambda: os.read(process.stdout.fileno(), 1))
+            process.kill()
+        return seconds
+
+    importing = ["-c", "import torch; print(flush=True)"]
+    rounds = [(first_output(*generate), first_output(*importing)) for _ in range(ROUNDS)]
+    ours, least = map(median, zip(*rounds))
+    print(f"launch, packed 1.7B int8: first token in {ours:.2f} s; `import torch` {least:.2f} s")
+
+
+def packed(model: str | Path, name: str, *flags: str) -> Path:
+    if not (folder := FILES / name).exists():
+        command = [sys.executable, "-m", "outrider", "pack", model, "--output", folder, *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    by_file = {"speed": speed, "load": load, "perplexity": perplexity}
+    others = {"launch": launch}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="+", choices=[*by_file, *others])
+    parser.add_argument("--model", choices=TYPES, default="experts")
+    parser.add_argument("--types", nargs="+", help="ggml's for the experts, or else llama.cpp's")
+    arguments = parser.parse_args()
+    random.seed(0)
+    for name in arguments.checks:
+        if name in others:
+            others[name]()
+            continue
+        for kind in arguments.types or TYPES[arguments.model]:
+            found = by_file[name](arguments.model, kind)
+            print(f"{name}, {arguments.model} {kind}: {found}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
