@@ -42,6 +42,7 @@ struct Superblock {
   static constexpr int kInputs = 256, kRun = 32, kRuns = kInputs / kRun;
 
   constexpr bool has_levels() const { return top >= 1 << bits || span > 1; }
+  constexpr int fold() const { return span == 8 ? 14 : 12; }  // see `Codebook`
   constexpr int steps() const { return kInputs / step_inputs; }
   // Where each field begins, in bits. The codes come first, and the float16 scales last.
   constexpr int flags_at() const { return kInputs / span * bits; }
@@ -71,6 +72,7 @@ inline constexpr Superblock kSuperblocks[] = {
 struct Codebook {
   const uint8_t* levels = nullptr;    // 16 of them
   const uint32_t* lattice = nullptr;  // for each code, a nibble for each of its weights
+  const uint16_t* folded = nullptr;   // the same in half the space: point | point >> fold()
 };
 
 enum class Function { identity, silu, gelu, gelu_tanh, relu2, sigmoid, tanh };

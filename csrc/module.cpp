@@ -27,12 +27,15 @@ void set_format(Matrix& matrix, const std::string& name,
   require(has_kernel(matrix.format, matrix.group), "no kernel has this group size");
   if (is_superblock ? type->has_levels() : matrix.format == Format::iq4_nl) {
     const size_t points = is_superblock && type->span > 1 ? 1 << type->bits : 0;
-    require(codebook && codebook->size() == 4 + points, "the codebook does not match the format");
-    matrix.codebook = {reinterpret_cast<const uint8_t*>(codebook->data()), codebook->data() + 4};
+    require(codebook && codebook->size() == points / 2 + 4 + points,
+            "the codebook does not match the format");
+    const uint32_t* levels = codebook->data() + points / 2;
+    matrix.codebook = {reinterpret_cast<const uint8_t*>(levels), levels + 4,
+                       reinterpret_cast<const uint16_t*>(codebook->data())};
   }
 }
 
-// `codebook` has the 16 bytes of the levels, and then the lattice.
+// `codebook` has the folded lattice, the 16 bytes of the levels, and then the lattice.
 void make_matrix(Matrix* self, StridedBytes<3> first, StridedBytes<3> second,
                  std::optional<Vector> bias, std::optional<Ints> order,
                  std::optional<Array<uint32_t, 1>> codebook, std::string format, int outputs,

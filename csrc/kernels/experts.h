@@ -113,11 +113,14 @@ class RoutedProduct {
     worker.split(bands_.size() * shape_.panels(), [&](int item) {
       const Band& band = bands_[item / shape_.panels()];
       const int panel = item % shape_.panels();
+      const auto out = [&](int row) {
+        return op_.out + size_t(pairs_[band.first + row]) * shape_.outputs;
+      };
+      for (int row = 0; row < band.height; ++row) prefetch_results(shape_, panel, out(row));
       Totals totals;
       multiply_band<Format>(*band.matrix, panel, inputs + band.first * groups, band.height, totals);
       for (int row = 0; row < band.height; ++row) {
-        float* out = op_.out + size_t(pairs_[band.first + row]) * shape_.outputs;
-        finish_row(*band.matrix, panel, totals, row, 1, nullptr, out);
+        finish_row(*band.matrix, panel, totals, row, 1, nullptr, out(row));
       }
     });
   }

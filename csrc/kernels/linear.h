@@ -120,6 +120,12 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
   }
 }
 
+// Rows of results are far apart, so the hardware foresees none of the lines that they go to.
+OUTRIDER_INLINE void prefetch_results(const Matrix& matrix, int panel, const float* out) {
+  __builtin_prefetch(out + panel * kTile, 1);
+  if (!matrix.activation.gated) __builtin_prefetch(out + (matrix.panels() + panel) * kTile, 1);
+}
+
 // Writes residual + scale * activation(totals + bias) for one row of a panel from each half. It is
 // not inlined, so that it is compiled once and not for every format.
 __attribute__((flatten, noinline)) inline void finish_row(const Matrix& matrix, int panel,
@@ -179,6 +185,9 @@ class MatrixProduct {
     const Matrix& matrix = op_.weight;
     const int height = band_height(first_row);
     Totals totals;
+    for (int row = 0; row < height; ++row) {
+      prefetch_results(matrix, panel, op_.out + (first_row + row) * matrix.outputs);
+    }
     multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals);
     for (int row = 0; row < height; ++row) {
       const size_t at = (first_row + row) * matrix.outputs;

@@ -64,6 +64,7 @@ class UnpackedBlock {
 
  private:
   static constexpr int kCodes = Superblock::kInputs / kType.span;
+  static constexpr bool kPermutes = kType.bits <= kWordTableBits;
 
   // The fields may end in half a word.
   OUTRIDER_INLINE BitVector word(int index) const {
@@ -101,15 +102,19 @@ class UnpackedBlock {
     return bytes;
   }
 
-  // Spreads the indices out for scalar loads, which are no slower than any processor's gather.
+  // Spreads the indices out, two to a lane.
   OUTRIDER_INLINE void unpack_lattice() {
-    constexpr int kQuadsOfCodes = kType.bits > 8 ? kCodes / 4 : 0;
+    constexpr int kQuadsOfCodes = kType.bits > 8 || kPermutes ? kCodes / 4 : 0;
     OUTRIDER_UNROLL
     for (int quad = 0; quad < kQuadsOfCodes; ++quad) {
       const BitVector low = whole_word(quad),
                       high = code_bytes(8, kType.bits - 8, quad / 8, quad % 8);
-      indices_[2 * quad] = (low & 0x00ff00ff) | (high << 8 & 0xff00ff00);
-      indices_[2 * quad + 1] = (low >> 8 & 0x00ff00ff) | (high & 0xff00ff00);
+      pairs_[2 * quad] = (low & 0x00ff00ff) | (high << 8 & 0xff00ff00);
+      pairs_[2 * quad + 1] = (low >> 8 & 0x00ff00ff) | (high & 0xff00ff00);
+    }
+    if constexpr (kPermutes) {
+#pragma GCC unroll 1
+      for (BitVector& pair : pairs_) pair = look_up_words<kType.bits>(codebook_.folded, pair);
     }
     unrolled<Superblock::kRuns>([&]<int Run>() {
       BitVector flags = field<kType.flags_at() + Run * kType.flag_bits, kType.flag_bits>();
@@ -124,11 +129,16 @@ class UnpackedBlock {
     });
   }
 
+  // Scalar loads are no slower than any processor's gather.
   OUTRIDER_INLINE BitVector gather(int code) const {
+    const BitVector& pair = pairs_[code / 4 * 2 + code % 2];
+    if constexpr (kPermutes) {
+      const BitVector folded = code % 4 / 2 ? pair >> 16 : pair & 0xffff;
+      return (folded | folded << kType.fold()) & (kType.span == 8 ? 0x33333333 : 0x07070707);
+    }
     const auto index = [&](int lane) -> size_t {
       if constexpr (kType.bits == 8) return words_[code / 4 * kCacheLine + 4 * lane + code % 4];
-      const auto* pairs = reinterpret_cast<const uint16_t*>(&indices_[code / 4 * 2 + code % 2]);
-      return pairs[2 * lane + code % 4 / 2];
+      return reinterpret_cast<const uint16_t*>(&pair)[2 * lane + code % 4 / 2];
     };
     return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
       return BitVector{codebook_.lattice[index(Lane)]...};
@@ -137,7 +147,7 @@ class UnpackedBlock {
 
   const uint8_t *words_, *halves_;
   const Codebook codebook_;
-  BitVector flags_[Superblock::kRuns], indices_[kType.span > 1 ? kCodes / 2 : 1];
+  BitVector flags_[Superblock::kRuns], pairs_[kType.span > 1 ? kCodes / 2 : 1];
 };
 
 template <int Which>
@@ -201,13 +211,13 @@ struct SuperblockFormat {
   }
 
  private:
-  // A block is not read in order, so a share of the next is fetched with each run.
+  // A block is not read in order, so a share of a later one is fetched with each run.
   static OUTRIDER_INLINE void prefetch(const uint8_t* block, int share) {
     constexpr int kBytes = kTile * kType.bytes(), kShares = kParts * Superblock::kRuns;
     constexpr int kLines = ceil_div(kBytes, kShares * kCacheLine);
     OUTRIDER_UNROLL
     for (int line = 0; line < kLines; ++line) {
-      prefetch_here(block + kBytes + (share * kLines + line) * kCacheLine);
+      prefetch_here(block + 2 * kBytes + (share * kLines + line) * kCacheLine);
     }
   }
 
@@ -225,7 +235,6 @@ struct SuperblockFormat {
     for (int i = 0; i < kSteps; ++i)
       factors[i] = kNarrowSums ? (steps[i] & 0xffff) | steps[i] << 16 : steps[i];
     int row = 0;
-#pragma GCC unroll 1
     do {
       const Run& input = inputs[row].runs[run];
       IntVector dot = IntVector{} + (kFlipsSign ? input.correction : 0);

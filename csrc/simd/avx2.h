@@ -44,6 +44,8 @@ inline IntVector look_up(const uint8_t* table, IntVector indices) {
   return IntVector(_mm256_shuffle_epi8(entries, __m256i(indices)));
 }
 
+constexpr int kWordTableBits = 0;  // it has no `look_up_words`
+
 constexpr bool kSignedCodes = false;
 
 // Adds adjacent products in saturating int16. `QuantizedInput` keeps them in range.

@@ -41,6 +41,23 @@ inline IntVector look_up(const uint8_t* table, IntVector indices) {
   return IntVector(_mm512_shuffle_epi8(entries, __m512i(indices)));
 }
 
+// Up to this many bits of an index, permuting a whole table beats loading its entries one by one.
+constexpr int kWordTableBits = 9;
+
+template <int Bits, class Indices>
+inline Indices look_up_words(const uint16_t* table, Indices indices) {
+  const auto words = __m512i(indices);
+  if constexpr (Bits == 6) {
+    return Indices(_mm512_permutex2var_epi16(_mm512_loadu_si512(table), words,
+                                             _mm512_loadu_si512(table + 32)));
+  } else {
+    constexpr int kHalf = 1 << (Bits - 1);
+    return Indices(_mm512_mask_blend_epi16(_mm512_test_epi16_mask(words, _mm512_set1_epi16(kHalf)),
+                                           look_up_words<Bits - 1>(table, words),
+                                           look_up_words<Bits - 1>(table + kHalf, words)));
+  }
+}
+
 constexpr bool kSignedCodes = false;
 
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {

@@ -46,6 +46,8 @@ inline IntVector look_up(const uint8_t* table, IntVector indices) {
   return IntVector(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(indices)));
 }
 
+constexpr int kWordTableBits = 0;  // it has no `look_up_words`
+
 constexpr bool kSignedCodes = true;  // sdot multiplies signed by signed
 
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {

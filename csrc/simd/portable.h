@@ -40,6 +40,8 @@ inline IntVector look_up(const uint8_t* table, IntVector indices) {
 }
 
 // Whether `dot_bytes` reads its codes as signed.
+constexpr int kWordTableBits = 0;  // it has no `look_up_words`
+
 constexpr bool kSignedCodes = false;
 
 // Adds to each lane the dot product of its four codes with its four signed inputs.

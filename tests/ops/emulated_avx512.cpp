@@ -20,6 +20,11 @@ Lanes<To> convert(Register x) {
 #define _mm512_broadcast_i32x4 simde_mm512_broadcast_i32x4
 #define _mm512_dpbusd_epi32 simde_mm512_dpbusd_epi32
 #define _mm512_fmadd_ps simde_mm512_fmadd_ps
+#define _mm512_loadu_si512 simde_mm512_loadu_si512
+#define _mm512_mask_blend_epi16 simde_mm512_mask_blend_epi16
+#define _mm512_permutex2var_epi16 simde_mm512_permutex2var_epi16
+#define _mm512_set1_epi16 simde_mm512_set1_epi16
+#define _mm512_test_epi16_mask simde_mm512_test_epi16_mask
 #define _mm512_shuffle_epi8 simde_mm512_shuffle_epi8
 #define _mm512_slli_epi32 simde_mm512_slli_epi32
 // Debian's SIMDe lacks the conversions.

@@ -68,16 +68,18 @@ int main(int argc, char** argv) {
     packings.push_back({Format::superblock, 256, kind.has_minima ? 64 : 32, which++});
   }
   std::vector<uint32_t> lattice(2048);
+  std::vector<uint16_t> folded(2048);
   for (const auto [format, group, float_bytes, superblock] : packings) {
     const Superblock& kind = kSuperblocks[superblock];
     uint8_t levels[16];
     for (uint8_t& level : levels) level = generator() % (group == 256 ? kind.top + 1 : 256);
     for (uint32_t& point : lattice)
       point = generator() & (kind.span == 8 ? 0x33333333 : 0x07070707);
+    for (int i = 0; i < 2048; ++i) folded[i] = lattice[i] | lattice[i] >> kind.fold();
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
       Matrix matrix{{}, 0, format, 41, 150, group};
       if (rows % 2 == 0) matrix.activation = {Function::silu, true};
-      matrix.superblock = superblock, matrix.codebook = {levels, lattice.data()};
+      matrix.superblock = superblock, matrix.codebook = {levels, lattice.data(), folded.data()};
       matrix.lead = group == 256 ? 200 : 0;
       matrix.has_offsets = format == Format::q4_1 || format == Format::q5_1 ||
                            (format >= Format::int8 && format <= Format::int4 && rows % 3 == 2);

@@ -66,7 +66,7 @@ class Packer:
             spare = (1 if gated else 2) * len(halves[0]) * TILE - outputs
             bias = pad(bias.view(-1, outputs), (0, spare)).flatten()
         layout = first.format if isinstance(first.format, Layout) else None
-        table = codebook(layout).view(torch.uint32) if layout and layout.has_codebook else None
+        table = _tables(layout) if layout and layout.has_codebook else None
         arrays = [None if x is None else x.numpy() for x in (*halves, bias, first.order, table)]
         shape = (outputs, first.shape[1], first.lead, group_size(first.format))
         finish = (bool(layout and layout.has_offsets), function, gated, float(limit))
@@ -112,6 +112,15 @@ def _follows(before: Panels, after: Panels) -> bool:
     a, b = before.data, after.data
     in_one_file = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
     return in_one_file and b.storage_offset() == a.storage_offset() + len(a) * a.stride(0)
+
+
+@functools.cache
+def _tables(layout: Layout) -> Tensor:
+    """As `Codebook` in csrc/matrix.h has them."""
+    table, kind = codebook(layout), layout.superblock
+    points, fold = table[4:], 14 if kind and kind.span == 8 else 12
+    folded = (points | points >> fold).to(torch.int16)
+    return torch.cat([folded.view(torch.uint8), table.view(torch.uint8)]).view(torch.uint32)
 
 
 @functools.cache
