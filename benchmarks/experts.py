@@ -1,6 +1,7 @@
 """GGUF files of every type beside llama.cpp: speed, load, memory, paging and perplexity."""
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -12,9 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from contestants import FILES, THREADS, LlamaCpp, Outrider, gguf_file, model_name
 from footprint import perplexity_of, sample_passages
 from moe_gguf import VOCAB
+from outrider import SamplingParams
 from outrider.ops import pages
 
 K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -25,6 +29,7 @@ TYPES = {
     "1.7B": ["Q2_K", "Q4_0", "Q4_K_M", "IQ4_XS"],
 }
 PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 64, 3
+BUFFER_BYTES = 100 << 20
 SMALL_CACHE = {"max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
 # Run in a process of their own, they print the seconds and the bytes that opening a file takes.
 OPENERS = {
@@ -105,6 +110,41 @@ def perplexity(model: str, kind: str) -> str:
     return f"{a:.3f} / {b:.3f} = {a / b - 1:+.2%}"
 
 
+def paging(model: str, kind: str) -> str:
+    """This process holds all memory but for half the file, and a little for buffers."""
+    path = gguf_file(model, kind)
+    folder, prompt = packed(path, path.stem), tokens(8)
+
+    def said(ours: Outrider) -> tuple[list[int], float]:
+        params = SamplingParams(temperature=100, seed=0, max_tokens=NEW_TOKENS, logprobs=0)
+        [reply] = ours.llm.generate({"prompt_token_ids": prompt}, params)[0].outputs
+        return reply.token_ids, reply.cumulative_logprob
+
+    def evict() -> None:
+        gc.collect()
+        for each in (path, *folder.iterdir()):
+            with each.open() as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def measured(contestant: Outrider | LlamaCpp) -> str:
+        decode_rate(contestant)
+        before = psutil.Process().io_counters().read_bytes
+        rate = median(decode_rate(contestant) for _ in range(ROUNDS))
+        read = (psutil.Process().io_counters().read_bytes - before) / ROUNDS / NEW_TOKENS
+        return f"{rate:.1f} tok/s, reading {read / 1e6:.0f} MB a token"
+
+    expected, held = said(Outrider(path, None, **SMALL_CACHE)), []
+    evict()
+    while psutil.virtual_memory().available > path.stat().st_size / 2 + BUFFER_BYTES:
+        held.append(pages.untouched_zeros(32 << 20, huge=True))
+        pages.populate(held[-1])
+    ours = Outrider(folder, None, max_model_len=1024, kv_cache_memory_bytes=16 << 20)
+    found = f"outrider {measured(ours)}, same bits: {said(ours) == expected}"
+    del ours
+    evict()
+    return f"{found}; llama.cpp {measured(LlamaCpp(model, kind, use_mmap=True))}"
+
+
 def launch() -> None:
     folder = packed(model_name("1.7B"), "1.7B-int8", "--quantization", "int8")
     generate = ["-m", "outrider", "generate", folder, "Hi", "--num-threads", str(THREADS)]
@@ -135,7 +175,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    by_file = {"speed": speed, "load": load, "perplexity": perplexity}
+    by_file = {"speed": speed, "load": load, "perplexity": perplexity, "paging": paging}
     others = {"launch": launch}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=[*by_file, *others])

@@ -7,7 +7,7 @@ import pytest
 
 from outrider import SamplingParams
 from support import tiny_deepseek, tiny_gguf, tiny_models, tiny_quantized
-from support.helpers import cpu_llm, draft_model, edit_json
+from support.helpers import as_prompts, cpu_llm, draft_model, edit_json
 from support.packing import bits_of, open_model, pack, said_by
 
 WIDE = {
@@ -102,6 +102,18 @@ def test_a_packed_model_drafts(llama, small_llama, tmp_path):
     drafter = draft_model(pack(small_llama, tmp_path / "packed"))
     with cpu_llm(llama, speculative_config=drafter) as llm:
         assert bits_of(llm) == said_by(llama) and llm.stats().accepted_tokens
+
+
+def test_a_packed_models_prompts_are_stored(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    packed, store = pack(llama, tmp_path / "packed"), {"kv_connector": "disk", "kv_role": "kv_both"}
+    prompt, params = as_prompts(tiny_models.prompt(40)), SamplingParams(seed=0, max_tokens=3)
+    results = []
+    for _ in range(2):
+        with cpu_llm(packed, kv_transfer_config=store, block_size=16) as llm:
+            results += llm.generate(prompt, params)
+    assert [each.num_cached_tokens for each in results] == [0, 32]
+    assert results[0].outputs == results[1].outputs
 
 
 def test_options_still_apply_to_a_packed_model(llama, tmp_path):
