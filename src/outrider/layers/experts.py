@@ -1,14 +1,15 @@
 """A mixture of gated experts. Each tensor rank has a part of every expert, so the ranks' loads are
 level however tokens route."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from outrider.core.batch import Batch
 from outrider.layers.precision import Role
 from outrider.layers.scope import Scope
-from outrider.layers.weights import Experts, RMSNorm, Table
+from outrider.layers.weights import Experts, Linear, RMSNorm, Split, Table
 from outrider.loading.pager import ExpertPager
 from outrider.ops.interface import Ops
 from outrider.ops.types import SWIGLU, Activation, Routing
@@ -29,18 +30,22 @@ class ExpertShape:
 
 class ExpertMLPs:
     def __init__(
-        self, scopes: list[Scope], shape: ExpertShape, inner_width: int, role: Role, used: float
+        self, scope_of: Callable[[int], Scope], shape: ExpertShape, role: Role, used: float
     ) -> None:
-        (gate, up, down), inner = shape.names, scopes[0].split_width(inner_width)
-        gate_ups = [
-            each.matrix(shape.width, {gate: inner, up: inner}, role, activation=shape.activation)
-            for each in scopes
-        ]
-        downs = [each.matrix(inner, {down: shape.width}, role) for each in scopes]
+        (gate, up, down), inner = shape.names, scope_of(0).split_width(shape.inner)
+
+        def gate_up_of(number: int) -> Linear:
+            rows: dict[str, int | Split] = {gate: inner, up: inner}
+            return scope_of(number).matrix(shape.width, rows, role, activation=shape.activation)
+
+        def down_of(number: int) -> Linear:
+            return scope_of(number).matrix(inner, {down: shape.width}, role)
+
         self.pager = ExpertPager()
+        pager = self.pager if role == "expert" else None
         self._gate_up, self._down = (
-            scopes[0].add(Experts(each, used, self.pager if role == "expert" else None))
-            for each in (gate_ups, downs)
+            scope_of(0).add(Experts(shape.count, each, used, pager))
+            for each in (gate_up_of, down_of)
         )
 
     def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
@@ -61,13 +66,12 @@ class MixtureOfExperts:
         self._routing, self._bias, self._table = routing, bias, table
         self._ranks = scope.peers.tensor
         self._router = scope.linear(shape.width, "exact", gate=shape.count)
-        scopes = [scope / f"experts.{index}" for index in range(shape.count)]
-        self._routed = ExpertMLPs(
-            scopes, shape, shape.inner, "expert", routing.chosen / shape.count
-        )
+        used = routing.chosen / shape.count
+        self._routed = ExpertMLPs(lambda n: scope / f"experts.{n}", shape, "expert", used)
         self._shared = None
-        if inner := shape.shared * shape.inner:
-            self._shared = ExpertMLPs([scope / "shared_experts"], shape, inner, "projection", 1)
+        if shape.shared:
+            as_one = replace(shape, inner=shape.shared * shape.inner, count=1)
+            self._shared = ExpertMLPs(lambda _: scope / "shared_experts", as_one, "projection", 1)
 
     def __call__(self, ops: Ops, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
         """x + experts(norm(x))"""

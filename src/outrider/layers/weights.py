@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -203,23 +204,37 @@ class Linear(Weight):
 class Experts(Weight):
     """Matrices of one shape, of which a token uses some."""
 
-    members: list[Linear]
+    count: int
+    declare: Callable[[int], Linear]  # the member of that number
     fraction_used: float = 1.0
     pager: ExpertPager | None = None  # if they are routed
     stacks: list[Stack] = field(init=False, repr=False)
 
+    @cached_property
+    def members(self) -> list[Linear]:
+        """A model may have 100,000. Sizing it, or running another stage, takes only the first."""
+        return [self._first, *map(self.declare, range(1, self.count))]
+
+    @cached_property
+    def _first(self) -> Linear:
+        return self.declare(0)
+
     def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
         products = [ops.routed_linear(x, stack, choices) for stack in self.stacks]
-        return self.members[0].merge(ops, products)
+        return self._first.merge(ops, products)
 
     def shapes(self) -> dict[str, Shape]:
         return {name: shape for each in self.members for name, shape in each.shapes().items()}
 
     def projections(self) -> list[str]:
-        return self.members[0].projections()
+        return self._first.projections()
 
     def num_bytes(self, precision: Precision) -> int:
-        return len(self.members) * self.members[0].num_bytes(precision)
+        return self.count * self._first.num_bytes(precision)
+
+    @property
+    def num_parameters(self) -> int:
+        return self.count * self._first.num_parameters
 
     def matrices(
         self, reader: TensorReader, ops: Ops, precision: Precision
@@ -228,7 +243,7 @@ class Experts(Weight):
             yield from member.matrices(reader, ops, precision)
 
     def is_paged(self, precision: Precision) -> bool:
-        return bool(self.pager) and self.members[0].stays_mapped(precision)
+        return bool(self.pager) and self._first.stays_mapped(precision)
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
         pager = self.pager if ops.maps_panels and self.is_paged(precision) else None
