@@ -36,23 +36,31 @@ def _older_quantization_config(repository: Repository) -> dict[str, Any]:
     return {}
 
 
-def complete_config(
-    stored: dict[str, Any], overrides: dict[str, Any], model_type: str
-) -> dict[str, Any]:
-    """The config in today's spelling, with its family's defaults filled in."""
-    from transformers import AutoConfig  # takes a second, and stage processes never need it
-
+def merge_config(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """With all of RoPE's settings in `rope_parameters`, and with no model type."""
     config = {
         k: v for k, v in (stored | overrides).items() if k not in ("model_type", "rope_scaling")
     }
-    scheme = {"quantization_config": config.pop("quantization_config", None)}
     try:
         rope = _rope_settings(stored)
         if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
             rope = {
                 key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
             }
-        config["rope_parameters"] = rope | _rope_settings(overrides) or None
+        return config | {"rope_parameters": rope | _rope_settings(overrides) or None}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"config.json: its RoPE settings are malformed: {error}") from error
+
+
+def complete_config(
+    stored: dict[str, Any], overrides: dict[str, Any], model_type: str
+) -> dict[str, Any]:
+    """The config in today's spelling, with its family's defaults filled in."""
+    from transformers import AutoConfig  # takes a second, and most models never need it
+
+    config = merge_config(stored, overrides)
+    scheme = {"quantization_config": config.pop("quantization_config", None)}
+    try:
         return AutoConfig.for_model(model_type, **config).to_dict() | scheme
     except Exception as error:  # its checks raise half a dozen types
         raise ValueError(f"config.json: {error}") from error

@@ -1,6 +1,9 @@
 """Which family a checkpoint is of, and its config."""
 
-from outrider.loading.config import complete_config, read_config
+from contextlib import suppress
+
+from outrider.loading.config import complete_config, merge_config, read_config
+from outrider.loading.defaults import with_defaults
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.repository import Repository
 from outrider.modeling.family import Config, Family
@@ -27,6 +30,11 @@ def resolve_config(repository: Repository, overrides: Config) -> Config:
     stored = stored_config(repository)
     family = _family_of(stored | overrides)
     stored, overrides = family.standardize(stored), family.standardize(overrides)
+    # An override may be spelt otherwise than the key that it replaces, which transformers knows.
+    if not overrides and (config := with_defaults(merge_config(stored, {}), family.model_type)):
+        with suppress(ValueError):
+            parse_family(config)
+            return config
     return complete_config(stored, overrides, family.model_type)
 
 
