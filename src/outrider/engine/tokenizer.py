@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from outrider.config.options import EngineOptions
 from outrider.core.text import Decode
+from outrider.loading.chat_template import is_data
 from outrider.loading.repository import Repository
 from outrider.loading.tokenizer import TokenizersBackend, load_tokenizer, load_with_transformers
 from outrider.sampling.grammar import Grammars, Vocabulary
@@ -110,7 +111,8 @@ class Tokenizer:
             if message["role"] != "assistant":  # the model's own markers have to come back as such
                 message["content"] = self._start_of_special.sub(rf"\g<0>{SEAM}", message["content"])
         try:
-            return self.library.apply_chat_template(plain, tokenize=False, **variables)
+            library = self.library if is_data((plain, variables)) else self.from_transformers()
+            return library.apply_chat_template(plain, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and fails in any way it likes
             raise ValueError(f"messages: the chat template refuses them: {error}") from None
 

@@ -4,6 +4,7 @@ from datetime import date
 
 from outrider.core.request import Request
 from outrider.engine.tokenizer import Tokenizer
+from outrider.loading.chat_template import choose_template, render
 from outrider.sampling_params import SamplingParams
 
 QUESTION = SamplingParams(temperature=1.0, top_p=0.98, max_tokens=64, min_tokens=4)
@@ -25,11 +26,12 @@ class UserTurn:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        if tokenizer.library.chat_template:
-            messages = [{"role": "user", "content": marker}]
-            text = tokenizer.encode_chat(messages, strftime_now=TODAY.strftime).text or ""
+        roles = tokenizer.library.special_tokens_map
+        if templates := tokenizer.library.chat_template:
+            variables = roles | {"add_generation_prompt": True, "strftime_now": TODAY.strftime}
+            template = choose_template(templates, None, has_tools=False)
+            text = render(template, [{"role": "user", "content": marker}], variables)
         else:  # a base model writes the start of a document instead
-            roles = tokenizer.library.special_tokens_map
             text = (roles.get("bos_token") or roles.get("eos_token") or "\n") + marker
         self._before, _, after = text.partition(marker)
         self._after = tokenizer.encode(after, add_special_tokens=False)

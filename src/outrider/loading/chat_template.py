@@ -3,11 +3,10 @@
 import functools
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-import msgspec
 from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
@@ -39,9 +38,10 @@ def render(
     variables: Mapping[str, Any],
     continued: str | None = None,
 ) -> str:
-    """With `continued`, the text stops at the end of that key of the last message."""
-    # A template comes with the model, so it gets copies of data, and no object with methods.
-    messages, variables = msgspec.to_builtins((messages, variables), enc_hook=_as_data)
+    """With `continued`, the text stops at the end of that key of the last message.
+
+    A template comes with the model, and can call the methods of what it is given; see `is_data`.
+    """
     *earlier, last = map(_as_templates_expect, messages)
     if continued is None:
         return _compile(template).render(messages=[*earlier, last], **variables)
@@ -56,14 +56,13 @@ def render(
     return before if after.startswith(" ") else before.rstrip()
 
 
-def _as_data(value: Any) -> Any:
-    for kind, plain in ((Mapping, dict), (str, str.__str__), (int, int), (float, float)):
-        if isinstance(value, kind):
-            return plain(value)
-    for method in ("model_dump", "tolist"):  # what OpenAI's client returns, and NumPy's numbers
-        if hasattr(value, method):
-            return getattr(value, method)()
-    raise ValueError(f"a {type(value).__name__} is not data that a template can read")
+def is_data(value: Any) -> bool:
+    """Whether it is made only of JSON's types, through which a template can do no harm."""
+    if type(value) is dict:
+        return all(map(is_data, value.items()))
+    if type(value) in (list, tuple):
+        return all(map(is_data, value))
+    return value is None or type(value) in (str, int, float, bool)
 
 
 def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,9 +88,17 @@ def _compile(template: str) -> Template:
     return jinja.from_string(template)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **layout: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own sorts the keys and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(message: str) -> NoReturn:
@@ -125,5 +132,8 @@ class _PublicNamespace(Namespace):
 class _DictMaker:
     """The class itself would lend a template the methods that change a dictionary."""
 
-    __call__ = staticmethod(dict)
-    fromkeys = staticmethod(dict.fromkeys)
+    def __call__(self, /, *pairs: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*pairs, **named)
+
+    def fromkeys(self, keys: Iterable[Any], value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)

@@ -26,6 +26,7 @@ class TokenizersBackend:
         self.backend_tokenizer, self.chat_template = backend, chat_template
         self.special_tokens_map = roles
         self.added_tokens_decoder = backend.get_added_tokens_decoder()
+        self.vocab_size = backend.get_vocab_size(with_added_tokens=False)
         self.eos_token_id = backend.token_to_id(eos) if (eos := roles.get("eos_token")) else None
 
     def __len__(self) -> int:
@@ -53,19 +54,22 @@ class TokenizersBackend:
     def apply_chat_template(
         self,
         conversation: Sequence[Mapping[str, Any]],
-        tools: Sequence[Any] | None = None,
-        documents: Sequence[Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        documents: Sequence[Mapping[str, Any]] | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = False,
         continue_final_message: bool | str = False,
         tokenize: bool = False,
         **variables: Any,
     ) -> str:
+        """For plain data only. transformers' own makes that of functions and other objects."""
         assert not tokenize
+        if not all(isinstance(each, dict) for each in (*(tools or ()), *(documents or ()))):
+            raise ValueError("each tool and each document has to be a JSON object")
         if continue_final_message and add_generation_prompt:
             raise ValueError("continue_final_message and add_generation_prompt exclude each other")
         variables |= {
-            "tools": None if tools is None else [*map(_schema, tools)],
+            "tools": tools,
             "documents": documents,
             "add_generation_prompt": add_generation_prompt,
         }
@@ -75,7 +79,7 @@ class TokenizersBackend:
 
 
 def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
-    """A `TokenizersBackend`, or one of transformers' where no file describes the tokenizer."""
+    """A `TokenizersBackend`, or one of transformers' where the files leave any doubt."""
     if gguf := repository.gguf:
         backend, roles = gguf.vocabulary.tokenizer(), _gguf_roles(repository)
         _add_tokens(backend, [], [AddedToken(text, special=True) for text in roles.values()], [])
@@ -85,8 +89,9 @@ def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
         (repository.folder / "tokenizer.json").is_file()
         and not (trust_remote_code and "auto_map" in config)
         and not any(map(config.get, OVERRIDING_KEYS))
+        and (own := _from_files(repository, config)) is not None
     ):
-        return _from_files(repository, config)
+        return own
     return load_with_transformers(repository, trust_remote_code)
 
 
@@ -118,24 +123,26 @@ def _gguf_roles(repository: Repository) -> dict[str, str]:
     return {role: text for role, index in ids.items() if (text := vocabulary.text(index))}
 
 
-def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBackend:
+def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBackend | None:
     """What goes around a text is for tokenizer.json to say, whatever `add_bos_token` does."""
     backend = tokenizers.Tokenizer.from_file(str(repository.folder / "tokenizer.json"))
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
-    # A config that lists its added tokens takes the place of two older files.
-    is_old = "added_tokens_decoder" not in config
-    older = (repository.read_json("special_tokens_map.json") if is_old else None) or {}
+    added = backend.get_added_tokens_decoder()
+    older: dict[str, Any] = {}
+    if "added_tokens_decoder" in config:
+        added = {int(i): _token(each, False) for i, each in config["added_tokens_decoder"].items()}
+    else:  # before that key, there were two more files
+        older = repository.read_json("special_tokens_map.json") or {}
+        ids = {token.content: index for index, token in added.items()}
+        if not (
+            (repository.read_json("added_tokens.json") or {}).items() <= ids.items()
+            and all(token.content in ids for token in _listed_tokens(older))
+        ):
+            return None  # only transformers knows how it ranks the three
     padding = {"pad_token": backend.padding["pad_token"]} if backend.padding else {}
     named = _named_tokens(padding | config | older)
-    listed = _listed_tokens(config) or _listed_tokens(older)
-    if is_old:
-        special = {token.content for token in (*named.values(), *listed)}
-        ids = repository.read_json("added_tokens.json") or {}
-        added = {index: AddedToken(text, special=text in special) for text, index in ids.items()}
-        added |= backend.get_added_tokens_decoder()
-    else:
-        added = {int(i): _token(each, False) for i, each in config["added_tokens_decoder"].items()}
-    _add_tokens(backend, [added[index] for index in sorted(added)], [*named.values()], listed)
+    in_order = [added[index] for index in sorted(added)]
+    _add_tokens(backend, in_order, [*named.values()], _listed_tokens(config))
     roles = {role: token.content for role, token in named.items()}
     return TokenizersBackend(backend, roles, _templates(repository, config))
 
@@ -185,11 +192,3 @@ def _templates(repository: Repository, config: dict[str, Any]) -> Templates:
     if isinstance(stored := config.get("chat_template"), list):
         return {each["name"]: each["template"] for each in stored}
     return stored
-
-
-def _schema(tool: Any) -> Any:
-    if not callable(tool):
-        return tool
-    from transformers.utils.chat_template_utils import get_json_schema  # slow
-
-    return get_json_schema(tool)
