@@ -7,13 +7,10 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from outrider import SamplingParams
-from outrider.cli import app
 from outrider.engine.tokenizer import Tokenizer
 from outrider.loading.config import read_generation_config
-from outrider.loading.gguf.blocks import NATIVE
 from outrider.loading.gguf.header import read_header
 from outrider.loading.gguf.splitting import SPLITTINGS
 from outrider.loading.gguf.vocabulary import Vocabulary
@@ -22,13 +19,17 @@ from outrider.loading.origin import Origin
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.ops.pages import Arena
-from outrider.quant.quantized import Quantized
-from outrider.quant.stored import dense
+from outrider.quant.stored import dense, layout_of
 from support import tiny_deepseek, tiny_gguf, tiny_models
-from support.helpers import complete, cpu_llm, draft_model
+from support.helpers import complete, cpu_llm, draft_model, plan
 from support.oracle import GREEDY, PROMPT, scores
 
+KEPT_AS_STORED = [
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "MXFP4"),
+    *("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"),
+]
 Q4_K_M = {"attn_v": "Q6_K", "ffn_down": "Q6_K", "output": "Q6_K"}
+UNROUNDED = {"backend": "reference", "dtype": "float32"}
 EVERY_TYPE = {
     "token_embd": "Q5_K",
     "output": "Q6_K",
@@ -59,7 +60,7 @@ def q4_k_m(wide, tmp_path_factory):
     return tiny_gguf.convert(wide, path, types(Q4_K_M, "Q4_K"))
 
 
-@pytest.mark.parametrize("kind", [*NATIVE, "Q2_K", "IQ4_XS", "F16", "BF16"])
+@pytest.mark.parametrize("kind", [*KEPT_AS_STORED, "TQ2_0", "F16", "BF16"])
 def test_a_matrix_and_its_shards_have_the_packages_values(tmp_path, kind):
     weight = np.random.default_rng(0).standard_normal((24, 768), np.float32)
     data, path = tiny_gguf.quantize(weight, kind), tmp_path / "one.gguf"
@@ -69,12 +70,34 @@ def test_a_matrix_and_its_shards_have_the_packages_values(tmp_path, kind):
     header = read_header(origin, path.name)
     reader = TensorReader(Index(origin, header.tensors, {path.name: header.mark}))
     expected = torch.from_numpy(gguf.dequantize(data, gguf.GGMLQuantizationType[kind]))
-    # Where a scale or an offset is a product or a sum, it is rounded to float16.
-    slack = 2**-10 * expected.abs().max() if kind in NATIVE and kind[-1] in "1K" else 0
     for rows, columns in ((slice(0, 24), slice(0, 768)), (slice(5, 12), slice(224, 530))):
         found = reader.read_matrix("m.weight", (24, 768), range(24)[rows], range(768)[columns])
-        assert isinstance(found, Quantized) == (kind in NATIVE)
-        assert (dense(found) - expected[rows, columns]).abs().max() <= slack
+        assert bool(layout_of(found)) == (kind in KEPT_AS_STORED)
+        assert torch.equal(dense(found).float(), expected[rows, columns])
+
+
+@pytest.mark.parametrize("kind", KEPT_AS_STORED)
+def test_a_model_keeps_its_files_values_and_size(wide, tmp_path, kind, monkeypatch):
+    path = tiny_gguf.convert(wide, tmp_path / "m.gguf", lambda name: kind)
+    exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
+    torch.testing.assert_close(scores(path, **UNROUNDED), exact, atol=1e-4, rtol=0)
+    taken, take = [], Arena.take
+    monkeypatch.setattr(Arena, "take", lambda *call: taken.append(take(*call)) or taken[-1])
+    assert (scores(path) - exact).abs().mean() < 0.05  # activations are rounded
+    [stage], norms = json.loads(plan(path, "--json"))["stages"], 5 * 256 * 4
+    stored = [each for each in gguf.GGUFReader(path).tensors if each.name != "rope_freqs.weight"]
+    assert stage["weight_bytes"] == sum(each.n_bytes for each in stored)
+    assert stage["weight_bytes"] == sum(each.numel() for each in taken) + norms
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS", "IQ1_M"])
+def test_tensor_ranks_may_cut_through_a_block(wide, tmp_path, kind):
+    """Each of two has half of the 256 inputs of attention's output, and of the MLP's."""
+    path = tiny_gguf.convert(wide, tmp_path / "m.gguf", lambda name: kind)
+    exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
+    split = scores(path, tensor_parallel_size=2, **UNROUNDED)
+    torch.testing.assert_close(split, exact, atol=1e-4, rtol=0)
+    assert (scores(path, tensor_parallel_size=2) - exact).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize("family", tiny_gguf.ARCHITECTURES)
@@ -142,12 +165,25 @@ def test_a_stack_of_another_count_is_named(mixtral, tmp_path, count, message):
         scores(tiny_gguf.convert(mixtral, tmp_path / "m.gguf", edit=recount))
 
 
-def test_every_type_in_one_model(wide, tmp_path):
-    path = tiny_gguf.convert(wide, tmp_path / "m.gguf", types(EVERY_TYPE, "Q4_0"))
+@pytest.mark.parametrize(
+    "changes", [{}, {"ffn_gate": "IQ2_S", "ffn_up": "Q3_K", "attn_k": "IQ3_XXS"}]
+)
+def test_fused_matrices_may_differ_in_type(wide, tmp_path, changes):
+    path = tiny_gguf.convert(wide, tmp_path / "m.gguf", types(EVERY_TYPE | changes, "Q4_0"))
     exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
-    # The first differs by the rounding of scales, the second by that of activations too.
-    assert (scores(path, backend="reference", dtype="float32") - exact).abs().mean() < 0.003
-    assert (scores(path) - exact).abs().mean() < 0.05
+    torch.testing.assert_close(scores(path, **UNROUNDED), exact, atol=1e-4, rtol=0)
+    assert (scores(path) - exact).abs().mean() < 0.05  # activations are rounded
+
+
+def test_experts_whose_gate_and_up_differ_in_type(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    folder = tiny_models.make("mixtral", tmp_path / "folder", **sizes)
+    kinds = types({"ffn_gate_exps": "IQ2_XXS", "ffn_up_exps": "IQ3_S"}, "Q5_K")
+    path = tiny_gguf.convert(folder, tmp_path / "m.gguf", kinds)
+    exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
+    torch.testing.assert_close(scores(path, **UNROUNDED), exact, atol=1e-4, rtol=0)
+    for ranks in (1, 2):  # a near tie may change an expert
+        assert (scores(path, tensor_parallel_size=ranks) - exact).abs().median() < 0.05
 
 
 def test_quantised_experts_and_latents(tmp_path):
@@ -159,21 +195,11 @@ def test_quantised_experts_and_latents(tmp_path):
 
 
 def test_other_types_are_requantised_with_a_notice(wide, tmp_path, caplog):
-    kinds = types({"ffn_up": "Q2_K", "ffn_gate": "Q2_K", "attn_v": "IQ4_XS"}, "Q8_0")
+    kinds = types({"ffn_up": "TQ2_0", "ffn_gate": "TQ2_0", "attn_v": "TQ1_0"}, "Q8_0")
     path = tiny_gguf.convert(wide, tmp_path / "m.gguf", kinds)
     exact = scores(tiny_gguf.dequantized(path, tmp_path / "exact.gguf"))
     assert (scores(path) - exact).abs().mean() < 0.1 * exact.std()
-    assert "2 tensors of IQ4_XS become 5-bit, 4 tensors of Q2_K become 4-bit" in caplog.text
-
-
-def test_the_plan_is_what_is_packed_and_near_the_files_size(q4_k_m, monkeypatch):
-    taken, take = [], Arena.take
-    monkeypatch.setattr(Arena, "take", lambda *call: taken.append(take(*call)) or taken[-1])
-    cpu_llm(q4_k_m, skip_tokenizer_init=True).close()
-    sizes = json.loads(CliRunner().invoke(app, ["plan", str(q4_k_m), "--json"]).stdout)
-    planned, norms = sizes["stages"][0]["weight_bytes"], 5 * 256 * 4
-    assert planned == sum(each.numel() for each in taken) + norms
-    assert planned < 1.15 * sum(tensor.n_bytes for tensor in gguf.GGUFReader(q4_k_m).tensors)
+    assert "2 tensors of TQ1_0 become 4-bit, 4 tensors of TQ2_0 become 4-bit" in caplog.text
 
 
 def test_split_files_in_a_pipeline_with_a_drafter(wide, q4_k_m, tmp_path):

@@ -1,6 +1,7 @@
 """AWQ, GPTQ and compressed-tensors checkpoints."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -83,8 +84,8 @@ def test_a_matrix_and_its_shards_have_the_formats_values(tmp_path, writer, setti
         assert (dense(shard) - expected[13:50, start:250]).abs().max() <= 2**-7 * peak
     else:
         assert torch.equal(dense(shard), dense(whole)[13:50, start:250])
-    per_weight = shard.layout.bytes_per_weight if layout else 4
-    assert linear.num_bytes(precision) == int(37 * (250 - start) * per_weight)
+    size, block_bytes = (shard.layout.group_size, shard.layout.block_bytes) if layout else (1, 4)
+    assert linear.num_bytes(precision) == 37 * math.ceil((250 - start) / size) * block_bytes
 
 
 def library_cases():

@@ -14,9 +14,8 @@ from outrider.loading.origin import Origin
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader, find_tensor
 from outrider.loading.views import Deinterleaved, Offset, SomeRows, Transposed, View
-from outrider.quant.quantized import Quantized
 from outrider.quant.schemes import Scheme, read_scheme
-from outrider.quant.stored import dense
+from outrider.quant.stored import dense, layout_of
 from support import tiny_gguf, tiny_quantized
 from support.tiny_quantized import awq, compressed, gptq
 
@@ -94,7 +93,7 @@ def check(index, expected, chain, is_quantized, slack=0.0):
     for rows in (range(shape[0]), range(3, 29), range(17, 18)):
         for columns in (range(shape[1]), range(32, 61)):
             found = TensorReader(index).read_matrix("x.m.weight", shape, rows, columns)
-            assert isinstance(found, Quantized) == keeps_codes
+            assert bool(layout_of(found)) == keeps_codes
             torch.testing.assert_close(dense(found), expected[rows][:, columns], atol=slack, rtol=0)
 
 
@@ -152,8 +151,8 @@ def test_nothing_is_read_early_and_no_other_blocks_are_unpacked(tmp_path, monkey
     index, _ = split(*unstack(index, values))
     assert find_tensor(index, "x.m.weight", (64, 128))
     (tmp_path / "away").rename(tmp_path / "m.gguf")
-    seen, unpack = [], matrices.unpack
-    monkeypatch.setattr(matrices, "unpack", lambda *call: seen.append(call[0]) or unpack(*call))
+    seen, read = [], matrices.read_blocks
+    monkeypatch.setattr(matrices, "read_blocks", lambda *call: seen.append(call[0]) or read(*call))
     TensorReader(index).read_matrix("x.m.weight", (64, 128), range(5), range(32, 96))
     assert [each.shape for each in seen] == [(5, 2 * 34)]
 

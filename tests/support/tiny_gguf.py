@@ -10,6 +10,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
+from random_blocks import random_blocks
+
 ARCHITECTURES = {
     "llama": "llama",
     "mistral": "llama",
@@ -27,23 +29,14 @@ ARCHITECTURES = {
     "glm_moe_dsa": "glm-dsa",
 }
 INTERLEAVING = ("llama", "granite", "granitemoe", "smollm3")
-# Where a block keeps float16 factors. Its other bytes may be anything.
-FACTORS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "Q2_K": (80, 82), "IQ4_XS": (0,)}
 
 
 def quantize(weight, kind):
-    """The package writes no K-quants, so those get random blocks of about the weight's size."""
-    if kind not in FACTORS:
+    """The package writes no K or IQ types, so those get random blocks of the weight's size."""
+    if not (kind.startswith("IQ") or kind.endswith("_K")):
         return gguf.quantize(weight, Type[kind])
-    width, size = gguf.GGML_QUANT_SIZES[Type[kind]]
     random = np.random.default_rng(weight.size + int(weight.view(np.uint32).flat[0]))
-    blocks = random.integers(256, size=(weight.size // width, size), dtype=np.uint8)
-    gain, shares = 1.0, {"Q4_K": (1, 7.5), "Q5_K": (1, 15.5), "Q2_K": (1, 1.5)}.get(kind, (1,))
-    for _ in range(2):
-        for at, share in zip(FACTORS[kind], shares):
-            blocks[:, at : at + 2] = np.array([gain * share], np.float16).view(np.uint8)
-        gain = weight.std() / gguf.dequantize(blocks, Type[kind]).std()
-    return blocks.reshape(*weight.shape[:-1], -1)
+    return random_blocks(kind, weight.shape, weight.std(), random)
 
 
 def convert(folder, path, kind_of=lambda name: "F32", split_latent=True, edit=None, **splitting):
