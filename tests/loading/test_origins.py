@@ -13,12 +13,14 @@ import torch
 from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
+from outrider import resources
 from outrider.config.options import EngineOptions
 from outrider.layers.weights import total_bytes
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.runner.source import ModelSource, describe_model, open_model
 from support import tiny_gguf
+from support.helpers import cpu_llm
 
 COMMIT, EARLY, LATE = "c" * 40, "model-1.safetensors", "model-2.safetensors"
 LAST = "model.layers.5.mlp.up_proj.weight"
@@ -135,6 +137,17 @@ def test_a_tag_downloads_one_model_and_a_plan_none(hub, llama, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         assert weight_bytes(opened("a/model:Q8_0")) == weight_bytes(planned)
+
+
+@pytest.mark.parametrize("model", ["a/model", "a/model:F32"])
+def test_a_model_that_cannot_fit_is_not_downloaded(hub, llama, sharded, model, monkeypatch):
+    hub.folder = sharded
+    tiny_gguf.convert(llama, sharded / "m-F32.gguf")
+    monkeypatch.setattr(resources, "free_memory", lambda: 1 << 20)
+    monkeypatch.setattr(resources, "free_swap", lambda: 0)
+    with pytest.raises(ValueError, match="does not fit"):
+        cpu_llm(model)
+    assert hub.downloads == []
 
 
 def test_each_node_has_its_own_part_of_a_folder(sharded, tmp_path):

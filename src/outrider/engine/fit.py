@@ -28,7 +28,7 @@ class DeviceFit:
     node: int
     device: str
     resident_bytes: int  # of weights, with the drafter's
-    mapped_bytes: int  # of weights that can stay in their file
+    mapped_bytes: int  # of a packed model's experts, which can stay in their files
     buffer_bytes: int
     least_cache_bytes: int
     free_bytes: int
@@ -48,10 +48,11 @@ class DeviceFit:
 
     def __str__(self) -> str:
         swap = f" and {size(self.swap_bytes)} of swap" if self.swap_bytes else ""
+        mapped = f" besides {size(self.mapped_bytes)} of experts that can stay on disk,"
         return (
             f"needs {size(self.needed_bytes)} (weights {size(self.resident_bytes)}, buffers "
-            f"{size(self.buffer_bytes)}, cache at least {size(self.least_cache_bytes)}) "
-            f"and has {size(self.free_bytes)} free{swap}"
+            f"{size(self.buffer_bytes)}, cache at least {size(self.least_cache_bytes)})"
+            f"{mapped if self.mapped_bytes else ''} and has {size(self.free_bytes)} free{swap}"
         )
 
 
@@ -87,7 +88,8 @@ def assess(plan: Plan, specs: list[RankSpec], placements: list[Placement]) -> Fi
 
     if short := [each for each in devices if each.is_too_small]:
         sizes = "; ".join(f"{name(each)} {each}" for each in short)
-        return Fit.refused(f"the model does not fit: {sizes}. {ways_out(plan, short)}", devices)
+        ways = f"{ways_out(plan, short)}; or turn off check_memory to try anyway"
+        return Fit.refused(f"the model does not fit: {sizes}. {ways}", devices)
     try:
         context = plan_capacity(plan.context, plan.window, reports, options).context
     except ValueError as error:
@@ -123,12 +125,13 @@ def ways_out(plan: Plan, short: list[DeviceFit] | None = None) -> str:
         then = total_bytes(weights, replace(source.precision, quantization=scheme))
         if then < 0.95 * now:
             ways.append(f"quantization {scheme} (weights {outcome(then)})")
-    dense = total_bytes([x for x in weights if not isinstance(x, Experts)], source.precision)
-    if dense < now == whole.weight_bytes:
+    routed = [each for each in weights if isinstance(each, Experts) and each.pager]
+    if routed and now == whole.weight_bytes:
+        rest = now - total_bytes(routed, source.precision)
         on_cpu = "" if all(each.device == "cpu" for each in short) else " on a CPU"
         ways.append(
             f"`outrider pack {plan.options.model} --output DIR`, after which the experts need not "
-            f"fit{on_cpu} (the rest is {size(dense)})"
+            f"fit{on_cpu} (the rest is {size(rest)})"
         )
     ways.append("a smaller GGUF file")
     if plan.drafter and any(held.drafter for held in plan.rank_models()):
