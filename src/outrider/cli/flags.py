@@ -13,7 +13,7 @@ import typer
 from outrider.cli.prompts import blaming
 from outrider.config.nodes import settle_nodes
 from outrider.config.options import EngineOptions
-from outrider.loading.origin import check_exists
+from outrider.loading.origin import check_exists, check_is_model
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Settings, choices_of, quoted, user_path
 
@@ -72,7 +72,7 @@ def with_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
 
 def _check_paths(options: EngineOptions) -> None:
     """A slip is refused at once, not after the seconds that PyTorch takes to import."""
-    check_exists(options.model, options.revision)
+    check_is_model(options.model, options.revision)
     is_first = not options.node_rank  # other nodes need no tokenizer and no draft model
     if options.tokenizer and is_first and not options.skip_tokenizer_init:
         with blaming("--tokenizer"):
@@ -80,7 +80,7 @@ def _check_paths(options: EngineOptions) -> None:
     drafter = options.speculation()
     if drafter and drafter.model is not None and (is_first or drafter.method != "draft_model"):
         with blaming("--speculative-config"):
-            check_exists(drafter.model, drafter.revision)
+            check_is_model(drafter.model, drafter.revision)
 
 
 def _flag(field: msgspec.structs.FieldInfo, panel: str, show_default: bool) -> inspect.Parameter:

@@ -11,6 +11,7 @@ from outrider.validation import user_path
 # The end of the name of one part of a split GGUF file
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+MARKS_OF_A_MODEL = ("config.json", "*.gguf", "*/*.gguf", "packed.json", "unfinished-pack")
 READS_AT_A_TIME = 8  # of headers
 LFS_POINTER = b"version https://git-lfs"
 SAMPLES, SAMPLE_BYTES = 64, 1 << 18  # of a weight file; hashing it whole would take minutes
@@ -105,6 +106,14 @@ def check_exists(model: str, revision: str | None = None) -> None:
         from outrider.loading import hub
 
         hub.check_exists(split_tag(model)[0], revision)
+
+
+def check_is_model(model: str, revision: str | None = None) -> None:
+    """Only as far as the names of its files show."""
+    check_exists(model, revision)
+    folder = user_path(split_tag(model)[0])
+    if folder.is_dir() and not any(any(folder.glob(mark)) for mark in MARKS_OF_A_MODEL):
+        raise ValueError(f"{model} has no config.json and no GGUF file")
 
 
 def split_tag(model: str) -> tuple[str, str | None]:
