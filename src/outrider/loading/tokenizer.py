@@ -163,8 +163,10 @@ def _listed_tokens(settings: dict[str, Any]) -> list[AddedToken]:
 
 
 def _token(stored: str | dict[str, Any], special: bool = True) -> AddedToken:
-    fields = {"content": stored} if isinstance(stored, str) else stored
-    return AddedToken(**{"special": special} | {k: v for k, v in fields.items() if k != "__type"})
+    given = {"content": stored} if isinstance(stored, str) else stored
+    fields: dict[str, Any] = {"special": special} | given
+    fields.pop("__type", None)
+    return AddedToken(**fields)
 
 
 def _add_tokens(
