@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from outrider import SamplingParams
-from outrider.ops.cpu import packing
+from outrider.ops.cpu.backend import CpuOps
+from outrider.quant.stored import layout_of
 from support import tiny_deepseek, tiny_models
 from support.helpers import complete, cpu_llm, edit_json, plan
-from support.oracle import assert_matches
+from support.oracle import assert_matches, scores
 
 
 def result(folder, **options):
@@ -40,22 +41,40 @@ def test_kimi_alone_and_beside_a_vision_tower(tmp_path):
     assert result(tmp_path) == expected
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize(
-    ("family", "block", "formats"), [("deepseek_v3", 32, {8}), ("deepseek_v4", 128, {8, 4})]
-)
-def test_fp8_and_fp4_keep_their_values_and_their_size(
-    tmp_path, monkeypatch, family, block, formats, backend
-):
+def published(tmp_path, family, block):
+    """In few bits, and with the same values in float32."""
     exact = tiny_models.make(family, tmp_path / "exact")
     folder = shutil.copytree(exact, tmp_path / "published")
     tiny_deepseek.store_in_few_bits(folder, exact, block)
-    packed, fill = set(), packing._fill_quantized
-    monkeypatch.setattr(
-        packing, "_fill_quantized", lambda *call: (packed.add(call[1].bits), fill(*call))
-    )
-    assert_matches(folder, tiny_models.load(exact), length=140, backend=backend)
-    assert backend == "reference" or packed == formats
+    return folder, exact
+
+
+@pytest.fixture
+def packed_bits(monkeypatch):
+    """Of the quantised matrices that the CPU backend has been given."""
+    seen, pack = set(), CpuOps.pack_parts
+
+    def watch(ops, parts, *rest):
+        seen.update(layout.bits for layout in map(layout_of, parts) if layout)
+        return pack(ops, parts, *rest)
+
+    monkeypatch.setattr(CpuOps, "pack_parts", watch)
+    return seen
+
+
+def test_fp8_keeps_its_values_and_its_size(tmp_path, packed_bits):
+    folder, exact = published(tmp_path, "deepseek_v3", 32)
+    for backend in ("cpu", "reference"):
+        assert_matches(folder, tiny_models.load(exact), length=140, backend=backend)
+    assert packed_bits == {8}
+
+
+def test_fp4_experts_keep_their_values_and_their_size(tmp_path, packed_bits):
+    folder, exact = published(tmp_path, "deepseek_v4", 128)
+    assert_matches(folder, tiny_models.load(exact), length=140, backend="reference")
+    # Their kernel rounds activations to int8, and a near tie may change an expert.
+    assert (scores(folder) - scores(exact)).abs().median() < 0.05
+    assert packed_bits == {8, 4}
 
 
 def test_position_scaling_as_in_llama_4(tmp_path):

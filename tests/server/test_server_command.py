@@ -5,14 +5,15 @@ from outrider.cli import app
 
 
 @pytest.fixture
-def serve(monkeypatch):
+def serve(monkeypatch, llama):
     """The options and settings that a command line would start a server with."""
     started = []
     monkeypatch.setattr("outrider.server.run.run", lambda *arguments: started.extend(arguments))
 
     def invoke(*flags, **environment):
         environment = {"OUTRIDER_API_KEY": None, "VLLM_API_KEY": None} | environment
-        CliRunner().invoke(app, ["serve", "m", *flags], env=environment, catch_exceptions=False)
+        arguments = ["serve", str(llama), *flags]
+        CliRunner().invoke(app, arguments, env=environment, catch_exceptions=False)
         return started
 
     return invoke
