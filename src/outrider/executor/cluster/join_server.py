@@ -142,7 +142,7 @@ class JoinServer:
 
 
 def _unmeasured(placements: list[Placement]) -> list[Placement]:
-    return [replace(placement, budget=None) for placement in placements]
+    return [replace(placement, memory=[], budget=None) for placement in placements]
 
 
 def _open_store(options: EngineOptions, secret: bytes) -> tuple[rendezvous.dist.Store, str]:
