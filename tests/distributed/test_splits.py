@@ -223,12 +223,15 @@ def test_quantised_shards_are_parts_of_the_quantised_whole(models, quantization)
     check(models("llama"), sizes(tensor=2), backend="reference", quantization=quantization)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "deepseek_v4"])
-def test_fp8_and_fp4_files_are_sharded(tmp_path, family):
+@pytest.mark.parametrize(
+    ("family", "backend"), [("deepseek_v3", "cpu"), ("deepseek_v4", "reference")]
+)
+def test_fp8_and_fp4_files_are_sharded(tmp_path, family, backend):
+    """The CPU's FP4 kernel rounds activations, and each rank would round its own."""
     folder = tiny_models.make(family, tmp_path, moe_intermediate_size=64)
     (tmp_path / "exact").mkdir()
     tiny_deepseek.store_in_few_bits(folder, tmp_path / "exact", 32)
-    check(folder, sizes(tensor=2), dtype="float32")
+    check(folder, sizes(tensor=2), backend=backend, dtype="float32")
 
 
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
