@@ -28,7 +28,7 @@ TYPES = {
     "granite": ["Q2_K", "Q3_K_M", "Q4_K_M", "Q6_K", "IQ2_XXS", "IQ3_S", "IQ4_XS"],
     "1.7B": ["Q2_K", "Q4_0", "Q4_K_M", "IQ4_XS"],
 }
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 64, 3
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 512, 64, 5
 BUFFER_BYTES = 100 << 20
 SMALL_CACHE = {"max_model_len": 1024, "kv_cache_memory_bytes": 256 << 20}
 # Run in a process of their own, they print the seconds and the bytes that opening a file takes.

@@ -49,6 +49,7 @@ def test_a_model_on_disk_needs_neither_transformers_nor_the_hub(llama, tmp_path,
         (["generate", "{model}", "Hi", "--quantization", "int3"], "quantization: expected"),
         (["generate", "{model}", "Hi", "--top-p", "2"], "top_p: expected"),
         (["train-drafter", "{model}", "--output", "{model}"], "is not empty"),
+        (["pack", "{model}", "--output", "{model}"], "is not empty"),
         (["pack", "{model}", "--output", "{tmp}", "--calibrate"], "needs --quantization"),
     ],
 )

@@ -116,6 +116,14 @@ def test_a_packed_models_prompts_are_stored(llama, tmp_path, monkeypatch):
     assert results[0].outputs == results[1].outputs
 
 
+def test_named_chat_templates_are_kept(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    with cpu_llm(pack(source, tmp_path / "packed")) as llm:
+        assert llm.get_tokenizer().chat_template["tool_use"] == "tools"
+
+
 def test_options_still_apply_to_a_packed_model(llama, tmp_path):
     packed = pack(llama, tmp_path / "packed")
     stretched = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e6}}

@@ -12,9 +12,11 @@ import pytest
 
 from outrider import resources
 from outrider.loading import pager
-from outrider.loading.packed import MANIFEST, read_manifest
+from outrider.loading.origin import MANIFEST
+from outrider.loading.packed import read_manifest
 from outrider.loading.repository import Repository
-from outrider.packer.folder import TensorWriter, staged
+from outrider.packer.folder import staged
+from outrider.packer.writer import TensorWriter
 from support import tiny_models
 from support.helpers import complete, edit_json
 from support.packing import PARAMS, bits_of, open_model, pack, said_by
@@ -111,7 +113,7 @@ def test_an_interrupted_pack_leaves_nothing(source, tmp_path, monkeypatch):
 
 def test_a_killed_pack_is_not_taken_for_whole_and_can_be_run_again(source, tmp_path):
     script = (
-        "import os, signal; from outrider.packer.folder import TensorWriter; "
+        "import os, signal; from outrider.packer.writer import TensorWriter; "
         "TensorWriter.files = lambda self: os.kill(os.getpid(), signal.SIGKILL); "
         "from outrider.cli import main; main()"
     )

@@ -9,6 +9,7 @@ import typer
 from outrider.cli.flags import path_option, with_only_flags
 from outrider.cli.prompts import encode_job, read_jobs
 from outrider.config.options import EngineOptions
+from outrider.packer.folder import check_output
 
 
 @with_only_flags("quantization", "dtype", "revision", "tokenizer", "hf_overrides", "num_threads")
@@ -28,6 +29,7 @@ def pack(
         raise ValueError("--prompts is for --calibrate; add that, or leave the prompts out")
     if calibrate and options.quantization is None:
         raise ValueError("--calibrate needs --quantization, as int4 or int8")
+    check_output(output)
     jobs = read_jobs(prompts) if prompts else []
 
     # These are slow, so they come after the checks.

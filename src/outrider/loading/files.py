@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Files:
         self._mapped: dict[str, Tensor] = {}
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
         self._deferred: set[str] = set()
+        self._verified: set[str] = set()
         self._upcoming: Iterator[StoredTensor] = iter(())
         self._ahead = self._behind = 0
         self._touched: set[str] = set()
@@ -50,6 +52,19 @@ class Files:
     def expect(self, upcoming: Iterable[StoredTensor]) -> None:
         """These will be loaded next, in about this order."""
         self._upcoming = (each for each in upcoming if each.offset is not None)
+
+    def verify(self, packed: Iterable[StoredTensor], threads: int) -> None:
+        """All at once, which is quicker than as each is loaded."""
+
+        def read(extent: Extent) -> None:
+            if pages.disk_reads() > self._disk_reads:
+                pages.start_reading(extent.data)
+            extent.verify()
+
+        extents = [*map(self._extent, packed)]
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(read, extents))
+        self._verified |= {each.stored.key for each in extents}
 
     def defer(self, stored: StoredTensor) -> Extent:
         """Loading it will not touch it. The caller verifies it before its first use."""
@@ -80,7 +95,8 @@ class Files:
 
     def _take(self, extent: Extent) -> Tensor:
         self._read_ahead(size := extent.data.numel())
-        extent.verify()
+        if extent.stored.key not in self._verified:
+            extent.verify()
         if extent.stored.packing and not self.copies_packed:
             self.kept_bytes += size
             return extent.data

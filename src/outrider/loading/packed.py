@@ -10,12 +10,11 @@ import msgspec
 import xxhash
 
 from outrider.loading.index import FileMark, Index, Packing, StoredTensor
-from outrider.loading.origin import Origin
+from outrider.loading.origin import MANIFEST, UNFINISHED, Origin
 from outrider.loading.repository import Repository
 from outrider.quant.layouts import Layout
 
 FORMAT = 1
-MANIFEST, UNFINISHED = "packed.json", "unfinished-pack"
 MARKED_BYTES = 4096  # at the start of a file, by which nodes tell that they have the same one
 
 
@@ -67,7 +66,9 @@ class _Sealed(_Versioned):
 
 
 def checksum_of(data: bytes | memoryview) -> int:
-    return xxhash.xxh3_64_intdigest(data)
+    state = xxhash.xxh3_64()
+    state.update(data)  # unlike the one-call forms, this lets go of the GIL
+    return state.intdigest()
 
 
 def read_manifest(repository: Repository) -> Manifest | None:

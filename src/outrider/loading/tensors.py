@@ -124,6 +124,9 @@ class TensorReader:
         """Has the disk read ahead. They must have been fetched, as for `defer`."""
         self.files.expect(self._stored(names))
 
+    def verify(self, names: Iterable[str], threads: int) -> None:
+        self.files.verify(self._stored(names), threads)
+
     def defer(self, names: Iterable[str]) -> list[Extent]:
         return [self.files.defer(stored) for stored in self._stored(names)]
 

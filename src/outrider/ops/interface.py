@@ -89,6 +89,7 @@ class Ops(ABC):
     device: torch.device
     cache_alignment = 1  # heads and rows are stored padded to a multiple of this
     maps_panels = False  # it multiplies a packed model's weights where they lie
+    threads = 1  # that it may use while loading
 
     # Loading
 

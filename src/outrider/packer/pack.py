@@ -9,14 +9,16 @@ from typing import NamedTuple
 from outrider import resources
 from outrider.config.options import EngineOptions
 from outrider.layers.weights import Weight, total_bytes
-from outrider.loading.packed import MANIFEST, Manifest, checksum_of, read_manifest
+from outrider.loading.origin import MANIFEST
+from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.ops.cpu.backend import CpuOps
 from outrider.ops.pages import release_freed
 from outrider.ops.threads import torch_on_one_thread
-from outrider.packer.folder import TensorWriter, staged
+from outrider.packer.folder import staged
 from outrider.packer.settings import write_settings
+from outrider.packer.writer import TensorWriter
 from outrider.progress import Advance, progress_bar
 from outrider.quant.stored import Stored
 from outrider.runner.source import ModelSource, WeightSource, open_model

@@ -15,6 +15,7 @@ from outrider.runner.families import stored_config
 TOKENIZER_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokeniz*.py"),
     *("special_tokens_map.json", "added_tokens.json", "chat_template.*", "LICENSE*"),
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -29,7 +30,8 @@ def write_settings(repository: Repository, options: EngineOptions, folder: Path)
     if not words.gguf:
         for path in {path for pattern in TOKENIZER_FILES for path in words.folder.glob(pattern)}:
             if path.is_file():
-                shutil.copyfile(path, folder / path.name)
+                (copy := folder / path.relative_to(words.folder)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
     elif has_tokenizer(words):
         _write_tokenizer(words.gguf, folder)
 

@@ -65,12 +65,15 @@ class Runner:
         reader, precision = TensorReader(self.source.index), self.source.precision
         reader.fetch(name for weight in self.weights for name in weight.shapes())
         eager = [x for x in self.weights if not (self.ops.maps_panels and x.is_paged(precision))]
-        reader.expect(name for weight in eager for name in weight.shapes())
         # Experts that do not all fit would otherwise push out weights that every step needs.
         is_paging = len(eager) < len(self.weights)
         reader.files.copies_packed = is_paging and self.source.file_bytes > resources.free_memory()
-        since_release = 0
-        copied = 0 if precision.packed_as else self.weight_bytes
+        names = (name for weight in eager for name in weight.shapes())
+        if precision.packed_as and self.ops.maps_panels and not reader.files.copies_packed:
+            reader.verify(names, self.ops.threads)
+        else:
+            reader.expect(names)
+        copied, since_release = 0 if precision.packed_as else self.weight_bytes, 0
         with torch_on_one_thread(), self.ops.loading(copied):
             for weight in self.weights:
                 weight.load(reader, self.ops, precision)

@@ -61,7 +61,7 @@ class CpuOps(Ops):
     def __init__(self, threads: int) -> None:
         self._executor = _native.Executor(threads, instruction_set())
         self._packer = Packer(functools.partial(_run, self._executor))
-        self._threads, self._buffers = threads, Buffers()
+        self.threads, self._buffers = threads, Buffers()
         self._recording: Recording | None = None
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
@@ -84,7 +84,7 @@ class CpuOps(Ops):
         return self._packer.matrix(parts, bias, activation)
 
     def loading(self, size: int) -> AbstractContextManager[None]:
-        return self._packer.arena.expecting(size, self._threads)
+        return self._packer.arena.expecting(size, self.threads)
 
     def interleave(self, weight: Stored) -> Panels:
         """As a packed model stores it."""
