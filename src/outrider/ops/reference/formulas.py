@@ -80,8 +80,8 @@ def rotate(x: Tensor, rotation: Rotation | None, positions: Tensor | int) -> Ten
         return x
     turns = rotation.table[positions]
     cos, sin = turns.chunk(2, dim=-1)
-    sin, x = -sin if rotation.inverse else sin, x.clone()
-    turned = x[..., rotation.offset : rotation.offset + turns.shape[-1]]
+    sin = -sin if rotation.inverse else sin
+    before, turned, after = x.tensor_split([rotation.offset, rotation.offset + turns.shape[-1]], -1)
     a, b = (turned[..., 0::2], turned[..., 1::2]) if rotation.interleaved else turned.chunk(2, -1)
-    a[:], b[:] = a * cos - b * sin, b * cos + a * sin
-    return x
+    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if rotation.interleaved else -2)
+    return torch.cat([before, pairs.flatten(-2), after], -1)
