@@ -1,9 +1,8 @@
 """How to have a model write its own prompts."""
 
-from datetime import date
-
 from outrider.core.request import Request
 from outrider.engine.tokenizer import Tokenizer
+from outrider.loading.chat_template import choose_template
 from outrider.sampling_params import SamplingParams
 
 QUESTION = SamplingParams(temperature=1.0, top_p=0.98, max_tokens=64, min_tokens=4)
@@ -15,7 +14,7 @@ OPENINGS = (
     *("Can you", "I need", "I am", "My", "Tell me", "Should I", "Help me", "Suggest", "Implement"),
 )
 # Some chat templates give the date, and a seed's text must not depend on it.
-TODAY = date(2025, 1, 1)
+FIXED_DATE = "{% macro strftime_now(format) %}January 01, 2025{% endmacro %}"
 
 
 class UserTurn:
@@ -25,9 +24,10 @@ class UserTurn:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         marker = "\N{OBJECT REPLACEMENT CHARACTER}"
-        if tokenizer.library.chat_template:
+        if templates := tokenizer.library.chat_template:
+            template = FIXED_DATE + choose_template(templates, None, has_tools=False)
             messages = [{"role": "user", "content": marker}]
-            text = tokenizer.encode_chat(messages, strftime_now=TODAY.strftime).text or ""
+            text = tokenizer.encode_chat(messages, chat_template=template).text or ""
         else:  # a base model writes the start of a document instead
             roles = tokenizer.library.special_tokens_map
             text = (roles.get("bos_token") or roles.get("eos_token") or "\n") + marker
