@@ -1,8 +1,6 @@
 """One layer at a time, run as a pipeline stage of its own."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -10,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
+from outrider import resources
 from outrider.cache.kinds import choose_block_size
 from outrider.calibration.observer import Observer, Seen
 from outrider.config.options import EngineOptions
@@ -17,7 +16,6 @@ from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Span
 from outrider.layers.precision import Precision
 from outrider.layers.weights import Experts, Linear, Weight
-from outrider.ops.pages import release_freed
 from outrider.ops.reference.backend import ReferenceMatrix
 from outrider.quant.quantized import Quantized
 from outrider.runner.runner import ModelRunner
@@ -58,33 +56,12 @@ class Site(NamedTuple):
 
 
 class Layer:
-    """It holds no weights, except while it is loaded."""
+    """Its weights are as stored, and stay in memory only as long as it does."""
 
-    def __init__(
-        self, source: ModelSource, options: EngineOptions, index: int, threads: int
-    ) -> None:
-        self._source, self._index, self._threads = source, index, threads
-        self._options = EngineOptions(model=options.model, kv_cache_dtype="float32")
-
-    def shares(self) -> list[Share]:
-        weights = self._source.declare().scopes[self._index].weights
-        return [share for weight in weights for share in _shares(weight, self._source.precision)]
-
-    @contextmanager
-    def loaded(self) -> Iterator["LoadedLayer"]:
-        layer = LoadedLayer(self._source, self._options, self._index, self._threads)
-        yield layer
-        vars(layer).clear()
-        gc.collect()
-        release_freed()
-
-
-class LoadedLayer:
-    def __init__(
-        self, source: ModelSource, options: EngineOptions, index: int, threads: int
-    ) -> None:
+    def __init__(self, source: ModelSource, options: EngineOptions, index: int) -> None:
         as_stored = replace(source, precision=replace(source.precision, quantization=None))
-        model, ops = source.declare(), Observer(threads)
+        model, ops = source.declare(), Observer(options.num_threads or resources.usable_cores())
+        options = EngineOptions(model=options.model, kv_cache_dtype="float32")
         options = options.replace(block_size=choose_block_size(model.scopes[index].caches, options))
         self._runner = ModelRunner(as_stored, model, range(index, index + 1), options)
         self._runner.bind(ops)
@@ -92,7 +69,7 @@ class LoadedLayer:
         self.sites = [
             Site([Member(each, ops.watch(each.matrix)) for each in _members(weight)], shares)
             for weight in model.scopes[index].weights
-            if (shares := _shares(weight, source.precision))
+            if (shares := shares_of(weight, source.precision))
         ]
 
     def run(self, tokens: list[int], received: Intermediates, score: bool = False) -> Intermediates:
@@ -102,6 +79,23 @@ class LoadedLayer:
         # New caches, so that no passage's gradients lead back to another's.
         self._runner.allocate(Capacity(count, 1, count, len(blocks), size, context=count))
         return self._runner.run([Span(0, 0, tokens, count if score else 0, 0, blocks)], received)
+
+
+Loader = Callable[[], Layer]
+
+
+def shares_of(weight: Weight, precision: Precision) -> list[Share]:
+    """Of the projections that are stored in more bits than they are to have."""
+    if not ((members := _members(weight)) and weight.projections()):
+        return []
+    first, parts, shares = members[0], _parts(members[0]), []
+    is_whole = isinstance(weight, Experts) or (first.activation and first.activation.gated)
+    for names in [list(parts)] if is_whole else [[name] for name in parts]:
+        stored = [precision.stored_layout(name) for name in names]
+        if all(precision.layout(each, first.role) != each for each in stored):
+            rows = range(parts[names[0]].start, parts[names[-1]].stop)
+            shares.append(Share(names[0], rows, len(members) * len(rows) * first.inputs.total))
+    return shares
 
 
 def _members(weight: Weight) -> list[Linear]:
@@ -114,17 +108,3 @@ def _parts(linear: Linear) -> dict[str, range]:
     """The rows of each tensor in the stacked matrix."""
     ends = pairwise(accumulate((rows.total for rows in linear.outputs.values()), initial=0))
     return {name + linear.suffix: range(*rows) for name, rows in zip(linear.outputs, ends)}
-
-
-def _shares(weight: Weight, precision: Precision) -> list[Share]:
-    """Of the projections that are stored in more bits than they are to have."""
-    if not ((members := _members(weight)) and weight.projections()):
-        return []
-    first, parts, shares = members[0], _parts(members[0]), []
-    is_whole = isinstance(weight, Experts) or (first.activation and first.activation.gated)
-    for names in [list(parts)] if is_whole else [[name] for name in parts]:
-        stored = [precision.stored_layout(name) for name in names]
-        if all(precision.layout(each, first.role) != each for each in stored):
-            rows = range(parts[names[0]].start, parts[names[-1]].stop)
-            shares.append(Share(names[0], rows, len(members) * len(rows) * first.inputs.total))
-    return shares

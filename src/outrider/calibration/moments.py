@@ -56,15 +56,16 @@ class Moments:
         return _factorize(*self._prior) if self._prior else self.factors(0)
 
     def _sum(self, pieces: list[Tensor]) -> tuple[Tensor, float]:
-        """Of x'x, and the number of rows. It is symmetric, so about half is left to mirroring."""
+        """Of x'x, and the number of rows. It is symmetric, so the lower bands are copies."""
         total, step = torch.zeros(self._width, self._width), max(256, self._width // 8)
+        bands = [slice(start, start + step) for start in range(0, self._width, step)]
         for rows in torch.cat(pieces).split(ROWS_AT_A_TIME) if pieces else ():
             x = self.clipped(rows)
-            for start in range(0, self._width, step):
-                total[start : start + step, start:].addmm_(
-                    x[:, start : start + step].T, x[:, start:]
-                )
-        return total.triu() + total.triu(1).T, sum(map(len, pieces))
+            for band in bands:
+                total[band, band.start :].addmm_(x[:, band].T, x[:, band.start :])
+        for band in bands:
+            total[band.stop :, band] = total[band, band.stop :].T
+        return total, sum(map(len, pieces))
 
 
 def _factorize(total: Tensor, tokens: float) -> Factors:
@@ -75,7 +76,8 @@ def _factorize(total: Tensor, tokens: float) -> Factors:
     diagonal += DAMPING * float(energies.mean()) or 1  # an input may always be zero
     # Reversing the order on both sides turns Cholesky's lower triangle into an upper one.
     backwards = order.flip(0)
-    upper = torch.linalg.cholesky(moments[backwards][:, backwards]).flip(0, 1)
+    moments = moments.index_select(0, backwards).index_select(1, backwards)
+    upper = torch.linalg.cholesky(moments).flip(0, 1)
     costs = upper.diagonal().square()
     relief = float(costs.sum() / diagonal.sum())
     return Factors(order, (upper / upper.diagonal()).T.contiguous(), costs, relief)

@@ -1,13 +1,14 @@
 """A whole calibration: find text, share out the bytes, and round each layer."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
-from outrider import resources
 from outrider.calibration import text
 from outrider.calibration.budget import allot
-from outrider.calibration.layer import Layer, Share, Site
+from outrider.calibration.layer import Layer, Loader, Share, Site, shares_of
 from outrider.calibration.moments import Moments
 from outrider.calibration.rounding import round_matrix
 from outrider.calibration.sensitivity import predict_losses
@@ -15,9 +16,9 @@ from outrider.config.options import EngineOptions
 from outrider.core.batch import Intermediates
 from outrider.loading.repository import Repository
 from outrider.progress import milestones
-from outrider.quant.layouts import GROUP_SIZES, Layout
+from outrider.quant.layouts import Layout
 from outrider.quant.quantized import Quantized
-from outrider.runner.source import ModelSource, open_model
+from outrider.runner.source import open_model
 
 # Gradients cost three times as much as a plain pass, and ranking the matrices takes little text.
 PROBED_PASSAGES = 4
@@ -34,9 +35,13 @@ def calibrate(
         raise ValueError("calibration needs the model's own weights, but load_format is dummy")
     source = open_model(Repository(options.model, options.revision), options)
     model = source.declare()
-    threads = options.num_threads or resources.usable_cores()
-    layers = [Layer(source, options, index, threads) for index in model.all_layers]
-    if not any(layer.shares() for layer in layers):
+    shares = [
+        share
+        for scope in model.scopes
+        for weight in scope.weights
+        for share in shares_of(weight, source.precision)
+    ]
+    if not shares:
         raise ValueError(
             f"{options.model} is stored in no more bits than {options.quantization} has, so there "
             "is nothing to calibrate; start from a model with more"
@@ -46,33 +51,41 @@ def calibrate(
         passages = text.written(options, length)
     else:
         passages = text.given(prompts, length, model.vocab_size)
-    return _round_layers(layers, passages, _choose_layouts(source, layers, passages))
+    loaders: list[Loader] = [partial(Layer, source, options, index) for index in model.all_layers]
+    plain = source.precision.layout(None, "projection")
+    assert plain is not None
+    layouts = dict.fromkeys(shares, plain)
+    if plain.bits < 8:  # no layout has more
+        with _quick_products():
+            layouts |= allot(predict_losses(loaders, passages[:PROBED_PASSAGES]), plain)
+    return _round_layers(loaders, passages, layouts)
 
 
-def _choose_layouts(
-    source: ModelSource, layers: list[Layer], passages: list[list[int]]
-) -> dict[Share, Layout]:
-    bits = source.precision.bits("projection")
-    assert bits is not None
-    plain = Layout(bits, GROUP_SIZES[bits])
-    layouts = {share: plain for layer in layers for share in layer.shares()}
-    if bits == 8:  # no layout has more
-        return layouts
-    return layouts | allot(predict_losses(layers, passages[:PROBED_PASSAGES]), plain)
+@contextmanager
+def _quick_products() -> Iterator[None]:
+    """Lets oneDNN take over matrix products from MKL, which is slow on AMD's processors. It may
+    round their factors to bfloat16, an error far below the damping of the moments."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def _round_layers(
-    layers: list[Layer], passages: list[list[int]], layouts: dict[Share, Layout]
+    loaders: list[Loader], passages: list[list[int]], layouts: dict[Share, Layout]
 ) -> Iterator[dict[str, Quantized]]:
     states: list[Intermediates] = [{} for _ in passages]
     with milestones("Calibrating") as report:
-        for done, layer in enumerate(layers, 1):
-            rounded = _round_layer(layer, passages, states, layouts)
-            report(done / len(layers), f"{done} of {len(layers)} layers")
+        for done, load in enumerate(loaders, 1):
+            rounded = _round_layer(load(), passages, states, layouts)
+            report(done / len(loaders), f"{done} of {len(loaders)} layers")
             yield rounded
 
 
 @torch.no_grad()
+@_quick_products()
 def _round_layer(
     layer: Layer,
     passages: list[list[int]],
@@ -80,10 +93,9 @@ def _round_layer(
     layouts: dict[Share, Layout],
 ) -> dict[str, Quantized]:
     """Also moves `states` past the layer."""
-    with layer.loaded() as loaded:
-        for number, tokens in enumerate(passages):
-            states[number] = loaded.run(tokens, states[number])
-        return dict(pair for site in loaded.sites for pair in _round_site(site, layouts))
+    for number, tokens in enumerate(passages):
+        states[number] = layer.run(tokens, states[number])
+    return dict(pair for site in layer.sites for pair in _round_site(site, layouts))
 
 
 def _round_site(site: Site, layouts: dict[Share, Layout]) -> Iterator[tuple[str, Quantized]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from outrider.calibration.budget import LAYOUTS, Losses
-from outrider.calibration.layer import Layer, Member, Share, Site
+from outrider.calibration.layer import Layer, Loader, Member, Share, Site
 from outrider.calibration.moments import Moments
 from outrider.core.batch import Intermediates
 from outrider.progress import milestones
@@ -17,29 +17,37 @@ from outrider.progress import milestones
 GROUP_SIZES = sorted({layout.group_size for layout in LAYOUTS})
 
 
-def predict_losses(layers: list[Layer], passages: list[list[int]]) -> Losses:
+def predict_losses(loaders: list[Loader], passages: list[list[int]]) -> Losses:
     """Goes up the layers keeping their inputs, then down, running each again with gradients.
     Leaves out matrices that get no gradient, such as those that only rank tokens."""
     states: list[list[Intermediates]] = [[{} for _ in passages]]
     gradients: list[Tensor | None] = [None for _ in passages]
     losses: Losses = {}
-    generator = torch.Generator().manual_seed(0)
     with milestones("Weighing matrices") as report:
-        for done, layer in enumerate(layers[:-1], 1):
-            with layer.loaded() as loaded, torch.no_grad():
-                states.append(list(map(loaded.run, passages, states[-1])))
-            report(done / len(layers) / 4, f"{done} layers up")
-        for done, layer in enumerate(reversed(layers), 1):
-            with layer.loaded() as loaded, torch.enable_grad():
-                for number, (tokens, state) in enumerate(zip(passages, states.pop())):
-                    hidden = state["hidden"].requires_grad_() if state else None
-                    result = loaded.run(tokens, state, score=True)
-                    _backward(result, gradients[number], generator)
-                    gradients[number] = None if hidden is None else hidden.grad
-                for site in loaded.sites:
-                    losses |= _site_losses(site)
-            report((1 + 3 * done / len(layers)) / 4, f"{done} layers down")
+        for done, load in enumerate(loaders[:-1], 1):
+            with torch.no_grad():
+                states.append(list(map(load().run, passages, states[-1])))
+            report(done / len(loaders) / 4, f"{done} layers up")
+        for done, load in enumerate(reversed(loaders), 1):
+            losses |= _layer_losses(load(), passages, states.pop(), gradients)
+            report((1 + 3 * done / len(loaders)) / 4, f"{done} layers down")
     return losses
+
+
+@torch.enable_grad()
+def _layer_losses(
+    layer: Layer,
+    passages: list[list[int]],
+    states: list[Intermediates],
+    gradients: list[Tensor | None],
+) -> Losses:
+    """Also moves `gradients` from the layer's outputs to its inputs."""
+    generator = torch.Generator().manual_seed(0)
+    for number, (tokens, state) in enumerate(zip(passages, states)):
+        hidden = state["hidden"].requires_grad_() if state else None
+        _backward(layer.run(tokens, state, score=True), gradients[number], generator)
+        gradients[number] = None if hidden is None else hidden.grad
+    return dict(pair for site in layer.sites for pair in _site_losses(site).items())
 
 
 def _backward(result: Intermediates, gradient: Tensor | None, generator: torch.Generator) -> None:

@@ -73,7 +73,7 @@ class Author:
         self._engine, self._random, self._seeds = engine, Random(0), itertools.count()
         tokenizer = engine.require_tokenizer("calibration")
         self._turn, self._start = UserTurn(tokenizer), tokenizer.encode("")
-        self._words = min(tokenizer.library.vocab_size, engine.source.config["vocab_size"])
+        self._words = min(len(tokenizer.library), engine.source.config["vocab_size"])
 
     def texts(self) -> Iterator[list[int]]:
         context = self._engine.capacity.context
