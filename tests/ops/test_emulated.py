@@ -78,16 +78,17 @@ spec = importlib.util.spec_from_file_location("_native", {_native.__file__!r})
 native = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
 [name] = native.instruction_sets()
-blocks = np.ones((2, 1, 512), np.float32).view(np.uint8)
-plain = ("identity", False, np.inf, None)
-matrix = native.Matrix(blocks, "float32", 1, 32, 32, *plain, False, None, None)
+blocks = np.ones((1, 1, 512), np.float32).view(np.uint8)
+arrays, plain = (blocks, blocks[:0], None, None, None), (False, "identity", False, np.inf)
+matrix = native.Matrix(*arrays, "float32", 1, 32, 0, 32, *plain)
 program = native.Program()
 rows, x, out = np.ones(1, "i"), np.ones((1, 32), "f"), np.ones((1, 1), "f")
 program.linear(rows, x, None, matrix, 1.0, None, out)
 native.Executor(2, name).run(program)
 print(name, out.item())
 """
-    command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", script]
+    qemu = ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE"]  # which would force AVX on NumPy
+    command = [*qemu, "-cpu", "Nehalem", sys.executable, "-c", script]
     assert subprocess.check_output(command, text=True) == "portable 32.0\n"
 
 
