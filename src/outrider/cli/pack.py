@@ -31,18 +31,17 @@ def pack(
     jobs = read_jobs(prompts) if prompts else []
 
     # These are slow, so they come after the checks.
-    from outrider.calibration import calibrate as calibrated
+    from outrider import calibration
     from outrider.engine.fit import size
     from outrider.engine.tokenizer import open_tokenizer
     from outrider.loading.repository import Repository
-    from outrider.packer.pack import pack_model
+    from outrider.packer.pack import Rounding, pack_model
 
     encoded = None
     if jobs:
         tokenizer = open_tokenizer(Repository(options.model, options.revision), options)
         raw = not (tokenizer and tokenizer.library.chat_template)
         encoded = [encode_job(job, tokenizer, raw) for job in jobs]
-    written = pack_model(
-        options, output, (lambda: calibrated(options, encoded)) if calibrate else None
-    )
+    rounding = Rounding(lambda: calibration.calibrate(options, encoded), calibration.ALLOWANCE)
+    written = pack_model(options, output, rounding if calibrate else None)
     print(f"Packed {size(written)}. Use it as any model: outrider chat {shlex.quote(str(output))}")

@@ -24,8 +24,12 @@ from outrider.speculation.mtp import stored_draft_layer
 
 logger = logging.getLogger("outrider")
 
-# Gives, for each layer in turn, matrices to write in place of its own. It is slow to call.
-Rounding = Callable[[], Iterator[Mapping[str, Stored]]]
+
+class Rounding(NamedTuple):
+    """Gives, for each layer in turn, matrices to write in place of its own."""
+
+    start: Callable[[], Iterator[Mapping[str, Stored]]]  # slow
+    growth: float  # the most that they take, as a multiple of those they replace
 
 
 class Part(NamedTuple):
@@ -45,13 +49,14 @@ def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None =
         write_settings(repository, options, folder)
         parts = _parts(source)
         size = sum(total_bytes(part.weights, part.source.precision) for part in parts)
-        if size > (free := shutil.disk_usage(folder).free):
+        needed = size * (rounding.growth if rounding else 1)
+        if needed > (free := shutil.disk_usage(folder).free):
             raise ValueError(
-                f"--output: the packed model takes {size / 1e9:.2f} GB, and {output} has "
+                f"--output: the packed model takes {needed / 1e9:.2f} GB, and {output} has "
                 f"{free / 1e9:.2f} GB free"
             )
         ops, writer = CpuOps(options.num_threads or resources.usable_cores()), TensorWriter(folder)
-        replacements = rounding() if rounding else None
+        replacements = rounding.start() if rounding else None
         with progress_bar("Packing", size, show=replacements is None) as advance:
             for part in parts:
                 replaced = next(replacements) if replacements and part.is_layer else {}
