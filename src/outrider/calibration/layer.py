@@ -17,6 +17,7 @@ from outrider.core.spans import Span
 from outrider.layers.precision import Precision
 from outrider.layers.weights import Experts, Linear, Weight
 from outrider.ops.reference.backend import ReferenceMatrix
+from outrider.quant.layouts import Layout
 from outrider.quant.quantized import Quantized
 from outrider.runner.runner import ModelRunner
 from outrider.runner.source import ModelSource
@@ -27,7 +28,12 @@ class Share(NamedTuple):
 
     name: str  # of its first tensor
     rows: range  # of each member
-    num_weights: int
+    members: int
+    inputs: int
+
+    def num_bytes(self, layout: Layout) -> int:
+        blocks = len(layout.blocks_over(range(self.inputs)))
+        return self.members * len(self.rows) * blocks * layout.block_bytes
 
 
 @dataclass
@@ -94,7 +100,7 @@ def shares_of(weight: Weight, precision: Precision) -> list[Share]:
         stored = [precision.stored_layout(name) for name in names]
         if all(precision.layout(each, first.role) != each for each in stored):
             rows = range(parts[names[0]].start, parts[names[-1]].stop)
-            shares.append(Share(names[0], rows, len(members) * len(rows) * first.inputs.total))
+            shares.append(Share(names[0], rows, len(members), first.inputs.total))
     return shares
 
 

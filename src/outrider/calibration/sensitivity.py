@@ -64,12 +64,11 @@ def _site_losses(site: Site) -> Losses:
         return {}
     moments = Moments([member.seen.inputs for member in members])
     relief = moments.pooled_factors().relief
-    return {
-        share: sum(
-            (_losses(each, share, moments, relief) for each in members), torch.zeros(())
-        ).tolist()
-        for share in site.shares
-    }
+    losses: Losses = {}
+    for share in site.shares:
+        by_member = torch.stack([_losses(each, share, moments, relief) for each in members])
+        losses[share] = dict(zip(LAYOUTS, by_member.sum(0).tolist()))
+    return losses
 
 
 def _losses(member: Member, share: Share, moments: Moments, relief: float) -> Tensor:
