@@ -1,6 +1,7 @@
 """Calibrating tiny models."""
 
 import gc
+import math
 from random import Random
 
 import pytest
@@ -12,11 +13,15 @@ from outrider.calibration import calibrate, text
 from outrider.calibration.budget import ALLOWANCE
 from outrider.calibration.layer import Layer
 from outrider.config.options import EngineOptions
+from outrider.engine.tokenizer import Tokenizer
+from outrider.engine.user_turn import UserTurn
 from outrider.layers.precision import layout_key
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
+from outrider.ops.cpu.packing import CpuMatrix
 from outrider.ops.reference.backend import ReferenceMatrix
 from outrider.quant.layouts import Layout
+from outrider.quant.panels import panels_shape
 from outrider.quant.quantize import quantize
 from outrider.quant.stored import dense
 from outrider.runner.source import open_model
@@ -32,13 +37,6 @@ FAMILIES = {
     "glm_moe_dsa": SIZES | {"index_topk_pattern": "FSF"},  # layers pass on a selection
     "deepseek_v4": SIZES | {"compress_ratios": [0, 4, 128]},
 }
-
-
-@pytest.fixture(autouse=True)
-def little_text(monkeypatch):
-    monkeypatch.setattr(text, "TOKENS", 512)
-    monkeypatch.setattr(text, "FEWEST_TOKENS", 256)
-    monkeypatch.setattr(text, "PASSAGE_TOKENS", 64)
 
 
 def options_for(folder, **changes):
@@ -74,8 +72,8 @@ def logprobs(options, matrices, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(TensorReader, "read_matrix", substitute)
         for index in source.declare().all_layers:
-            with Layer(source, options, index, 1).loaded() as layer:
-                states = [layer.run(*pair, score=True) for pair in zip(held_out, states)]
+            layer = Layer(source, options, index, gradients=True)
+            states = [layer.run(*pair, score=True) for pair in zip(held_out, states)]
     return torch.cat([state["logits"] for state in states]).log_softmax(-1)
 
 
@@ -89,7 +87,8 @@ def divergences(options, calibrated, bits, monkeypatch):
 def test_every_family_comes_closer_than_plain_rounding(family, tmp_path, monkeypatch):
     options = options_for(tiny_models.make(family, tmp_path, **FAMILIES[family]))
     layers = list(calibrate(options, prompts()))
-    assert [{name.split(".")[2] for name in layer} for layer in layers] == [{"0"}, {"1"}, {"2"}]
+    assert len(layers) == 3
+    assert all(f"layers.{index}." in name for index in range(3) for name in layers[index])
     matrices = merged(layers)
     calibrated, plain = divergences(options, matrices, 4, monkeypatch)
     assert calibrated < 0.7 * plain
@@ -98,8 +97,8 @@ def test_every_family_comes_closer_than_plain_rounding(family, tmp_path, monkeyp
     for name, matrix in matrices.items():
         key = layout_key(name).replace("gate_proj", "up_proj").replace("w1", "w3")
         assert layouts.setdefault(key, matrix.layout) == matrix.layout
-        size += matrix.layout.bytes_per_weight * matrix.shape[0] * matrix.shape[1]
-        plain_size += Layout(4, 32).bytes_per_weight * matrix.shape[0] * matrix.shape[1]
+        size += math.prod(panels_shape(matrix.layout, *matrix.shape))
+        plain_size += math.prod(panels_shape(Layout(4, 32), *matrix.shape))
     assert size <= ALLOWANCE * plain_size
 
 
@@ -119,10 +118,11 @@ def test_int8_stays_in_its_plain_layout_and_comes_closer(llama, monkeypatch):
     assert calibrated < 0.7 * plain
 
 
-def test_a_matrix_that_hardly_matters_gets_the_fewest_bits(tmp_path):
+def test_bits_go_to_the_matrices_that_matter(tmp_path):
     folder = tiny_models.make("llama", tmp_path, **SIZES)
     tensors = load_file(folder / "model.safetensors")
     tensors["model.layers.0.self_attn.o_proj.weight"] *= 0.01
+    tensors["model.layers.1.self_attn.o_proj.weight"] *= 5
     save_file(tensors, folder / "model.safetensors")
     matrices = merged(calibrate(options_for(folder), prompts()))
     values = [matrices[f"model.layers.{index}.self_attn.v_proj.weight"] for index in (0, 1)]
@@ -137,9 +137,16 @@ def test_text_that_the_model_writes_gives_the_same_result_each_time(llama):
         assert torch.equal(matrix.dequantize(), second[name].dequantize())
 
 
+def test_the_models_own_prompts_do_not_depend_on_the_date(tmp_path):
+    template = "{{ strftime_now('%Y') }}: {{ messages[0].content }}"
+    folder = tiny_models.add_tokenizer(tmp_path, template)
+    tokenizer = Tokenizer(Repository(str(folder)), trust_remote_code=False)
+    assert UserTurn(tokenizer).opening(0) == tokenizer.encode("January 01, 2025: ", False)
+
+
 def test_no_layer_stays_loaded(llama):
     def loaded():
-        return sum(type(each) is ReferenceMatrix for each in gc.get_objects())
+        return sum(type(each) in (CpuMatrix, ReferenceMatrix) for each in gc.get_objects())
 
     gc.collect()
     before = loaded()

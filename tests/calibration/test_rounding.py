@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from outrider.calibration.budget import ALLOWANCE, LAYOUTS, allot
-from outrider.calibration.layer import Share
 from outrider.calibration.moments import Moments
 from outrider.calibration.rounding import round_matrix
+from outrider.calibration.shares import Share
 from outrider.quant.layouts import INTEGER_LAYOUTS, Layout
 from outrider.quant.quantize import quantize
 
@@ -78,10 +78,18 @@ def test_activations_that_overflow_are_refused():
         Moments([[torch.full((4, 64), torch.inf)]])
 
 
+def losses_of(importance):
+    return dict(zip(LAYOUTS, [importance * each for each in (1.2, 1, 1 / 4, 1 / 20, 1 / 256)]))
+
+
+def test_a_narrow_matrix_is_not_given_groups_that_it_cannot_fill():
+    narrow = Share("narrow", range(64), 1, 32)
+    assert allot({narrow: losses_of(1)}, PLAIN) == {narrow: PLAIN}
+
+
 def test_bytes_go_to_the_matrices_that_need_them_and_stay_within_the_allowance():
-    shares = [Share(str(number), range(64), 4096) for number in range(20)]
-    variances = [1.2, 1, 1 / 4, 1 / 20, 1 / 256]
-    losses = {share: [1.3 ** int(share.name) * v for v in variances] for share in shares}
+    shares = [Share(str(number), range(64), 1, 64) for number in range(20)]
+    losses = {share: losses_of(1.3 ** int(share.name)) for share in shares}
     sizes = [layout.bytes_per_weight for layout in allot(losses, PLAIN).values()]
     assert sizes == sorted(sizes) and sizes[0] < PLAIN.bytes_per_weight < sizes[-1]
     assert 1 < sum(sizes) / len(sizes) / PLAIN.bytes_per_weight <= ALLOWANCE

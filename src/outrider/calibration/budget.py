@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from outrider.calibration.layer import Share
+from outrider.calibration.shares import Share
 from outrider.quant.layouts import Layout
 
 # Wider groups on some matrices pay for a fifth bit on others.

@@ -1,57 +1,51 @@
 """One layer at a time, run as a pipeline stage of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from outrider import resources
 from outrider.cache.kinds import choose_block_size
-from outrider.calibration.observer import Observer, Seen
+from outrider.calibration.observer import GradientObserver, InputObserver, Seen
+from outrider.calibration.shares import Share, members_of, parts_of, shares_of
 from outrider.config.options import EngineOptions
 from outrider.core.batch import Capacity, Intermediates
 from outrider.core.spans import Span
-from outrider.layers.precision import Precision
-from outrider.layers.weights import Experts, Linear, Weight
-from outrider.ops.reference.backend import ReferenceMatrix
+from outrider.layers.precision import Precision, Role
+from outrider.layers.weights import Linear
+from outrider.loading.tensors import TensorReader
 from outrider.quant.layouts import Layout
 from outrider.quant.quantized import Quantized
+from outrider.quant.stored import dense
 from outrider.runner.runner import ModelRunner
 from outrider.runner.source import ModelSource
 
 
-class Share(NamedTuple):
-    """Rows that must have one layout: a projection, or gate and up, in all of a layer's experts."""
-
-    name: str  # of its first tensor
-    rows: range  # of each member
-    members: int
-    inputs: int
-
-    def num_bytes(self, layout: Layout) -> int:
-        blocks = len(layout.blocks_over(range(self.inputs)))
-        return self.members * len(self.rows) * blocks * layout.block_bytes
-
-
 @dataclass
 class Member:
-    """A loaded matrix, and what it has been given."""
+    """A matrix, and what it has been given."""
 
     linear: Linear
     seen: Seen
+    reader: TensorReader
 
     def weights(self, share: Share) -> Tensor:
-        assert isinstance(self.linear.matrix, ReferenceMatrix)
-        return self.linear.matrix.rows(slice(share.rows.start, share.rows.stop))
+        """As the checkpoint has them."""
+        shapes = {name: self.linear.shapes()[name] for name in self._parts(share)}
+        parts = [self.reader.read_matrix(name, x, *map(range, x)) for name, x in shapes.items()]
+        return torch.cat([dense(part).float() for part in parts])
 
     def named(self, share: Share, rounded: Quantized) -> Iterator[tuple[str, Quantized]]:
         first = share.rows.start
-        for name, rows in _parts(self.linear).items():
-            if rows.start in share.rows:
-                yield name, rounded[rows.start - first : rows.stop - first]
+        for name, rows in self._parts(share).items():
+            yield name, rounded[rows.start - first : rows.stop - first]
+
+    def _parts(self, share: Share) -> dict[str, range]:
+        return {name: x for name, x in parts_of(self.linear).items() if x.start in share.rows}
 
 
 class Site(NamedTuple):
@@ -61,19 +55,37 @@ class Site(NamedTuple):
     shares: list[Share]
 
 
-class Layer:
-    """Its weights are as stored, and stay in memory only as long as it does."""
+class Floats(Precision, frozen=True):
+    """Widens whatever is stored in few bits."""
 
-    def __init__(self, source: ModelSource, options: EngineOptions, index: int) -> None:
-        as_stored = replace(source, precision=replace(source.precision, quantization=None))
-        model, ops = source.declare(), Observer(options.num_threads or resources.usable_cores())
-        options = EngineOptions(model=options.model, kv_cache_dtype="float32")
+    def layout(self, stored: Layout | None, role: Role) -> None:
+        return None
+
+
+class Layer:
+    """It is in int8 on the native kernels, whose noise hardly changes the moments of its inputs,
+    or in float32 if it is to give gradients. Its weights are freed with it."""
+
+    def __init__(
+        self, source: ModelSource, options: EngineOptions, index: int, gradients: bool = False
+    ) -> None:
+        threads = options.num_threads or resources.usable_cores()
+        ops = GradientObserver(threads) if gradients else InputObserver(threads)
+        in_int8 = replace(source.precision, quantization="int8")
+        precision = Floats("float32") if gradients else in_int8
+        model, reader = source.declare(), TensorReader(source.index)
+        options = EngineOptions(model=options.model, kv_cache_dtype="float32", enforce_eager=True)
         options = options.replace(block_size=choose_block_size(model.scopes[index].caches, options))
-        self._runner = ModelRunner(as_stored, model, range(index, index + 1), options)
+        layers = range(index, index + 1)
+        self._runner = ModelRunner(replace(source, precision=precision), model, layers, options)
         self._runner.bind(ops)
         self._runner.load(lambda size: None)
+
+        def watch(linear: Linear) -> Member:
+            return Member(linear, ops.seen[id(linear.pieces[0])], reader)  # all have one input
+
         self.sites = [
-            Site([Member(each, ops.watch(each.matrix)) for each in _members(weight)], shares)
+            Site([watch(each) for each in members_of(weight)], shares)
             for weight in model.scopes[index].weights
             if (shares := shares_of(weight, source.precision))
         ]
@@ -85,32 +97,3 @@ class Layer:
         # New caches, so that no passage's gradients lead back to another's.
         self._runner.allocate(Capacity(count, 1, count, len(blocks), size, context=count))
         return self._runner.run([Span(0, 0, tokens, count if score else 0, 0, blocks)], received)
-
-
-Loader = Callable[[], Layer]
-
-
-def shares_of(weight: Weight, precision: Precision) -> list[Share]:
-    """Of the projections that are stored in more bits than they are to have."""
-    if not ((members := _members(weight)) and weight.projections()):
-        return []
-    first, parts, shares = members[0], _parts(members[0]), []
-    is_whole = isinstance(weight, Experts) or (first.activation and first.activation.gated)
-    for names in [list(parts)] if is_whole else [[name] for name in parts]:
-        stored = [precision.stored_layout(name) for name in names]
-        if all(precision.layout(each, first.role) != each for each in stored):
-            rows = range(parts[names[0]].start, parts[names[-1]].stop)
-            shares.append(Share(names[0], rows, len(members), first.inputs.total))
-    return shares
-
-
-def _members(weight: Weight) -> list[Linear]:
-    if isinstance(weight, Experts):
-        return weight.members
-    return [weight] if isinstance(weight, Linear) else []
-
-
-def _parts(linear: Linear) -> dict[str, range]:
-    """The rows of each tensor in the stacked matrix."""
-    ends = pairwise(accumulate((rows.total for rows in linear.outputs.values()), initial=0))
-    return {name + linear.suffix: range(*rows) for name, rows in zip(linear.outputs, ends)}

@@ -20,7 +20,8 @@ def round_matrix(weight: Tensor, factors: Factors, layout: Layout) -> Quantized:
     """Works on the transpose, in which an input's weights are adjacent."""
     (outputs, inputs), size, half = weight.shape, layout.group_size, 2 ** (layout.bits - 1)
     order, feedback = factors.order, factors.feedback
-    errors = pad(weight, (0, -inputs % BLOCK)).T[order]  # the weights, until they are rounded
+    # These hold the weights, until they are rounded.
+    errors = pad(weight, (0, -inputs % BLOCK)).T.contiguous().index_select(0, order)
     codes = torch.empty(len(order), outputs, dtype=torch.uint8)
     scales = torch.empty(len(order) // size, outputs)
     for start in range(0, len(order), BLOCK):
@@ -28,7 +29,7 @@ def round_matrix(weight: Tensor, factors: Factors, layout: Layout) -> Quantized:
         own, columns = feedback[block, block], order[block]
         owed = feedback[block, :start] @ errors[:start]
         # What the block's weights would best be, if they did not have to be rounded
-        ideal = errors[block] + torch.linalg.solve_triangular(own, owed, upper=False)
+        ideal = errors[block] + torch.linalg.inv(own) @ owed
         places = columns.argsort().view(-1, size)
         scales[columns[places[:, 0]] // size] = _scales(
             ideal[places], factors.costs[block][places, None], half
@@ -38,17 +39,17 @@ def round_matrix(weight: Tensor, factors: Factors, layout: Layout) -> Quantized:
         errors[block] -= levels * steps
         codes[columns] = (levels + half).to(torch.uint8)
     groups = -(-inputs // size)
-    codes, scales = codes[: groups * size].T.contiguous(), scales[:groups].T.contiguous()
-    return Quantized(codes, scales.half(), layout.bits, inputs)
+    halves = scales[:groups].T.to(torch.float16, memory_format=torch.contiguous_format)
+    return Quantized(codes[: groups * size].T.contiguous(), halves, layout.bits, inputs)
 
 
 def _round_in_turn(ideal: Tensor, feedback: Tensor, steps: Tensor, half: int) -> Tensor:
-    errors, levels = ideal.clone(memory_format=torch.contiguous_format), torch.empty_like(steps)
-    rows = zip(errors, levels, feedback.tril(), steps, _inverse(steps))
-    for error, level, weights, step, inverse in rows:
-        # Its own row of `errors` still holds the weights, and later rows count for nothing.
-        torch.mv(errors.T, weights, out=level).mul_(inverse).round_().clamp_(-half, half - 1)
-        error.addcmul_(level, step, value=-1)
+    """Each row of `levels` holds its targets until its turn comes."""
+    levels, shares = ideal.clone(), feedback.T[..., None].contiguous()
+    rows = zip(levels, ideal, shares, steps, _inverse(steps))
+    for later, (level, weight, share, step, inverse) in enumerate(rows, 1):
+        level.mul_(inverse).round_().clamp_(-half, half - 1)
+        levels[later:].addcmul_(share[later:], weight.addcmul(level, step, value=-1))
     return levels
 
 
@@ -58,14 +59,14 @@ def _scales(groups: Tensor, costs: Tensor, half: int) -> Tensor:
     # The scale takes the sign that puts the extreme weight on the longer, negative, side.
     plain = torch.where(high >= -low, high, low) / -half
     scaled, weighted = groups * _inverse(plain), groups * costs
-    best_fit, best = torch.zeros_like(plain), plain
+    products, squares = [], []
     for stretch in STRETCHES:
         levels = (scaled * stretch).round_().clamp_(-half, half - 1)
-        product = (levels * weighted).sum(1, keepdim=True)
-        scale = product * _inverse(costs.mT @ levels.square_())
-        best = torch.where(scale * product > best_fit, scale, best)
-        best_fit = torch.maximum(scale * product, best_fit)
-    return best[:, 0].half().float()
+        products.append((levels * weighted).sum(1))
+        squares.append(levels.mul_(levels).mul_(costs).sum(1))
+    scales = torch.stack(products) * _inverse(torch.stack(squares))
+    best = (scales * torch.stack(products)).max(0, keepdim=True).indices
+    return scales.gather(0, best)[0].half().float()
 
 
 def _inverse(x: Tensor) -> Tensor:

@@ -1,17 +1,19 @@
 """A whole calibration: find text, share out the bytes, and round each layer."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 
+from outrider import resources
 from outrider.calibration import text
 from outrider.calibration.budget import allot
-from outrider.calibration.layer import Layer, Loader, Share, Site, shares_of
+from outrider.calibration.layer import Layer, Site
 from outrider.calibration.moments import Moments
 from outrider.calibration.rounding import round_matrix
 from outrider.calibration.sensitivity import predict_losses
+from outrider.calibration.shares import Share, shares_of
 from outrider.config.options import EngineOptions
 from outrider.core.batch import Intermediates
 from outrider.loading.repository import Repository
@@ -20,7 +22,7 @@ from outrider.quant.layouts import Layout
 from outrider.quant.quantized import Quantized
 from outrider.runner.source import open_model
 
-# Gradients cost three times as much as a plain pass, and ranking the matrices takes little text.
+# Gradients cost many times as much as a plain pass, and ranking the matrices takes little text.
 PROBED_PASSAGES = 4
 
 
@@ -51,7 +53,8 @@ def calibrate(
         passages = text.written(options, length)
     else:
         passages = text.given(prompts, length, model.vocab_size)
-    loaders: list[Loader] = [partial(Layer, source, options, index) for index in model.all_layers]
+    torch.set_num_threads(options.num_threads or resources.usable_cores())
+    loaders = [partial(Layer, source, options, index) for index in model.all_layers]
     plain = source.precision.layout(None, "projection")
     assert plain is not None
     layouts = dict.fromkeys(shares, plain)
@@ -74,7 +77,7 @@ def _quick_products() -> Iterator[None]:
 
 
 def _round_layers(
-    loaders: list[Loader], passages: list[list[int]], layouts: dict[Share, Layout]
+    loaders: Sequence[Callable[[], Layer]], passages: list[list[int]], layouts: dict[Share, Layout]
 ) -> Iterator[dict[str, Quantized]]:
     states: list[Intermediates] = [{} for _ in passages]
     with milestones("Calibrating") as report:
@@ -84,7 +87,6 @@ def _round_layers(
             yield rounded
 
 
-@torch.no_grad()
 @_quick_products()
 def _round_layer(
     layer: Layer,

@@ -4,20 +4,23 @@ To second order, noise in a product raises the Kullback-Leibler divergence by ha
 times the squared gradient of the log-probability of tokens that the model itself draws.
 """
 
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from outrider.calibration.budget import LAYOUTS, Losses
-from outrider.calibration.layer import Layer, Loader, Member, Share, Site
+from outrider.calibration.layer import Layer, Member, Site
 from outrider.calibration.moments import Moments
+from outrider.calibration.shares import Share
 from outrider.core.batch import Intermediates
 from outrider.progress import milestones
 
 GROUP_SIZES = sorted({layout.group_size for layout in LAYOUTS})
 
 
-def predict_losses(loaders: list[Loader], passages: list[list[int]]) -> Losses:
+def predict_losses(loaders: Sequence[Callable[..., Layer]], passages: list[list[int]]) -> Losses:
     """Goes up the layers keeping their inputs, then down, running each again with gradients.
     Leaves out matrices that get no gradient, such as those that only rank tokens."""
     states: list[list[Intermediates]] = [[{} for _ in passages]]
@@ -25,12 +28,11 @@ def predict_losses(loaders: list[Loader], passages: list[list[int]]) -> Losses:
     losses: Losses = {}
     with milestones("Weighing matrices") as report:
         for done, load in enumerate(loaders[:-1], 1):
-            with torch.no_grad():
-                states.append(list(map(load().run, passages, states[-1])))
-            report(done / len(loaders) / 4, f"{done} layers up")
+            states.append(list(map(load().run, passages, states[-1])))
+            report(done / len(loaders) / 5, f"{done} layers up")
         for done, load in enumerate(reversed(loaders), 1):
-            losses |= _layer_losses(load(), passages, states.pop(), gradients)
-            report((1 + 3 * done / len(loaders)) / 4, f"{done} layers down")
+            losses |= _layer_losses(load(gradients=True), passages, states.pop(), gradients)
+            report((1 + 4 * done / len(loaders)) / 5, f"{done} layers down")
     return losses
 
 
