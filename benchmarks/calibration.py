@@ -95,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["360M", "granite"], help="or 135M, 1.7B")
     parser.add_argument("--formats", nargs="+", default=FORMATS, choices=FORMATS)
-    parser.add_argument("--passages", type=int, default=6, help="of each kind of text")
+    parser.add_argument("--passages", type=int, default=4, help="of each kind of text")
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     contestants.THREADS = arguments.threads
