@@ -51,8 +51,8 @@ class InputObserver(CpuOps):
 
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         members = cast(Sequence[CpuMatrix], self._members[id(stack)])
-        if choices is not None and id(members[0]) in self.seen:
-            parts, _ = _route(x, members[0].native.inputs, choices)
+        if id(members[0]) in self.seen:
+            parts, _ = _route(x, choices, len(members), members[0].native.inputs)
             for index, rows in parts.items():
                 self.seen[id(members[index])].inputs.append(rows)
         return super().routed_linear(x, stack, choices)
@@ -84,15 +84,17 @@ class GradientObserver(ReferenceOps):
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         """The definition's masks would each have a gradient as large as all the rows."""
         assert isinstance(stack, ReferenceStack)
-        if choices is None:
-            return super().routed_linear(x, stack)
-        parts, order = _route(x, stack.matrices[0].shape[1], choices)
+        parts, order = _route(x, choices, len(stack.matrices), stack.matrices[0].shape[1])
         y = torch.cat([self.linear(rows, stack.matrices[index]) for index, rows in parts.items()])
         return y.index_select(0, order.argsort()).view(len(x), -1)
 
 
-def _route(x: Tensor, width: int, choices: Tensor) -> tuple[dict[int, Tensor], Tensor]:
+def _route(
+    x: Tensor, choices: Tensor | None, members: int, width: int
+) -> tuple[dict[int, Tensor], Tensor]:
     """The rows that go to each expert, and the order that this puts the choices in."""
+    if choices is None:
+        choices = torch.arange(members).expand(len(x), -1)
     rows = x.reshape(-1, width)  # one for each token, or for each of its choices
     experts, order = choices.flatten().long().sort(stable=True)
     chosen, counts = experts.unique_consecutive(return_counts=True)
