@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-# Inputs that share a scale, by the bits of a weight that is quantised at load.
-GROUP_SIZES = {8: 64, 5: 32, 4: 32}
+# Inputs that share a scale, by the bits of a weight that is quantised at load. Activations share
+# one too, and with 64 their outliers double what int8 costs in perplexity.
+GROUP_SIZES = {8: 32, 5: 32, 4: 32}
 # The bits and group sizes of the unnamed layouts that backends run, from the cheapest up.
 INTEGER_LAYOUTS = ((4, 64), (4, 32), (5, 32), (6, 16), (8, 64), (8, 32), (8, 16))
 FLOATING_LAYOUTS = ((4, 32), (8, 128), (8, 32))
