@@ -90,6 +90,7 @@ def test_a_narrow_matrix_is_not_given_groups_that_it_cannot_fill():
 def test_bytes_go_to_the_matrices_that_need_them_and_stay_within_the_allowance():
     shares = [Share(str(number), range(64), 1, 64) for number in range(20)]
     losses = {share: losses_of(1.3 ** int(share.name)) for share in shares}
-    sizes = [layout.bytes_per_weight for layout in allot(losses, PLAIN).values()]
-    assert sizes == sorted(sizes) and sizes[0] < PLAIN.bytes_per_weight < sizes[-1]
-    assert 1 < sum(sizes) / len(sizes) / PLAIN.bytes_per_weight <= ALLOWANCE
+    layouts = (PLAIN, *allot(losses, PLAIN).values())
+    plain, *sizes = (layout.block_bytes / layout.group_size for layout in layouts)
+    assert sizes == sorted(sizes) and sizes[0] < plain < sizes[-1]
+    assert 1 < sum(sizes) / len(sizes) / plain <= ALLOWANCE

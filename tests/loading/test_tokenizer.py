@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from datetime import date
 
 import numpy as np
@@ -77,7 +78,22 @@ def assert_as_in_transformers(model, is_own=True):
     repository = Repository(str(model))
     ours = load_tokenizer(repository, trust_remote_code=False)
     assert isinstance(ours, TokenizersBackend) == is_own
-    assert behaviour(ours) == behaviour(load_with_transformers(repository, False))
+    theirs = (
+        ours.as_transformers() if repository.gguf else load_with_transformers(repository, False)
+    )
+    assert behaviour(ours) == behaviour(theirs)
+    if is_own:
+        given = ours.as_transformers()
+        assert behaviour(given) == behaviour(theirs)
+        assert set(given.all_special_tokens) == set(theirs.all_special_tokens)
+        for name in ("name_or_path", "model_max_length", "padding_side", "pad_token_id"):
+            assert getattr(given, name) == getattr(theirs, name)
+
+
+def test_the_callers_tokenizer_needs_no_files(llama, tmp_path):
+    with cpu_llm(shutil.copytree(llama, tmp_path / "model")) as llm:
+        shutil.rmtree(tmp_path / "model")
+        assert llm.get_tokenizer()("the").input_ids == llm.generate("the")[0].prompt_token_ids
 
 
 @pytest.fixture

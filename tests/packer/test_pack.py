@@ -133,6 +133,23 @@ def test_options_still_apply_to_a_packed_model(llama, tmp_path):
     assert said_by(packed) == said_by(llama, hf_overrides=stretched)
 
 
+def test_overrides_become_part_of_the_model_and_can_be_edited(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    edit_json(source / "config.json", eos_token_id=5)
+    overrides = {"eos_token_id": 77, "max_position_embeddings": 100}
+    packed = pack(source, tmp_path / "packed", "--hf-overrides", json.dumps(overrides))
+    for context in (100, 200):
+        with cpu_llm(packed) as llm:
+            assert (llm._engine.generation.eos_ids, llm._engine.capacity.context) == ({77}, context)
+        edit_json(packed / "config.json", max_position_embeddings=200)
+
+
+def test_random_weights_keep_the_packed_quantization(llama, tmp_path):
+    packed = pack(llama, tmp_path / "packed", "--quantization", "int4")
+    expected = said_by(llama, load_format="dummy", quantization="int4")
+    assert said_by(packed, load_format="dummy") == expected
+
+
 def test_packing_a_packed_model_changes_no_weight(llama, tmp_path):
     once = pack(llama, tmp_path / "once", "--quantization", "int8")
     twice = pack(once, tmp_path / "twice")

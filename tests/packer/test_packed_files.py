@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from outrider import resources
+from outrider.executor.cluster import joining
 from outrider.loading import pager
 from outrider.loading.origin import MANIFEST
 from outrider.loading.packed import read_manifest
@@ -69,6 +70,28 @@ def test_short_of_memory_the_bits_are_the_same(source, packed, monkeypatch):
     expected, size = said_by(source), sum(x.stat().st_size for x in packed.glob("*.bin"))
     monkeypatch.setattr(resources, "free_memory", lambda: size // 2)
     assert said_by(packed, check_memory=False) == expected
+
+
+def test_only_what_stays_mapped_is_taken_from_the_caches_memory(packed):
+    def mapped_bytes(**options):
+        with open_model(packed, **options) as llm:
+            return llm._engine.executor.first.runner.mapped_bytes
+
+    tensors = tensors_of(packed)
+    dense = sum(x.size for name, x in tensors.items() if x.in_panels and ".experts." not in name)
+    routers = 2 * 8 * 64 * 4  # which are padded to a panel in the file, and are never quantised
+    assert mapped_bytes() == dense - routers
+    assert mapped_bytes(tensor_parallel_size=2) == (dense - 2 * routers) // 2 + routers
+    assert mapped_bytes(quantization="int4") == routers
+
+
+def test_nodes_tell_two_packs_of_one_config_apart(source, packed, tmp_path):
+    other = pack(
+        tiny_models.make("mixtral", tmp_path / "s", 1, num_hidden_layers=2), tmp_path / "p"
+    )
+    same = pack(source, tmp_path / "same")
+    a, b, c = (joining._describe(Repository(str(each)), "") for each in (packed, same, other))
+    assert a == b != c
 
 
 def test_a_damaged_dense_weight_is_refused_at_load(packed):

@@ -1,5 +1,7 @@
 """Whether a plan fits the memory of its devices, worked out before any weights are loaded."""
 
+import json
+import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -7,7 +9,7 @@ import torch
 from msgspec.structs import replace
 
 from outrider.cache.kinds import Footprint
-from outrider.config.options import CPU_CACHE_SHARE
+from outrider.config.options import CPU_CACHE_SHARE, EngineOptions
 from outrider.core.batch import max_outputs
 from outrider.engine.capacity import cache_owner, least_cache_bytes, plan_capacity
 from outrider.executor.cluster.machine import Memory, Placement
@@ -130,8 +132,8 @@ def ways_out(plan: Plan, short: list[DeviceFit] | None = None) -> str:
         rest = now - total_bytes(routed, source.precision)
         on_cpu = "" if all(each.device == "cpu" for each in short) else " on a CPU"
         ways.append(
-            f"`outrider pack {plan.options.model} --output DIR`, after which the experts need not "
-            f"fit{on_cpu} (the rest is {size(rest)})"
+            f"`{_pack_command(plan.options)}`, after which the experts need not fit{on_cpu} "
+            f"(the rest is {size(rest)})"
         )
     ways.append("a smaller GGUF file")
     if plan.drafter and any(held.drafter for held in plan.rank_models()):
@@ -141,6 +143,17 @@ def ways_out(plan: Plan, short: list[DeviceFit] | None = None) -> str:
         ways.append("more cards (pipeline_parallel_size, tensor_parallel_size), or device cuda,cpu")
     ways.append("more machines (nnodes)")
     return f"Ways out: {'; '.join(ways)}"
+
+
+def _pack_command(options: EngineOptions) -> str:
+    flags = {
+        "--quantization": options.quantization,
+        "--dtype": options.dtype != "auto" and options.dtype,
+        "--revision": options.revision,
+        "--hf-overrides": options.hf_overrides and json.dumps(options.hf_overrides),
+    }
+    given = [word for flag, value in flags.items() if value for word in (flag, str(value))]
+    return shlex.join(["outrider", "pack", options.model, "--output", "DIR", *given])
 
 
 def size(count: float) -> str:
@@ -158,7 +171,8 @@ def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory)
     cache = sum(least_cache_bytes(each, plan.window, options) for each in totals)
     weights = sum(held.weight_bytes for _, held in ranks)
     if first.device == "cpu":
-        resident = sum(held.resident_bytes for _, held in ranks)
+        maps = options.backend in ("auto", "cpu")
+        resident = sum(held.resident_bytes for _, held in ranks) if maps else weights
         mapped, tokens = weights - resident, min(options.max_num_batched_tokens, CPU_STEP_TOKENS)
         buffers = PROCESS_BYTES * sum(spec.id != (0, 0) for spec, _ in ranks)
     else:  # a card maps nothing, and gives a cache all its memory at once

@@ -10,7 +10,7 @@ from outrider.config.options import EngineOptions
 from outrider.core.text import Decode
 from outrider.loading.chat_template import is_data
 from outrider.loading.repository import Repository
-from outrider.loading.tokenizer import TokenizersBackend, load_tokenizer, load_with_transformers
+from outrider.loading.tokenizer import TokenizersBackend, load_tokenizer
 from outrider.sampling.grammar import Grammars, Vocabulary
 
 Message = Mapping[str, Any]
@@ -48,7 +48,7 @@ def has_tokenizer(repository: Repository) -> bool:
 
 class Tokenizer:
     def __init__(self, repository: Repository, trust_remote_code: bool = False) -> None:
-        self.name, self._repository = repository.name, repository
+        self.name = repository.name
         if not has_tokenizer(repository):
             raise ValueError(
                 f"{self.name} has no tokenizer.json; name a tokenizer, or set skip_tokenizer_init"
@@ -65,7 +65,7 @@ class Tokenizer:
     def from_transformers(self) -> Any:
         """It is used from then on, so a caller who changes it changes the engine's."""
         if isinstance(self.library, TokenizersBackend):
-            self.library = load_with_transformers(self._repository, trust_remote_code=False)
+            self.library = self.library.as_transformers()
         return self.library
 
     @property

@@ -68,9 +68,8 @@ class Stage:
         budget = self.options.kv_cache_memory_bytes or self.ops.cache_budget(
             self.options.gpu_memory_utilization, self.runner.profile_run
         )
-        is_measured = self.ops.maps_panels and not self.options.kv_cache_memory_bytes
-        mapped = sum(runner.mapped_bytes for runner in self._held.runners if is_measured)
-        excess = int(mapped * CPU_CACHE_SHARE)
+        mapped = sum(runner.mapped_bytes for runner in self._held.runners)
+        excess = 0 if self.options.kv_cache_memory_bytes else int(mapped * CPU_CACHE_SHARE)
         return Loaded(self._held.footprint, budget, *self._fingerprints, overstated_by=excess)
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None = None) -> None:

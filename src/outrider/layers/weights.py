@@ -62,6 +62,10 @@ class Weight(ABC):
         """Those of its tensors that are multiplied, as a packed model holds them."""
         return iter(())
 
+    def stays_mapped(self, precision: Precision) -> bool:
+        """Whether the CPU kernels multiply this shard where a packed model has it."""
+        return False
+
     def is_paged(self, precision: Precision) -> bool:
         """Whether the CPU kernels read it from its file only when a step needs it."""
         return False
@@ -159,7 +163,6 @@ class Linear(Weight):
         self.pieces = [ops.pack_parts(*each) for each in zip(runs, biases, activations)]
 
     def stays_mapped(self, precision: Precision) -> bool:
-        """Whether this shard can be multiplied where a packed model has it."""
         for name, rows in self.outputs.items():
             stored = precision.stored_layout(name + self.suffix)
             if not precision.is_as_packed(stored, self.role) or rows.own.start % LANES:
@@ -242,8 +245,11 @@ class Experts(Weight):
         for member in self.members:
             yield from member.matrices(reader, ops, precision)
 
+    def stays_mapped(self, precision: Precision) -> bool:
+        return self._first.stays_mapped(precision)
+
     def is_paged(self, precision: Precision) -> bool:
-        return bool(self.pager) and self._first.stays_mapped(precision)
+        return bool(self.pager) and self.stays_mapped(precision)
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
         pager = self.pager if ops.maps_panels and self.is_paged(precision) else None

@@ -39,7 +39,6 @@ class Files:
     def __init__(self) -> None:
         self.paths: dict[str, Path] = {}
         self.copies_packed = False  # so that the system cannot take those bytes back
-        self.kept_bytes = 0  # that every step reads in place
         self._mapped: dict[str, Tensor] = {}
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
         self._deferred: set[str] = set()
@@ -98,7 +97,6 @@ class Files:
         if extent.stored.key not in self._verified:
             extent.verify()
         if extent.stored.packing and not self.copies_packed:
-            self.kept_bytes += size
             return extent.data
         if self._behind > BYTES_BEHIND:
             self.let_go()

@@ -60,7 +60,10 @@ class FileMark(msgspec.Struct, array_like=True):
     def check(self, path: Path) -> None:
         with path.open("rb") as file:
             if zlib.crc32(file.read(self.header_bytes)) != self.header_checksum:
-                raise ValueError(f"{path} differs from the file of that name that node 0 has")
+                raise ValueError(
+                    f"{path} differs from the file of that name that node 0 has or that was "
+                    "packed; it is damaged, or another model's"
+                )
         if (size := path.stat().st_size) < self.size:
             raise ValueError(
                 f"{path} is damaged or incomplete: it has {size:,} bytes of {self.size:,}; "

@@ -13,21 +13,40 @@ CONFIG = "tokenizer_config.json"
 ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 # These settings put something else in the place of what tokenizer.json says.
 OVERRIDING_KEYS = ("fix_mistral_regex", "fast_tokenizer_files")
+# These have had their effect once the backend is built.
+SPENT_KEYS = (
+    *("added_tokens_decoder", "additional_special_tokens", "model_specific_special_tokens"),
+    *("chat_template", "tokenizer_class", "tokenizer_file", "auto_map", "backend"),
+)
 
 
 class TokenizersBackend:
     """What the engine uses of transformers' class of this name, with the same results."""
 
     def __init__(
-        self, backend: tokenizers.Tokenizer, roles: dict[str, str], chat_template: Templates
+        self,
+        backend: tokenizers.Tokenizer,
+        roles: dict[str, str],
+        chat_template: Templates,
+        **settings: Any,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
         self.backend_tokenizer, self.chat_template = backend, chat_template
-        self.special_tokens_map = roles
+        self.special_tokens_map, self._settings = roles, settings
         self.added_tokens_decoder = backend.get_added_tokens_decoder()
         self.vocab_size = backend.get_vocab_size(with_added_tokens=False)
         self.eos_token_id = backend.token_to_id(eos) if (eos := roles.get("eos_token")) else None
+
+    def as_transformers(self) -> Any:
+        """From memory: by now the files may be gone, or be another model's."""
+        import transformers  # slow
+
+        return transformers.PreTrainedTokenizerFast(
+            tokenizer_object=self.backend_tokenizer,
+            chat_template=self.chat_template,
+            **self._settings | self.special_tokens_map,
+        )
 
     def __len__(self) -> int:
         return self.backend_tokenizer.get_vocab_size()
@@ -98,12 +117,6 @@ def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
 def load_with_transformers(repository: Repository, trust_remote_code: bool) -> Any:
     import transformers  # slow
 
-    if gguf := repository.gguf:
-        return transformers.PreTrainedTokenizerFast(
-            tokenizer_object=gguf.vocabulary.tokenizer(),
-            chat_template=gguf.chat_template,
-            **_gguf_roles(repository),
-        )
     if trust_remote_code and "auto_map" in (repository.read_json(CONFIG) or {}):
         # The files fetched so far include no code, so that has to come from the same hub commit.
         name, revision = repository.origin.name, repository.origin.revision
@@ -144,7 +157,10 @@ def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBac
     in_order = [added[index] for index in sorted(added)]
     _add_tokens(backend, in_order, [*named.values()], _listed_tokens(config))
     roles = {role: token.content for role, token in named.items()}
-    return TokenizersBackend(backend, roles, _templates(repository, config))
+    settings = {k: v for k, v in config.items() if not (k.endswith("_token") or k in SPENT_KEYS)}
+    listed = [token.content for token in _listed_tokens(config) or _listed_tokens(older)]
+    settings |= {"extra_special_tokens": listed, "name_or_path": str(repository.folder)}
+    return TokenizersBackend(backend, roles, _templates(repository, config), **settings)
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, AddedToken]:

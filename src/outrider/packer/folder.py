@@ -13,8 +13,7 @@ from outrider.loading.origin import MANIFEST, UNFINISHED
 def check_output(output: Path) -> None:
     if output.exists() and not output.is_dir():
         raise ValueError(f"--output: {output} is a file; name a new folder")
-    was_interrupted = (output / UNFINISHED).is_dir() and not (output / MANIFEST).exists()
-    if output.exists() and not was_interrupted and any(output.iterdir()):
+    if output.exists() and any(path.name != UNFINISHED for path in output.iterdir()):
         raise ValueError(f"--output: {output} is not empty; choose a new folder")
 
 
@@ -38,9 +37,10 @@ def staged(output: Path) -> Iterator[Path]:
             if is_new and not any(output.iterdir()):
                 output.rmdir()
             raise
-        for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
+        for path in staging.rglob("*"):
             with _opened(path) as file:
                 os.fsync(file)
+        for path in sorted(staging.iterdir(), key=lambda path: path.name == MANIFEST):
             path.replace(output / path.name)
         staging.rmdir()
 

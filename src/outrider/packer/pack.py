@@ -13,6 +13,7 @@ from outrider.loading.origin import MANIFEST
 from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
+from outrider.modeling.family import Config
 from outrider.ops.cpu.backend import CpuOps
 from outrider.ops.pages import release_freed
 from outrider.ops.threads import torch_on_one_thread
@@ -21,6 +22,7 @@ from outrider.packer.settings import write_settings
 from outrider.packer.writer import TensorWriter
 from outrider.progress import Advance, progress_bar
 from outrider.quant.stored import Stored
+from outrider.runner.families import stored_config
 from outrider.runner.source import ModelSource, WeightSource, open_model
 from outrider.speculation.mtp import stored_draft_layer
 
@@ -48,7 +50,8 @@ def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None =
     with staged(output) as folder:
         repository = Repository(options.model, options.revision)
         source = open_model(repository, options)
-        write_settings(repository, options, folder)
+        overrides = _overrides(repository, options, source)
+        write_settings(repository, options, overrides, folder)
         parts = _parts(source)
         size = sum(total_bytes(part.weights, part.source.precision) for part in parts)
         needed = size * (rounding.growth if rounding else 1)
@@ -63,12 +66,10 @@ def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None =
             for part in parts:
                 replaced = next(replacements) if replacements and part.is_layer else {}
                 _write(part, replaced, ops, writer, advance)
-        earlier = read_manifest(repository)
-        overrides = (earlier.overrides if earlier else {}) | (options.hf_overrides or {})
         manifest = Manifest(
             source.config,
             checksum_of((folder / "config.json").read_bytes()),
-            overrides | {"tie_word_embeddings": source.config.get("tie_word_embeddings", False)},
+            overrides,
             source.precision.dtype_name,
             source.precision.quantization,
             writer.files(),
@@ -76,6 +77,14 @@ def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None =
         )
         (folder / MANIFEST).write_bytes(manifest.encode())
         return sum(file.size for file in manifest.files.values())
+
+
+def _overrides(repository: Repository, options: EngineOptions, source: ModelSource) -> Config:
+    """Whether embeddings are tied may have been settled by comparing them."""
+    earlier, stored = read_manifest(repository), stored_config(repository)
+    kept = {key: stored.get(key, x) for key, x in earlier.overrides.items()} if earlier else {}
+    tied = {"tie_word_embeddings": source.config.get("tie_word_embeddings", False)}
+    return kept | (options.hf_overrides or {}) | tied
 
 
 def _parts(source: ModelSource) -> list[Part]:

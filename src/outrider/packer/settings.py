@@ -7,9 +7,9 @@ from typing import Any
 
 from outrider.config.options import EngineOptions
 from outrider.engine.tokenizer import has_tokenizer
-from outrider.loading.config import read_generation_config
 from outrider.loading.gguf.model import GgufModel
 from outrider.loading.repository import Repository
+from outrider.modeling.family import Config
 from outrider.runner.families import stored_config
 
 TOKENIZER_FILES = (
@@ -19,11 +19,15 @@ TOKENIZER_FILES = (
 )
 
 
-def write_settings(repository: Repository, options: EngineOptions, folder: Path) -> None:
-    _write_json(folder / "config.json", stored_config(repository))
-    ends = read_generation_config(repository, options.hf_overrides or {}).eos_token_id
-    generation = repository.read_json("generation_config.json") or {}
-    _write_json(folder / "generation_config.json", generation | {"eos_token_id": ends})
+def write_settings(
+    repository: Repository, options: EngineOptions, overrides: Config, folder: Path
+) -> None:
+    # A GGUF file or a multimodal wrapper has these outside the text model's config.
+    outer = repository.read_json("config.json") or {}
+    ends = {"eos_token_id": outer["eos_token_id"]} if "eos_token_id" in outer else {}
+    _write_json(folder / "config.json", stored_config(repository) | ends | overrides)
+    generation = "generation_config.json"
+    _write_json(folder / generation, repository.read_json(generation) or {})
     words = Repository(options.tokenizer) if options.tokenizer else repository
     if options.tokenizer and not has_tokenizer(words):
         raise ValueError(f"{words.name} has no tokenizer.json")

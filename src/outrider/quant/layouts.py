@@ -100,10 +100,6 @@ class Layout(NamedTuple):
     def block_bytes(self) -> int:
         return sum(count * bits for count, bits in self.fields.values()) // 8
 
-    @property
-    def bytes_per_weight(self) -> float:
-        return self.block_bytes / self.group_size
-
     def blocks_over(self, columns: range) -> range:
         return range(columns.start // self.group_size, -(-columns.stop // self.group_size))
 

@@ -69,7 +69,7 @@ class Runner:
         is_paging = len(eager) < len(self.weights)
         reader.files.copies_packed = is_paging and self.source.file_bytes > resources.free_memory()
         names = (name for weight in eager for name in weight.shapes())
-        if precision.packed_as and self.ops.maps_panels and not reader.files.copies_packed:
+        if maps := precision.packed_as and self.ops.maps_panels and not reader.files.copies_packed:
             reader.verify(names, self.ops.threads)
         else:
             reader.expect(names)
@@ -83,7 +83,9 @@ class Runner:
                     since_release = 0
         reader.files.let_go()
         release_freed()
-        self.files, self.mapped_bytes = sorted(reader.files.paths.values()), reader.files.kept_bytes
+        self.files = sorted(reader.files.paths.values())
+        mapped = (weight for weight in eager if maps and weight.stays_mapped(precision))
+        self.mapped_bytes = total_bytes(mapped, precision)  # that every step reads in its file
 
     def prepare(self, capacity: Capacity, ropes: list[Rope], inputs: dict[str, int]) -> None:
         for cache in self.caches:

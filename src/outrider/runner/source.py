@@ -71,9 +71,9 @@ def describe_model(repository: Repository, options: EngineOptions) -> ModelSourc
 def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
     manifest = read_manifest(repository)
     if options.load_format == "dummy":
-        source = _from_config(repository, options)
-        precision = Precision(source.precision.dtype_name, options.quantization)
-        return replace(source, precision=precision)
+        source = (describe_model if manifest else _from_config)(repository, options)
+        precision = Precision(source.precision.dtype_name, source.precision.quantization)
+        return replace(source, index=None, precision=precision)
     if manifest:
         source, weights = _from_manifest(manifest, repository, options)
     else:
@@ -100,7 +100,9 @@ def _from_manifest(
     config, stored = manifest.config, repository.folder / "config.json"
     is_edited = not stored.is_file() or checksum_of(stored.read_bytes()) != manifest.config_checksum
     if options.hf_overrides or is_edited:
-        config = resolve_config(repository, manifest.overrides | (options.hf_overrides or {}))
+        edited = repository.read_json("config.json") or {}
+        overrides = {key: edited.get(key, value) for key, value in manifest.overrides.items()}
+        config = resolve_config(repository, overrides | (options.hf_overrides or {}))
     index = manifest.index(repository.origin)
     model = parse_family(config).declare(Scope())
     precision = Precision(

@@ -16,7 +16,7 @@ import torch
 from outrider.config.options import EngineOptions
 from outrider.distributed.rendezvous import is_loopback, resolve, sign
 from outrider.executor.cluster.machine import Placement
-from outrider.loading.origin import sampled_digest
+from outrider.loading.origin import MANIFEST, sampled_digest
 from outrider.loading.repository import Repository
 from outrider.speculation.methods import METHODS
 
@@ -128,6 +128,7 @@ def _describe(repository: Repository, prefix: str) -> dict[str, str]:
     else:
         for path in sorted(repository.folder.glob("*")):
             is_weights = path.suffix == ".safetensors" or path.match("pytorch_model*")
+            is_weights |= path.name == MANIFEST  # it begins with a checksum of all checksums
             if is_weights and path.is_file() and not path.name.startswith("._"):  # macOS metadata
                 found[path.name] = sampled_digest(path)
     return {prefix + name: digest for name, digest in found.items()}
