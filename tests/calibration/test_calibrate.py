@@ -141,7 +141,7 @@ def test_the_models_own_prompts_do_not_depend_on_the_date(tmp_path):
     template = "{{ strftime_now('%Y') }}: {{ messages[0].content }}"
     folder = tiny_models.add_tokenizer(tmp_path, template)
     tokenizer = Tokenizer(Repository(str(folder)), trust_remote_code=False)
-    assert UserTurn(tokenizer).opening(0) == tokenizer.encode("January 01, 2025: ", False)
+    assert UserTurn(tokenizer).opening(0) == tokenizer.encode("2025: ", False)
 
 
 def test_no_layer_stays_loaded(llama):
