@@ -227,7 +227,7 @@ def test_quantised_shards_are_parts_of_the_quantised_whole(models, quantization)
     ("family", "backend"), [("deepseek_v3", "cpu"), ("deepseek_v4", "reference")]
 )
 def test_fp8_and_fp4_files_are_sharded(tmp_path, family, backend):
-    """The CPU's FP4 kernel rounds activations, and each rank would round its own."""
+    """As for all integer kernels, the order of a sum can tip the rounding of an activation."""
     folder = tiny_models.make(family, tmp_path, moe_intermediate_size=64)
     (tmp_path / "exact").mkdir()
     tiny_deepseek.store_in_few_bits(folder, tmp_path / "exact", 32)

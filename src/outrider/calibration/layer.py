@@ -1,5 +1,6 @@
 """One layer at a time, run as a pipeline stage of its own."""
 
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -69,6 +70,7 @@ class Layer:
     def __init__(
         self, source: ModelSource, options: EngineOptions, index: int, gradients: bool = False
     ) -> None:
+        gc.collect()  # the layer before has reference cycles, which hold all that it has seen
         threads = options.num_threads or resources.usable_cores()
         ops = GradientObserver(threads) if gradients else InputObserver(threads)
         in_int8 = replace(source.precision, quantization="int8")
