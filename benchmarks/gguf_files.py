@@ -20,6 +20,7 @@ from contestants import FILES, THREADS, LlamaCpp, Outrider, gguf_file, model_nam
 from footprint import perplexity_of, sample_passages
 from moe_gguf import VOCAB
 from outrider import SamplingParams
+from outrider.layers.weights import bytes_read
 from outrider.ops import pages
 
 K_TYPES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
@@ -81,6 +82,19 @@ def _speeds(pair: list[Outrider | LlamaCpp]) -> str:
 
     prefill = compared(lambda each: each.prefill_rate(tokens(PROMPT_TOKENS)), PREFILLS)
     return f"decode {compared(decode_rate, ROUNDS)}; prefill {prefill}"
+
+
+def ceiling(model: str, kind: str) -> str:
+    """The share of the memory's bandwidth that decoding uses."""
+    pair = Outrider(gguf_file(model, kind), None, **SMALL_CACHE), LlamaCpp(model, kind)
+    runner = pair[0].llm._engine.executor.first.runner
+    weights = [x for scope in runner.model.scopes for x in scope.weights]
+    size = bytes_read([*weights, runner.model.lm_head.shard], runner.source.precision)
+    rounds, read = [], runner.ops._reader(1 << 30)
+    for _ in range(3 * ROUNDS):
+        most = (1 << 30) / _seconds(read) / size
+        rounds.append([decode_rate(each, 32) / most for each in pair])
+    return "outrider {:.0%}, llama.cpp {:.0%}".format(*map(median, zip(*rounds)))
 
 
 def load(model: str, kind: str) -> str:
@@ -199,7 +213,9 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    by_file = {each.__name__: each for each in (speed, load, perplexity, chat, mapped, paging)}
+    by_file = {
+        each.__name__: each for each in (speed, ceiling, load, perplexity, chat, mapped, paging)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=[*by_file, "launch"])
     parser.add_argument("--model", choices=TYPES, default="experts")

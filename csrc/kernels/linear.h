@@ -105,6 +105,11 @@ __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int 
       }
     } else {
       for_row_tiles<Format::kRows>(height, [&]<int Rows>(int row) {
+        // A long prompt's inputs outgrow L2.
+        const auto* later = reinterpret_cast<const char*>(inputs + 2 * height + row);
+        OUTRIDER_UNROLL
+        for (size_t at = 0; at < Rows * sizeof *inputs; at += kCacheLine)
+          __builtin_prefetch(later + at);
 #pragma GCC unroll 1
         for (int half = 0; half < 2; half += kPanels) {
           Tile tile{.has_offsets = has_offsets, .codebook = codebook};

@@ -237,6 +237,7 @@ struct SuperblockFormat {
     int row = 0;
     do {
       const Run& input = inputs[row].runs[run];
+      __builtin_prefetch(&inputs[height + row].runs[run]);  // the next block's
       IntVector dot = IntVector{} + (kFlipsSign ? input.correction : 0);
       OUTRIDER_UNROLL
       for (int first = 0; first < Block::kQuads; first += kQuadsInSum) {

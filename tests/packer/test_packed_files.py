@@ -60,7 +60,8 @@ def test_matrices_are_multiplied_in_the_files_own_pages(packed):
 def test_only_the_chosen_experts_are_read(packed, monkeypatch):
     asked = []
     monkeypatch.setattr(pager, "start_reading", lambda data: asked.append(data.data_ptr()))
-    with open_model(packed) as llm:
+    monkeypatch.setattr(resources, "free_memory", lambda: 1000)
+    with open_model(packed, check_memory=False) as llm:
         assert not asked
         complete(llm, [7], PARAMS.replace(max_tokens=1))
     assert len(set(asked)) == 2 * 2 * 3  # layers, experts chosen, and an expert's matrices

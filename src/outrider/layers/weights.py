@@ -255,6 +255,7 @@ class Experts(Weight):
         pager = self.pager if ops.maps_panels and self.is_paged(precision) else None
         for number, member in enumerate(self.members):
             if pager:
+                pager.is_short = reader.files.is_short
                 pager.add(number, reader.defer(member.shapes()))
             member.load(reader, ops, precision)
         if len({len(member.pieces) for member in self.members}) > 1:

@@ -38,7 +38,8 @@ class Extent(NamedTuple):
 class Files:
     def __init__(self) -> None:
         self.paths: dict[str, Path] = {}
-        self.copies_packed = False  # so that the system cannot take those bytes back
+        # Of memory. Packed tensors are then copied, so that the system cannot take them back.
+        self.is_short = False
         self._mapped: dict[str, Tensor] = {}
         self._unpickled: tuple[Path | None, dict[str, Tensor]] = (None, {})
         self._deferred: set[str] = set()
@@ -55,14 +56,9 @@ class Files:
     def verify(self, packed: Iterable[StoredTensor], threads: int) -> None:
         """All at once, which is quicker than as each is loaded."""
 
-        def read(extent: Extent) -> None:
-            if pages.disk_reads() > self._disk_reads:
-                pages.start_reading(extent.data)
-            extent.verify()
-
         extents = [*map(self._extent, packed)]
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read, extents))
+            list(pool.map(Extent.verify, extents))
         self._verified |= {each.stored.key for each in extents}
 
     def defer(self, stored: StoredTensor) -> Extent:
@@ -96,7 +92,7 @@ class Files:
         self._read_ahead(size := extent.data.numel())
         if extent.stored.key not in self._verified:
             extent.verify()
-        if extent.stored.packing and not self.copies_packed:
+        if extent.stored.packing and not self.is_short:
             return extent.data
         if self._behind > BYTES_BEHIND:
             self.let_go()
@@ -116,7 +112,9 @@ class Files:
     def _extent(self, stored: StoredTensor) -> Extent:
         path, size = self.paths[stored.file], _size(stored)
         if stored.file not in self._mapped:
-            self._mapped[stored.file] = pages.map_file(path)
+            # Huge pages decode a fifth faster, but paging would read far more than an expert.
+            huge = bool(stored.packing) and not self.is_short
+            self._mapped[stored.file] = pages.map_file(path, huge)
         start = (stored.offset or 0) + stored.item * size
         return Extent(self._mapped[stored.file][start : start + size], stored, path)
 

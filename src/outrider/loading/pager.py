@@ -15,7 +15,7 @@ class ExpertPager:
     def __init__(self) -> None:
         self._extents: dict[int, list[Extent]] = defaultdict(list)
         self._unverified: set[int] = set()
-        self._disk_reads = 0
+        self._disk_reads, self.is_short = 0, False  # of memory
 
     @property
     def has_experts(self) -> bool:
@@ -29,7 +29,10 @@ class ExpertPager:
         chosen = set(map(int, choices.numpy().ravel().tolist()))
         new = chosen & self._unverified
         before, self._disk_reads = self._disk_reads, disk_reads()
-        wanted = [self._extents[e] for e in sorted(new if self._disk_reads == before else chosen)]
+        missing = chosen - new if self._disk_reads > before else set()
+        if self.is_short:  # or else new ones are left to faults, which bring in huge pages
+            missing |= new
+        wanted = [self._extents[expert] for expert in sorted(missing)]
         for extents in zip(*wanted):  # as they will be needed: every gate before any down matrix
             for extent in extents:
                 start_reading(extent.data)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 MADV_POPULATE_WRITE = 23  # since Linux 5.14; elsewhere the call fails, and nothing is lost
+HUGE_PAGE_BYTES = 2 << 20
 READ_AHEAD_BYTES = 128 << 10  # Linux reads no more for one call, unless the disk is set up for it
 _libc = ctypes.CDLL(None)
 _madvise = _libc.madvise  # mmap's own method would hold the GIL
@@ -28,9 +29,8 @@ def untouched_zeros(*shape: int, dtype: torch.dtype = torch.uint8, huge: bool = 
             f"there is no room for {size:,} more bytes; lower kv_cache_memory_bytes or "
             "max_num_batched_tokens, or set quantization"
         ) from None
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # the kernel was built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    if huge:
+        _prefer_huge_pages(pages)
     return torch.frombuffer(pages, dtype=torch.uint8)[:size].view(dtype).view(shape)
 
 
@@ -39,11 +39,18 @@ def populate(rows: Tensor) -> None:
     _advise(rows.data_ptr(), len(rows) * rows.stride(0) * rows.itemsize, MADV_POPULATE_WRITE)
 
 
-def map_file(path: Path) -> Tensor:
+def map_file(path: Path, huge: bool = False) -> Tensor:
     """Its bytes, which must not be written to. Processes share them, and they need not fit."""
     with path.open("rb") as file, warnings.catch_warnings(action="ignore"):  # of just that
         pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        if huge:
+            _prefer_huge_pages(pages)
         return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _prefer_huge_pages(pages: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # the system has none
+        pages.madvise(mmap.MADV_HUGEPAGE)
 
 
 def start_reading(mapped: Tensor) -> None:

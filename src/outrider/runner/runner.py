@@ -67,9 +67,9 @@ class Runner:
         eager = [x for x in self.weights if not (self.ops.maps_panels and x.is_paged(precision))]
         # Experts that do not all fit would otherwise push out weights that every step needs.
         is_paging = len(eager) < len(self.weights)
-        reader.files.copies_packed = is_paging and self.source.file_bytes > resources.free_memory()
+        reader.files.is_short = is_paging and self.source.file_bytes > resources.free_memory()
         names = (name for weight in eager for name in weight.shapes())
-        if maps := precision.packed_as and self.ops.maps_panels and not reader.files.copies_packed:
+        if maps := precision.packed_as and self.ops.maps_panels and not reader.files.is_short:
             reader.verify(names, self.ops.threads)
         else:
             reader.expect(names)
