@@ -7,7 +7,7 @@ import pytest
 
 from outrider import SamplingParams
 from support import tiny_deepseek, tiny_gguf, tiny_models, tiny_quantized
-from support.helpers import as_prompts, cpu_llm, draft_model, edit_json
+from support.helpers import as_prompts, complete, cpu_llm, draft_model, edit_json
 from support.packing import bits_of, open_model, pack, said_by
 
 WIDE = {
@@ -94,8 +94,10 @@ def test_a_checkpoints_own_drafter_is_packed(tmp_path, family):
     found = []
     for model in (source, pack(source, tmp_path / "packed")):
         with open_model(model, speculative_config=mtp) as llm:
+            # At this temperature the noise decides, and the drafter has the same noise.
+            complete(llm, [1, 2, 3], SamplingParams(temperature=20, seed=0, max_tokens=8))
             found.append((bits_of(llm), llm.stats().draft_tokens, llm.stats().accepted_tokens))
-    assert found[0] == found[1] and found[0][1] > 0
+    assert found[0] == found[1] and found[0][1] > 0 and found[0][2] > 0
 
 
 def test_a_packed_model_drafts(llama, small_llama, tmp_path):

@@ -18,7 +18,7 @@ from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder, Exports
 from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
-from outrider.speculation.costs import Workload
+from outrider.speculation.costs import DENSE, Workload
 from outrider.speculation.method import DraftWorker, Target
 from outrider.speculation.methods import METHODS, AnyMethod
 
@@ -101,7 +101,7 @@ class Plan(msgspec.Struct, frozen=True):
         weights = [*(x for scope in model.scopes for x in scope.weights), model.lm_head.shard]
         routed = [each for each in weights if each.fraction_used < 1]
         if not routed:
-            return Workload()
+            return DENSE
         share = bytes_read(routed, precision) / bytes_read(weights, precision)
         return Workload(share, routed[0].fraction_used)
 

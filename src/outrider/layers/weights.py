@@ -253,9 +253,10 @@ class Experts(Weight):
 
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
         pager = self.pager if ops.maps_panels and self.is_paged(precision) else None
+        if pager:
+            pager.is_short = reader.files.is_short
         for number, member in enumerate(self.members):
             if pager:
-                pager.is_short = reader.files.is_short
                 pager.add(number, reader.defer(member.shapes()))
             member.load(reader, ops, precision)
         if len({len(member.pieces) for member in self.members}) > 1:

@@ -55,7 +55,6 @@ class Files:
 
     def verify(self, packed: Iterable[StoredTensor], threads: int) -> None:
         """All at once, which is quicker than as each is loaded."""
-
         extents = [*map(self._extent, packed)]
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(Extent.verify, extents))

@@ -100,7 +100,7 @@ class TokenizersBackend:
 def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
     """A `TokenizersBackend`, or one of transformers' where the files leave any doubt."""
     if gguf := repository.gguf:
-        backend, roles = gguf.vocabulary.tokenizer(), _gguf_roles(repository)
+        backend, roles = gguf.vocabulary.tokenizer(), gguf_roles(repository)
         _add_tokens(backend, [], [AddedToken(text, special=True) for text in roles.values()], [])
         return TokenizersBackend(backend, roles, gguf.chat_template)
     config = repository.read_json(CONFIG) or {}
@@ -129,7 +129,7 @@ def load_with_transformers(repository: Repository, trust_remote_code: bool) -> A
     return transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
 
 
-def _gguf_roles(repository: Repository) -> dict[str, str]:
+def gguf_roles(repository: Repository) -> dict[str, str]:
     assert repository.gguf
     vocabulary = repository.gguf.vocabulary
     ids = {"bos_token": vocabulary.bos_token_id, "eos_token": vocabulary.eos_token_id}

@@ -9,6 +9,7 @@ from outrider.config.options import EngineOptions
 from outrider.engine.tokenizer import has_tokenizer
 from outrider.loading.gguf.model import GgufModel
 from outrider.loading.repository import Repository
+from outrider.loading.tokenizer import gguf_roles
 from outrider.modeling.family import Config
 from outrider.runner.families import stored_config
 
@@ -37,21 +38,15 @@ def write_settings(
                 (copy := folder / path.relative_to(words.folder)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
     elif has_tokenizer(words):
-        _write_tokenizer(words.gguf, folder)
+        _write_tokenizer(words.gguf, gguf_roles(words), folder)
 
 
-def _write_tokenizer(gguf: GgufModel, folder: Path) -> None:
-    vocabulary = gguf.vocabulary
-    vocabulary.tokenizer().save(str(folder / "tokenizer.json"))
+def _write_tokenizer(gguf: GgufModel, roles: dict[str, str], folder: Path) -> None:
+    gguf.vocabulary.tokenizer().save(str(folder / "tokenizer.json"))
     template: Any = gguf.chat_template
     if isinstance(template, dict):
         template = [{"name": name, "template": text} for name, text in template.items()]
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "bos_token": vocabulary.text(vocabulary.bos_token_id),
-        "eos_token": vocabulary.text(vocabulary.eos_token_id),
-        "chat_template": template,
-    }
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template} | roles
     _write_json(folder / "tokenizer_config.json", settings)
 
 
