@@ -32,6 +32,9 @@ using RotationFields = std::tuple<Rows, int, bool, bool>;
 using OptionalRotation = std::optional<RotationFields>;
 using MixFields = std::tuple<Rows, Vector, Vector, double>;
 using SoftmaxFields = std::tuple<double, std::optional<int>, std::optional<Vector>, double>;
+using ConvolutionFields = std::tuple<Rows, std::optional<Vector>, int, std::string>;
+using RecurrenceFields = std::tuple<int, int, int, int, int, Vector, Vector, std::optional<double>,
+                                    std::optional<Vector>>;
 // The row counters for tokens and spans, then Batch's fields.
 using LayoutBuffers = std::tuple<Ints, Ints, Ints, Ints, Ints, Array<int32_t, 2>, int>;
 
@@ -65,8 +68,8 @@ Format to_format(const std::string& name) {
 }
 
 Function to_function(const std::string& name) {
-  return named<Function>(name,
-                         {"identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh"});
+  return named<Function>(
+      name, {"identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh", "signed_root"});
 }
 
 // Whether the dimensions from `first` on have no gaps.
@@ -105,6 +108,19 @@ HyperMix to_mix(const MixFields& fields, int streams) {
   require(base.size() == mix.shape(1) && int(base.size()) >= streams,
           "the mix has the wrong width");
   return {mix.data(), base.data(), scale.data(), int(mix.shape(1)), streams, float(epsilon)};
+}
+
+History to_history(const Rows& x, const RowStorage& ring) {
+  require(ring.ring > 0 && ring.format == Format::float32 && int(x.shape(1)) == ring.width,
+          "the rows do not match their history");
+  return {x.data(), ring};
+}
+
+Convolution to_convolution(const ConvolutionFields& fields, size_t channels) {
+  const auto& [taps, bias, dilation, function] = fields;
+  require(taps.shape(1) == channels && dilation > 0, "the taps do not match the channels");
+  return {taps.data(), data_or_null(bias, channels), int(taps.shape(0)), int(channels),
+          dilation,    to_function(function)};
 }
 
 int query_heads(const Rows& queries, const KVStorage& cache) {

@@ -12,7 +12,7 @@ namespace outrider {
 using Op =
     std::variant<Embed, Place, Elementwise, Linear, RotateAndStore, Attend, Sample, LogSumExp,
                  Quantize, Interleave, Stream, Route, RoutedLinear, Combine, StoreRows, KeepRows,
-                 Compress, SelectTop, AttendRows, HyperGates, HyperMerge>;
+                 Convolve, Recur, Compress, SelectTop, Ungroup, AttendRows, HyperGates, HyperMerge>;
 
 // Runs one op on a whole team: every worker calls it, and it returns after a barrier.
 using Kernels = void (*)(const Op&, Worker&);

@@ -11,6 +11,7 @@
 #include "kernels/interleave.h"
 #include "kernels/linear.h"
 #include "kernels/quantize.h"
+#include "kernels/recurrence.h"
 #include "kernels/sampling.h"
 #include "kernels/sparse_attention.h"
 

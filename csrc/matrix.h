@@ -75,7 +75,7 @@ struct Codebook {
   const uint16_t* folded = nullptr;   // the same in half the space: point | point >> fold()
 };
 
-enum class Function { identity, silu, gelu, gelu_tanh, relu2, sigmoid, tanh };
+enum class Function { identity, silu, gelu, gelu_tanh, relu2, sigmoid, tanh, signed_root };
 
 struct Activation {
   Function function = Function::identity;

@@ -129,10 +129,11 @@ Op place(Ints rows, std::optional<Ints> positions, int heads, Rows x, int start,
 
 Op elementwise(Ints rows, Rows x, std::string function, double inner, double outer,
                std::optional<Rows> factors, std::optional<Rows> addend, Rows out) {
-  const bool per_row = factors && factors->shape(1) == 1;
+  const size_t per_row = factors ? factors->shape(1) : 1;
   require_shape(out, x.shape(0), x.shape(1));
+  require(per_row > 0 && x.shape(1) % per_row == 0, "the factors do not divide the row");
   return make<Elementwise>(rows, x, x.shape(1), to_function(function), inner, outer,
-                           data_or_null(factors, per_row ? x.shape(0) : x.size()), per_row,
+                           data_or_null(factors, x.shape(0) * per_row), x.shape(1) / per_row,
                            data_or_null(addend, x.size()), out);
 }
 
@@ -198,13 +199,38 @@ Op store_rows(LayoutBuffers layout, Rows x, const RowStorage& cache) {
   return make<StoreRows>(layout, x, cache);
 }
 
-Op keep_rows(LayoutBuffers layout, const RowStorage& cache) {
-  require(cache.ring > 0, "only a ring has fresh rows to keep");
-  return make<KeepRows>(layout, cache);
+Op keep_rows(LayoutBuffers layout, const RowStorage& cache, std::optional<Rows> x) {
+  require(cache.ring > 0, "only a ring keeps rows");
+  return make<KeepRows>(layout, cache, x ? to_history(*x, cache).x : nullptr);
+}
+
+Op convolve(LayoutBuffers layout, Rows x, const RowStorage& ring, ConvolutionFields convolution,
+            Rows out) {
+  require_shape(out, x.shape(0), x.shape(1));
+  return make<Convolve>(layout, to_history(x, ring), to_convolution(convolution, x.shape(1)), out);
+}
+
+Op recur(LayoutBuffers layout, Ints bases, Ints settled, Rows x, const RowStorage& ring,
+         ConvolutionFields convolution, RecurrenceFields rule, Array<float, 4> states, Rows out) {
+  const auto& [key_heads, key_size, value_size, first, run, rates, bias, floor, skip] = rule;
+  const int heads = rates.size(), decays = bias.size() / heads;
+  const int channels = 2 * key_heads * key_size + heads * value_size;
+  require(int(bias.size()) == heads || int(bias.size()) == heads * key_size,
+          "there must be a decay for each head or each key channel");
+  require(!skip || decays == 1, "Mamba-2 has one decay for each head");
+  require(int(states.shape(1)) == heads && int(states.shape(2)) == key_size &&
+              int(states.shape(3)) == round_up(value_size, kTile),
+          "the states do not match the heads");
+  require_shape(x, out.shape(0), channels + bias.size() + (skip ? 0 : heads));
+  require_shape(out, x.shape(0), heads * value_size);
+  return make<Recur>(layout, bases, settled, to_history(x, ring),
+                     to_convolution(convolution, channels), key_heads, key_size, value_size, first,
+                     run, rates, bias, floor.value_or(0), data_or_null(skip, heads), heads, decays,
+                     states, out);
 }
 
 Op compress(LayoutBuffers layout, const RowStorage& states, Rows position_bias, OptionalNorm norm,
-            RotationFields rotation, const RowStorage& entries) {
+            OptionalRotation rotation, const RowStorage& entries) {
   require_shape(position_bias, entries.ratio, states.width / 2);
   require(states.format == Format::float32 &&
               (states.width == 2 * entries.width || states.width == 4 * entries.width),
@@ -213,10 +239,18 @@ Op compress(LayoutBuffers layout, const RowStorage& states, Rows position_bias, 
                         to_rotation(rotation, entries.width), entries);
 }
 
-Op select_top(LayoutBuffers layout, Rows queries, Rows weights, const RowStorage& keys, Rows out) {
-  require_shape(queries, out.shape(0), weights.shape(1) * keys.width);
+Op select_top(LayoutBuffers layout, Rows queries, std::optional<Rows> weights,
+              const RowStorage& keys, Rows out) {
+  const int heads = queries.shape(1) / keys.width;
+  require_shape(queries, out.shape(0), heads * keys.width);
   require(keys.shard.size == 1, "an indexer must see all its keys");
-  return make<SelectTop>(layout, queries, weights, weights.shape(1), keys, out.shape(1), out);
+  return make<SelectTop>(layout, queries, data_or_null(weights, out.shape(0) * heads), heads, keys,
+                         out.shape(1), out);
+}
+
+Op ungroup(Ints rows, Rows selected, Ints positions, int ratio, Rows out) {
+  require_shape(out, selected.shape(0), (selected.shape(1) + 1) * ratio - 1);
+  return make<Ungroup>(rows, positions, selected, selected.shape(1), ratio, out);
 }
 
 Op attend_rows(LayoutBuffers layout, Rows queries, SoftmaxFields softmax,
@@ -373,8 +407,11 @@ NB_MODULE(_native, m) {
   def_op(program, "combine", combine);
   def_op(program, "store_rows", store_rows);
   def_op(program, "keep_rows", keep_rows);
+  def_op(program, "convolve", convolve);
+  def_op(program, "recur", recur);
   def_op(program, "compress", compress);
   def_op(program, "select_top", select_top);
+  def_op(program, "ungroup", ungroup);
   def_op(program, "attend_rows", attend_rows);
   def_op(program, "hyper_gates", hyper_gates);
   def_op(program, "hyper_merge", hyper_merge);

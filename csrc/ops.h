@@ -114,8 +114,8 @@ struct Elementwise {
   Function function;
   float inner, outer;
   const float* factors;  // optional
-  bool one_factor_per_row;
-  const float* addend;  // optional
+  int per_factor;        // columns that share one
+  const float* addend;   // optional
   float* out;
 };
 
@@ -193,6 +193,42 @@ struct StoreRows {
 struct KeepRows {
   Layout layout;
   RowStorage cache;
+  const float* x = nullptr;  // or else the ring's fresh rows
+};
+
+// A step's rows, and a float32 ring with those before them.
+struct History {
+  const float* x;
+  RowStorage ring;
+};
+
+struct Convolution {
+  const float* taps;  // [tap][channel]
+  const float* bias;  // optional
+  int size, channels, dilation;
+  Function function;
+};
+
+struct Convolve {
+  Layout layout;
+  History history;
+  Convolution convolution;
+  float* out;
+};
+
+// The fields from `key_heads` to `skip` are those of Recurrence in ops/types.py.
+struct Recur {
+  Layout layout;
+  const int32_t *bases, *settled;  // for each span
+  History history;
+  Convolution convolution;
+  int key_heads, key_size, value_size, first_head, run;
+  const float *rates, *decay_bias;
+  float floor;        // 0 for none
+  const float* skip;  // optional
+  int heads, decays;  // how many decays a head has
+  float* states;      // [slot][head][tile of 16 values][key][value]
+  float* out;
 };
 
 struct Compress {
@@ -206,10 +242,18 @@ struct Compress {
 
 struct SelectTop {
   Layout layout;
-  const float *queries, *weights;
+  const float* queries;
+  const float* weights;  // optional
   int heads;
   RowStorage keys;
   int count;
+  float* out;
+};
+
+struct Ungroup {
+  const int32_t *rows, *positions;
+  const float* selected;
+  int count, ratio;
   float* out;
 };
 

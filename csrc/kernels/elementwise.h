@@ -23,6 +23,22 @@ OUTRIDER_INLINE Floats gelu(Floats x) {
   return x * where_at_least(x, 0, 1 - density * ratio, density * ratio);
 }
 
+// log(1 + e^x), by log(1 + y) = 2 atanh(y / (2 + y)), whose argument is at most a third.
+OUTRIDER_INLINE Floats softplus(Floats x) {
+  const Floats y = exp(0 - abs(x)), z = y / (y + 2);
+  const Floats series = polynomial(z * z, 2.0f / 15, 2.0f / 13, 2.0f / 11, 2.0f / 9, 2.0f / 7,
+                                   2.0f / 5, 2.0f / 3, 2.0f);
+  return fma(z, series, max(x, 0));
+}
+
+// Not among the functions of `activate`, since no matrix has it.
+inline Floats signed_root(Floats x) {
+  float lanes[kTile];
+  store(lanes, x);
+  for (float& y : lanes) y = y ? std::copysign(std::sqrt(std::max(std::fabs(y), 1e-6f)), y) : 0;
+  return load(lanes);
+}
+
 OUTRIDER_INLINE Floats activate(Function function, Floats x) {
   switch (function) {
     case Function::silu:
@@ -44,15 +60,19 @@ OUTRIDER_INLINE Floats activate(Function function, Floats x) {
 
 inline void execute(const Elementwise& op, Worker& worker) {
   constexpr int kPiece = 4096;  // so that the threads can share one row of logits
-  const int pieces = ceil_div(op.width, kPiece);
-  worker.split(*op.rows * pieces, [&](int item) {
-    const size_t row = item / pieces;
-    const int from = item % pieces * kPiece, to = std::min(from + kPiece, op.width);
+  // A row is cut where its factor changes, unless each column has its own.
+  const bool shares_factor = op.per_factor > 1;
+  const int width = shares_factor ? op.per_factor : op.width, pieces = ceil_div(width, kPiece);
+  worker.split(*op.rows * (op.width / width) * pieces, [&](int item) {
+    const size_t part = item / pieces;
+    const int from = item % pieces * kPiece, to = std::min(from + kPiece, width);
     for (int i = from; i < to; i += kTile) {
-      const size_t at = row * op.width + i;
-      Floats y = activate(op.function, load(op.x + at, to - i) * op.inner) * op.outer;
+      const size_t at = part * width + i;
+      Floats y = activate(op.function, load(op.x + at, to - i) * op.inner);
+      if (op.function == Function::signed_root) y = signed_root(y);
+      y = y * op.outer;
       if (op.factors != nullptr) {
-        y = y * (op.one_factor_per_row ? Floats(op.factors[row]) : load(op.factors + at, to - i));
+        y = y * (shares_factor ? Floats(op.factors[part]) : load(op.factors + at, to - i));
       }
       store(op.out + at, op.addend ? y + load(op.addend + at, to - i) : y, to - i);
     }

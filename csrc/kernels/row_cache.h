@@ -13,6 +13,7 @@ class Token {
     span_ = std::upper_bound(ends, ends + *layout.spans, row) - ends;
   }
 
+  int span() const { return span_; }
   int position() const { return layout_.positions[row_]; }
   int rows_after() const { return layout_.span_starts[span_ + 1] - row_ - 1; }
   int visible(const RowStorage& paged) const { return (position() + 1) / paged.ratio; }
@@ -98,6 +99,7 @@ inline void execute(const KeepRows& op, Worker& worker) {
     const Token token(op.layout, row);
     if (token.rows_after() >= op.cache.ring) return;
     const size_t from = op.cache.fresh + row, to = token.in_ring(op.cache, token.position());
+    if (op.x != nullptr) return write_row(op.cache, to, op.x + size_t(row) * op.cache.width);
     with_cache_element(op.cache.format, [&]<class Element>() {
       std::copy_n(row_at<Element>(op.cache, from), op.cache.width, row_at<Element>(op.cache, to));
       if constexpr (kScaled<Element>) {
@@ -142,7 +144,7 @@ inline void execute(const Compress& op, Worker& worker) {
     pool(op, token, pooled);
     float* entry = pooled + width;
     normalize(pooled, width, op.norm, entry, width);
-    rotate(op.rotation, token.position() + 1 - ratio, entry);
+    if (op.rotation.table != nullptr) rotate(op.rotation, token.position() + 1 - ratio, entry);
     write_row(op.entries, token.find(op.entries, index), entry);
   });
 }

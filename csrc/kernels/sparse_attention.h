@@ -80,7 +80,8 @@ class Indexer {
       }
       Floats dots[kRowsAtOnce], totals[kRowsAtOnce] = {};
       for (int head = 0; head < op_.heads; head += kTile) {
-        const Floats weights = load(op_.weights + row * op_.heads + head, op_.heads - head);
+        const Floats weights =
+            op_.weights ? load(op_.weights + row * op_.heads + head, op_.heads - head) : Floats(1);
         dot_rows(keys_, count, width_, queries_ + head * width_, dots);
         for (int i = 0; i < count; ++i) totals[i] = fma(max(dots[i], 0), weights, totals[i]);
       }
@@ -114,6 +115,20 @@ class Indexer {
 };
 
 inline void execute(const SelectTop& op, Worker& worker) { Indexer(op, worker).run(); }
+
+inline void execute(const Ungroup& op, Worker& worker) {
+  const int width = (op.count + 1) * op.ratio - 1;
+  worker.split(*op.rows, [&](size_t row) {
+    const int end = op.positions[row] + 1, groups = std::min(op.count, end / op.ratio);
+    float *out = op.out + row * width, *const stop = out + width;
+    for (int group = 0; group < groups; ++group) {
+      for (int i = 0; i < op.ratio; ++i)
+        *out++ = op.selected[row * op.count + group] * op.ratio + i;
+    }
+    for (int position = end - end % op.ratio; position < end; ++position) *out++ = position;
+    std::fill(out, stop, -1.0f);
+  });
+}
 
 // A running softmax for 16 heads of one token.
 class RowAttention {

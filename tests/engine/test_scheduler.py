@@ -68,7 +68,7 @@ def simulate(seed, with_store=False, with_head=False, with_window=False):
     )
     blocks = -(-context // size) * random.choice([1, 1, 2, 9])
     shares = random.random() < 0.8
-    snapshots = random.choice([0, 0, 1, 3]) * shares
+    snapshots = random.choice([0, 1, 3, 12]) * shares
     capacity = Capacity(tokens, random.randint(1, 6), tokens, blocks, size, context, snapshots)
     if with_window:
         window = random.choice([1, 2, 7, 16, 30])

@@ -28,7 +28,7 @@ SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 150, "max_win
 @pytest.mark.parametrize(
     ("family", "overrides"),
     [
-        *((family, {}) for family in tiny_models.FAMILIES | tiny_models.SPARSE_FAMILIES),
+        *((family, {}) for family in tiny_models.EVERY_FAMILY),
         ("llama", NO_MULTIPLES),
         ("qwen2", SOME_LAYERS_SLIDE),
         *(("llama", {"hidden_act": name}) for name in ACTIVATIONS),

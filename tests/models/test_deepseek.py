@@ -8,27 +8,11 @@ from torch.nn.functional import rms_norm
 from torch.testing import assert_close
 from transformers.modeling_layers import MtpModel
 
-from outrider import SamplingParams
-from outrider.engine import cache_manager, capacity
+from outrider.engine import capacity
 from support import tiny_deepseek, tiny_models
-from support.helpers import NGRAM, as_prompts, complete, cpu_llm, draft_model, eagle3, edit_json
+from support.helpers import NGRAM, as_prompts, complete, draft_model, eagle3, edit_json
+from support.same_text import LONG, MTP, PARAMS, PROMPTS, check, first_chain, open_llm, plain
 from support.tiny_heads import Head, draw
-
-MTP = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False, "run_ahead": False}
-LONG = tiny_models.prompt(300)
-# Completions cross positions 128 and 256, where both compressors emit.
-PROMPTS = [LONG, LONG[:245], LONG[:120], [*LONG[:256], 1, 2], [5]]
-# Random drafters agree with their targets only through shared noise, so the choice is narrowed.
-PARAMS = [
-    SamplingParams(
-        temperature=3,
-        seed=seed,
-        max_tokens=36,
-        logprobs=2,
-        logit_bias=dict.fromkeys(range(1, 9, 2), 30),
-    )
-    for seed in range(len(PROMPTS))
-]
 
 
 @pytest.fixture(scope="module")
@@ -43,33 +27,6 @@ def models(tmp_path_factory):
     return folder
 
 
-def open_llm(folder, **options):
-    return cpu_llm(folder, **{"skip_tokenizer_init": True, "max_model_len": 384} | options)
-
-
-@functools.cache
-def plain(folder, quantization=None, dtype="auto", kv_cache_dtype="auto"):
-    with open_llm(
-        folder,
-        quantization=quantization,
-        dtype=dtype,
-        kv_cache_dtype=kv_cache_dtype,
-        max_num_seqs=1,
-        enable_prefix_caching=False,
-        num_threads=1,
-    ) as llm:
-        return [each.outputs for each in llm.generate(as_prompts(*PROMPTS), PARAMS)]
-
-
-def check(folder, **options):
-    formats = options.keys() & {"quantization", "dtype", "kv_cache_dtype"}
-    expected = plain(folder, **{name: options[name] for name in sorted(formats)})
-    with open_llm(folder, **options) as llm:
-        for _ in ("cold", "with its prefixes cached"):
-            assert [each.outputs for each in llm.generate(as_prompts(*PROMPTS), PARAMS)] == expected
-        return llm.stats()
-
-
 @pytest.mark.parametrize("family", tiny_models.SPARSE_FAMILIES)
 def test_chunks_hits_threads_and_drafts_change_nothing(models, family):
     folder = models(family)
@@ -80,7 +37,7 @@ def test_chunks_hits_threads_and_drafts_change_nothing(models, family):
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_preemption_and_running_ahead(models, family, monkeypatch):
-    monkeypatch.setattr(cache_manager, "SNAPSHOT_INTERVAL", 64)
+    monkeypatch.setattr(capacity, "SNAPSHOT_INTERVALS", (64,))
     monkeypatch.setattr(capacity, "MAX_KV_SLOTS", 384)  # few blocks, with rings for everyone
     stats = check(models(family), pipeline_parallel_size=2, speculative_config=NGRAM, block_size=4)
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
@@ -134,14 +91,6 @@ def test_mtp_accepts_the_same_drafts_however_it_runs(models, family, variants):
         stats = check(models(family), speculative_config=MTP, **options)
         assert stats.accepted_tokens_by_position == alone.accepted_tokens_by_position
         assert stats.cached_tokens > 0
-
-
-def first_chain(folder, config, draft_logits, prompt):
-    """The accepted text, the three drafts after it, and their logits."""
-    with open_llm(folder, speculative_config=config) as llm:
-        first = complete(llm, prompt, SamplingParams(temperature=0)).token_ids[0]
-    logits = torch.stack(draft_logits[:3])
-    return [*prompt, first], logits.argmax(-1).tolist(), logits
 
 
 @torch.no_grad()

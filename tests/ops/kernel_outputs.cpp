@@ -13,9 +13,9 @@ namespace {
 constexpr Format kCacheFormats[] = {Format::float32, Format::bfloat16, Format::float16,
                                     Format::int8};
 
-constexpr Function kFunctions[] = {Function::identity,  Function::silu,  Function::gelu,
-                                   Function::gelu_tanh, Function::relu2, Function::sigmoid,
-                                   Function::tanh};
+constexpr Function kFunctions[] = {Function::identity,  Function::silu,       Function::gelu,
+                                   Function::gelu_tanh, Function::relu2,      Function::sigmoid,
+                                   Function::tanh,      Function::signed_root};
 
 std::mt19937 generator;
 
@@ -231,9 +231,44 @@ int main(int argc, char** argv) {
     std::vector<float> out(x.size());
     for (const bool per_row : {false, true}) {
       run(Elementwise{&rows, x.data(), 333, function, per_row ? 100.0f : 4.0f, 0.7f, y.data(),
-                      per_row, per_row ? nullptr : y.data(), out.data()});
+                      per_row ? 111 : 1, per_row ? nullptr : y.data(), out.data()});
       emit(out);
     }
+  }
+
+  for (const int kind : {0, 1, 2}) {  // a decay for each head, for each channel, and Mamba-2
+    const int32_t rows = 29, spans = 1, slot = 0, starts[] = {0, rows}, base = 3, settled = 20;
+    const int heads = 4, decays = kind == 1 ? 24 : 1, channels = 2 * 2 * 24 + heads * 40;
+    const int width = channels + heads * decays + (kind == 2 ? 0 : heads);
+    std::vector<int32_t> positions(rows);
+    std::iota(positions.begin(), positions.end(), 6);
+    const Layout layout{&rows, &spans, starts, &slot, positions.data(), &slot, 1, 160};
+    const auto x = floats(rows * width);
+    const float rates[] = {0.01f, 0.3f, 2, 90};
+    auto ring = floats(8 * round_up(width, kTile)), states = floats(heads * 24 * 48), out = x;
+    const History history{x.data(), {ring.data(), Format::float32, width, 1, 8, 8}};
+    run(Convolve{layout, history, {x.data(), nullptr, 3, width, 2, Function::silu}, out.data()});
+    emit(out);
+    run(Recur{layout,
+              &base,
+              &settled,
+              history,
+              {x.data(), x.data(), 4, channels, 1, Function::silu},
+              2,
+              24,
+              40,
+              0,
+              2,
+              rates,
+              x.data(),
+              kind == 1 ? -5.0f : 0,
+              kind == 2 ? x.data() : nullptr,
+              heads,
+              decays,
+              states.data(),
+              out.data()});
+    emit(out);
+    emit(states);
   }
 
   const auto logits = floats(4 * 1001);

@@ -12,6 +12,7 @@ from outrider.speculation.drafter import Drafter, Kind, Offer
 VOCAB = 12
 EOS = 0
 LIVE = 3  # earlier rows that a ring has to hold
+STATE = "state"  # its key in a ring
 SPOILT = -2  # what a head drafts from a wrong row
 
 
@@ -19,7 +20,7 @@ def ring_size(stages, max_drafts):
     """With the slack that the engine would give it."""
     drafter = {"method": "ngram", "num_speculative_tokens": max_drafts} if max_drafts else None
     options = EngineOptions(model="fake", pipeline_parallel_size=stages, speculative_config=drafter)
-    return LIVE + 1 + CacheFormat.of(options, None).ring_slack
+    return LIVE + CacheFormat.of(options, None).ring_slack
 
 
 def next_token(rows, noise_key):
@@ -48,6 +49,7 @@ class FakePipeline:
         self.results, self.head = deque(), head
         self.rings, self.has_rings = defaultdict(dict), bool(capacity.snapshots)
         self.ring_size = ring_size(stages, max_drafts)
+        self.bases = {}
 
     def submit(self, step):
         spans, capacity = step.spans, self.capacity
@@ -73,12 +75,15 @@ class FakePipeline:
         assert max(window_table, default=-1) < self.capacity.window_blocks
         places = [self.place(table, position) for position in range(span.end)]
         result, contradicted = SpanResult([]), False
+        is_sound = not self.has_rings or self.replays(span, places)
         if span.tokens == [PENDING]:
             span.tokens = self.latest[span.slot].tokens or [0]
         self.latest[span.slot] = result
         for position, token in enumerate(span.tokens, span.start):
             before = self.rows[places[position - 1]] if position else 0
             self.rows[places[position]] = hash((before, token))
+            if not is_sound:
+                self.meet_wrong_row(places[position])
             if self.has_rings:
                 ring, size = self.rings[span.slot], self.ring_size
                 self.copy_row(ring, lambda at, size=size: at % size, LIVE, position, places)
@@ -93,10 +98,24 @@ class FakePipeline:
             else:
                 rows = [self.rows[place] for place in places[: position + 1]]
                 result.tokens.append(next_token(rows, request.noise_key))
+        if self.has_rings:
+            self.rings[span.slot][STATE] = self.rows[places[span.settled - 1]]
         if self.head:
             rows = [self.rows[place] for place in places]
             self.head.follow(span, request, result, rows, partial(self.place, table))
         return result
+
+    def replays(self, span, places):
+        """A recurrent state is the row before its base. The ring has to hold all that follow."""
+        ring, base = (
+            self.rings[span.slot],
+            span.start if span.new_request else self.bases[span.slot],
+        )
+        assert base <= min(span.start, span.settled)
+        found = [(ring.get(each % self.ring_size), each) for each in range(base - LIVE, span.start)]
+        self.bases[span.slot] = span.settled
+        found.append((ring.get(STATE), base - 1))
+        return all(row == self.rows[places[at]] for row, at in found if at >= 0)
 
     def place(self, table, position):
         block, row = divmod(position, self.capacity.block_size)

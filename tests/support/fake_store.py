@@ -13,7 +13,7 @@ from outrider.kv_transfer.mover import Mover, part_name
 from outrider.kv_transfer.scheduler import OpenStore
 from outrider.kv_transfer.store import Store
 from outrider.kv_transfer.worker import StageTransfers
-from support.fake_model import LIVE, FakePipeline, rows_of
+from support.fake_model import LIVE, STATE, FakePipeline, rows_of
 from support.store_helpers import InMemory
 
 
@@ -87,6 +87,14 @@ class FakeRing(FakeBlocks):
             self.rows[places[0]][each % self.size] = row
 
 
+class FakeState(FakeBlocks):
+    def read(self, places, position):
+        return as_bytes([self.rows[places[0]][STATE]])
+
+    def write(self, places, position, contents):
+        self.rows[places[0]][STATE] = contents.view(np.int64).item()
+
+
 class StoringPipeline(FakePipeline):
     """After a failed load it computes from whatever is in the cache, as a real one does."""
 
@@ -97,6 +105,7 @@ class StoringPipeline(FakePipeline):
         layers = {0: [FakeBlocks("paged", self.rows, size, self._true_rows)]}
         if has_rings:
             layers[0].append(FakeRing("state", self.rings, self.ring_size, None))
+            layers[0].append(FakeState("state", self.rings, 1, None))
         if capacity.window:
             layers[1] = [FakeBlocks("window", self.window_rows, size, self._true_rows)]
         store = FakeStore(random, entries)

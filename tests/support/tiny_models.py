@@ -7,7 +7,12 @@ from unittest import mock
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 VOCAB = 512
 COMMON = {
@@ -118,6 +123,84 @@ SPARSE_FAMILIES = {
         "rope_parameters": YARN,
     },
 }
+# Three value heads for each key head, and unequal sizes, so that a wrong order or a transposed
+# state shows. transformers' MTP takes its norms from the last layer, which has to be attention.
+DELTA = {
+    "head_dim": 64,
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+DELTA_MOE = DELTA | {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 64,
+}
+HYBRIDS = {
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA_MOE,
+    "qwen3_next": DELTA_MOE,
+    "qwen4_exp_text": DELTA_MOE
+    | {
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 32,
+        "indexer_n_heads": 32,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 32,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 200,
+        "split_ngram_parts": 4,
+        "eos_token_id": VOCAB - 1,
+    },
+    "nemotron_h": EXPERTS
+    | {
+        "hybrid_override_pattern": "MEM*-E",
+        "head_dim": 32,
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 16,
+        "ssm_state_size": 32,
+        "n_groups": 2,
+        "chunk_size": 32,
+        "moe_shared_expert_intermediate_size": 64,
+        "moe_latent_size": 32,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": None,
+    },
+    "glm5_next": MLA
+    | INDEXER
+    | {
+        "qk_rope_head_dim": 0,
+        "rope_parameters": None,
+        "rms_norm_eps": 1e-3,
+        "index_topk": 32,
+        "index_kpool": 4,
+        "layer_types": ["linear_attention", "linear_attention", "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense"] + ["sparse"] * 5,
+        "linear_num_heads": 4,
+        "linear_head_dim": 32,
+        "swiglu_limit": 1.5,
+    },
+}
+EVERY_FAMILY = FAMILIES | SPARSE_FAMILIES | HYBRIDS
+# transformers has these only inside their wrappers, so they come with a tower that never runs.
+TOWERS = {
+    "glm5_next": {
+        "depth": 1,
+        "hidden_size": 16,
+        "num_heads": 2,
+        "patch_size": 2,
+        "out_hidden_size": 64,
+        "intermediate_size": 16,
+        "projection_intermediate_size": 16,
+    }
+}
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
@@ -131,15 +214,42 @@ def make(family, folder, seed=0, **overrides):
 
 def build(family, seed=0, **overrides):
     """Tensors depend on their names, so a model with fewer layers is a fair drafter for it."""
-    config = AutoConfig.for_model(
-        family, **copy.deepcopy(COMMON | (FAMILIES | SPARSE_FAMILIES)[family] | overrides)
-    )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for name, tensor in model.state_dict().items():
-        if not (name == "lm_head.weight" and config.tie_word_embeddings):
+    settings = copy.deepcopy(COMMON | EVERY_FAMILY[family] | overrides)
+    if family in TOWERS:
+        settings = {"text_config": settings, "vision_config": TOWERS[family]}
+    config = AutoConfig.for_model(family, **settings)
+    model = _auto_class(config).from_config(config, dtype=torch.float32)
+    return fill(model, seed, config.tie_word_embeddings, family in HYBRIDS)
+
+
+def fill(module, seed, tied=False, is_hybrid=True):
+    for name, tensor in module.state_dict().items():
+        if not (name == "lm_head.weight" and tied):
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
-            tensor.copy_(_draw(name, tensor.shape, config.tie_word_embeddings, generator))
-    return model.eval()
+            value = _draw(name, tensor.shape, tied, generator)
+            tensor.copy_(_for_hybrid(name, tensor, value, generator) if is_hybrid else value)
+    return module.eval()
+
+
+def _auto_class(config):
+    return AutoModelForImageTextToText if config.model_type in TOWERS else AutoModelForCausalLM
+
+
+def _for_hybrid(name, initial, drawn, generator):
+    """Each layer gets slow and fast heads. transformers' own forget within a token or two, which
+    would hide a lost state."""
+    leaf, is_kda = name.rsplit(".", 1)[-1], "forget_gate" in name
+    if not initial.is_floating_point():  # the constants of the n-gram hash
+        return initial
+    if leaf == "A_log":
+        rates = torch.linspace(-5, 0.5, len(drawn))[torch.randperm(len(drawn), generator=generator)]
+        return drawn - 1 + (0 if is_kda else rates)
+    if leaf == "dt_bias":
+        return 7 * drawn - 11.5 if is_kda else 2.5 * drawn - 3.25
+    if leaf == "weight" and initial.ndim == 1 and not initial.any():  # a norm that stores w - 1
+        return drawn - 1
+    gains = {"out_proj": 0.5, "input_mix_weight_down": 4, "block_inject": 4}
+    return drawn * next((gain for key, gain in gains.items() if key in name), 1)
 
 
 def _draw(name, shape, tied, generator):
@@ -189,9 +299,13 @@ def add_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 
 def load(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
+    return (
+        _auto_class(AutoConfig.from_pretrained(folder))
+        .from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+        .eval()
+    )
 
 
 @torch.no_grad()

@@ -63,9 +63,14 @@ class Cache(ABC):
     window = 0  # in the group "window": how many positions it needs
     tokens_per_row = 1
     block_multiple = 1  # the block size must be a multiple of this
+    traffic = 0  # bytes that a decode step moves, whatever the context
 
     @abstractmethod
     def footprint(self, form: CacheFormat) -> Footprint: ...
+
+    def scratch_bytes(self, form: CacheFormat) -> int:
+        """For each token of the largest step."""
+        return 0
 
     @abstractmethod
     def allocate(self, ops: Ops, capacity: Capacity, form: CacheFormat) -> None: ...

@@ -1,6 +1,6 @@
 """A fixed number of recent rows for each slot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from outrider.core.batch import Batch, Capacity, Turn
 from outrider.ops import regions
 from outrider.ops.interface import Ops
 from outrider.ops.regions import Bytes, Region
+from outrider.ops.threads import torch_on_one_thread
+from outrider.ops.types import Convolution
 
 
 class Ring(Cache):
@@ -26,11 +28,15 @@ class Ring(Cache):
         rows = self.live + form.ring_slack
         return Footprint(per_slot=rows * form.row_bytes(self.width, self.dtype))
 
+    def scratch_bytes(self, form: CacheFormat) -> int:
+        return form.row_bytes(self.width, self.dtype)
+
     def allocate(self, ops: Ops, capacity: Capacity, form: CacheFormat) -> None:
         ring = self.live + form.ring_slack
         fresh = (capacity.slots + capacity.snapshots) * ring
+        count = fresh + (capacity.tokens if self.scratch_bytes(form) else 0)
         self.storage = ops.allocate_rows(
-            fresh + capacity.tokens, self.width, self.dtype or form.dtype, ring=ring, fresh=fresh
+            count, self.width, self.dtype or form.dtype, ring=ring, fresh=fresh
         )
 
     def feed(self, ops: Ops, x: Tensor, batch: Batch) -> Iterator[Turn]:
@@ -61,3 +67,30 @@ class Ring(Cache):
         [slot], ring = places, self.storage.ring
         rows = slot * ring + np.arange(max(0, position - self.live), position) % ring
         return [Region(tensor, (rows,)) for tensor in self.storage.tensors]
+
+
+class History(Ring):
+    """An op's earlier inputs, unrounded. The op reads a step's own rows where they are."""
+
+    def __init__(self, width: int, live: int) -> None:
+        super().__init__(width, max(1, live), torch.float32)
+
+    def scratch_bytes(self, form: CacheFormat) -> int:
+        return 0
+
+    def run(
+        self, ops: Ops, x: Tensor, batch: Batch, op: Callable[[Tensor, Batch], Tensor]
+    ) -> Tensor:
+        """Prefill-context ranks each run it on the whole step, and return their own rows."""
+        results = []
+        for part, rows, own in batch.turns(x):
+            y = op(rows, part)
+            ops.keep_rows(self.storage, part, rows)
+            results += [y] if own else []
+        with torch_on_one_thread():
+            return torch.cat(results) if len(results) > 1 else results[0]
+
+    def convolve(self, ops: Ops, x: Tensor, convolution: Convolution, batch: Batch) -> Tensor:
+        return self.run(
+            ops, x, batch, lambda rows, part: ops.convolve(rows, self.storage, convolution, part)
+        )

@@ -32,9 +32,9 @@ class SpeculativeConfig(Settings, kw_only=True):
                 "speculative_config: the method 'ngram' uses no model; "
                 "remove 'model', 'revision' and 'quantization'"
             )
-        if self.method == "mtp" and (self.model or self.revision):
+        if self.method == "mtp" and self.revision and not self.model:
             raise ValueError(
-                "speculative_config: 'mtp' drafts with the model's own layer; remove 'model'"
+                "speculative_config: 'revision' is that of a 'model', and there is none"
             )
         if not self.lookup_sizes:
             raise ValueError("speculative_config: prompt_lookup_min is over prompt_lookup_max")

@@ -28,6 +28,7 @@ class Capacity(msgspec.Struct, frozen=True):
     snapshots: int = 0  # of state; they sit in further slots
     window: int = 0  # the longest sliding window, if such layers have blocks of their own
     window_blocks: int = 0
+    snapshot_interval: int = 2048  # in tokens, along a prompt
 
     def window_start(self, position: int) -> int:
         """The first window block that a span from `position` on reads."""
@@ -65,6 +66,8 @@ class Batch:
     kv_slots: Tensor  # [tokens], where each token's row goes in the cache
     span_starts: Tensor  # [spans + 1]
     slots: Tensor  # [spans], each span's row of `block_tables`
+    bases: Tensor  # [spans], the position at which its recurrent state stands
+    settled: Tensor  # [spans], and at which it is to be left
     output_rows: Tensor  # [outputs], the tokens that need logits
     block_tables: Tensor  # [slots, blocks]
     block_size: int
@@ -92,6 +95,8 @@ class Batch:
             self.kv_slots[:tokens],
             self.span_starts[: spans + 1],
             self.slots[:spans],
+            self.bases[:spans],
+            self.settled[:spans],
             self.output_rows[:outputs],
             self.block_tables,
             self.block_size,
@@ -123,13 +128,19 @@ class BatchBuilder:
     """Fills the buffers from spans, at a cost that does not depend on the requests' lengths."""
 
     def __init__(self, capacity: Capacity, received: dict[str, int], device: torch.device) -> None:
-        sizes = [capacity.tokens] * 4 + [capacity.slots + 1, capacity.slots, capacity.outputs]
+        sizes = [capacity.tokens] * 4 + [
+            capacity.slots + 1,
+            *[capacity.slots] * 3,
+            capacity.outputs,
+        ]
         # One allocation, so that one copy takes a step to an accelerator.
         self._staged = torch.zeros(sum(sizes), dtype=torch.int32)
         self._on_device = self._staged.to(device)
         self._columns = [column.numpy() for column in self._staged.split(sizes)]
         window_kv_slots, tokens, positions, kv_slots, *rest = self._on_device.split(sizes)
-        span_starts, slots, output_rows = rest
+        span_starts, slots, bases, settled, output_rows = rest
+        # The scheduler cannot say where states stand, as stages drop void steps independently.
+        self._bases = [0] * capacity.slots
         self._tables = BlockTables(capacity, device)
         self._window_tables = BlockTables(capacity, device) if capacity.window else None
         self.full = Batch(
@@ -138,6 +149,8 @@ class BatchBuilder:
             kv_slots,
             span_starts,
             slots,
+            bases,
+            settled,
             output_rows,
             self._tables.tensor,
             capacity.block_size,
@@ -151,7 +164,9 @@ class BatchBuilder:
 
     def build(self, spans: list[Span], received: Intermediates) -> Batch:
         columns: list[list[int]] = [[] for _ in self._columns]
-        window_kv_slots, tokens, positions, kv_slots, starts, slots, output_rows = columns
+        window_kv_slots, tokens, positions, kv_slots, starts, slots, bases, settled, output_rows = (
+            columns
+        )
         starts.append(0)
         for span in spans:
             tokens += span.tokens
@@ -163,6 +178,11 @@ class BatchBuilder:
             output_rows += range(len(tokens) - span.num_outputs, len(tokens))
             starts.append(len(tokens))
             slots.append(span.slot)
+            bases.append(
+                span.start if span.new_request else min(span.start, self._bases[span.slot])
+            )
+            settled.append(span.settled)
+            self._bases[span.slot] = span.settled
         for buffer, column in zip(self._columns, columns):
             buffer[: len(column)] = column
         if self._on_device is not self._staged:

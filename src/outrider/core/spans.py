@@ -76,15 +76,21 @@ class Span(msgspec.Struct, array_like=True):
     new_request: NewRequest | None = None
     drafts_wanted: int = 0  # for a drafter on the last stage to make, after the last sample
     restore: int | None = None  # a snapshot to fill the slot's state from, before the span
-    snapshot: int | None = None  # where to copy the state after it
+    snapshot: int | None = None  # where to copy the state, as it is at `settled`
     embeddings: bytearray | None = None  # float32 rows that stand in for the leading tokens
     transfer: Transfer | None = None
     first_new_window_block: int = 0  # sliding-window layers have a block table of their own
     new_window_blocks: list[int] = []
+    unsettled: int = 0  # positions up to its end that a miss could undo, in earlier spans too
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def settled(self) -> int:
+        """Recurrent state takes in the positions before this, and no others."""
+        return self.end - self.unsettled
 
     @property
     def may_wait(self) -> bool:

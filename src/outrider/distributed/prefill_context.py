@@ -23,7 +23,7 @@ SHORTEST_STRETCH = 4
 
 
 class Stretch(NamedTuple):
-    slot: int
+    span: int  # its number in the step
     rows: range  # of the whole step
     outputs: range  # those of them that need logits
 
@@ -39,7 +39,7 @@ def deal(spans: list[Span], ranks: int) -> list[Stretches] | None:
         return None
     turns: list[Stretches] = [[] for _ in range(count)]
     loads, start = [0] * ranks, 0
-    for span in spans:
+    for number, span in enumerate(spans):
         length = len(span.tokens)
         if length >= count * SHORTEST_STRETCH:
             cuts = [start + length * turn // count for turn in range(count + 1)]
@@ -51,7 +51,7 @@ def deal(spans: list[Span], ranks: int) -> list[Stretches] | None:
         start += length
         for turn, (begin, end) in bounds.items():
             outputs = range(max(begin, start - span.num_outputs), end)
-            turns[turn].append(Stretch(span.slot, range(begin, end), outputs))
+            turns[turn].append(Stretch(number, range(begin, end), outputs))
     return turns
 
 
@@ -116,12 +116,20 @@ class SplitStep:
         outputs = [
             range(end - len(stretch.outputs), end) for stretch, end in zip(stretches, starts[1:])
         ]
+        spans = self._indices([stretch.span for stretch in stretches])
+        firsts = self._indices([stretch.rows.start for stretch in stretches])
+        sizes = self._indices([len(stretch.rows) for stretch in stretches])
+        # A later stretch finds the state where the one before left it.
+        positions, settled = whole.positions[firsts], whole.settled[spans]
+        is_first = firsts == whole.span_starts[spans]
         return Batch(
             whole.tokens[rows],
             whole.positions[rows],
             whole.kv_slots[rows],
             self._indices(starts),
-            self._indices([stretch.slot for stretch in stretches]),
+            whole.slots[spans],
+            whole.bases[spans].where(is_first, settled.minimum(positions)),
+            settled.minimum(positions + sizes),
             self._indices([*chain(*outputs)]),
             whole.block_tables,
             whole.block_size,

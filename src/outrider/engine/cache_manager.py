@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from outrider.cache.pool import BlockPool
-from outrider.cache.snapshots import SNAPSHOT_INTERVAL, SnapshotPool
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
+from outrider.engine.snapshots import Snapshots
 from outrider.engine.windows import WindowBlocks
 from outrider.kv_transfer.scheduler import Transfers
 from outrider.outputs import Stats
@@ -34,11 +34,9 @@ class CacheManager:
         self._lookahead = lookahead
         self._free_slots = list(reversed(range(capacity.slots)))
         self._stats = stats
-        places = range(capacity.slots, capacity.slots + capacity.snapshots)
-        self.snapshots = SnapshotPool(places) if places else None
+        self.snapshots = Snapshots(capacity, bool(transfers and transfers.saves_snapshots))
         self._on_leave = on_leave
         self._transfers = transfers
-        self._takes_snapshots = bool(places or (transfers and transfers.saves_snapshots))
 
     def forget_prefixes(self) -> None:
         """Empties the pools, so no request may be running."""
@@ -71,8 +69,8 @@ class CacheManager:
         if self.windows and not self.windows.admit(request, start, is_local):
             return None
         self.pool.hold(hits)
-        if self.snapshots and hits and is_local:
-            request.restore = self.snapshots.pin(request.block_keys[len(hits) - 1])
+        if self.snapshots.pool and hits and is_local:
+            request.restore = self.snapshots.pool.pin(request.block_keys[len(hits) - 1])
         request.blocks = hits + [self.pool.allocate() for _ in range(needed - len(hits))]
         request.slot = self._free_slots.pop()
         request.computed, request.sent = len(hits) * self._block_size, start * self._block_size
@@ -125,39 +123,6 @@ class CacheManager:
         self.advance(request, max(request.computed, first_bad_block * self._block_size))
         self.restart(request)
 
-    def next_pause(self, request: Request) -> int:
-        """Where its next prompt chunk has to end at the latest. State can only be copied between
-        spans, so a chunk stops where a snapshot is due."""
-        return self._next_snapshot(request, request.sent + 1) or request.prefill_end
-
-    def snapshot_moves(self, request: Request, end: int) -> tuple[int | None, int | None]:
-        """The snapshot that a span now leaving restores, and the one that it takes."""
-        restore, take = request.restore, None
-        # Others may restore a snapshot at once, so none is taken until a load has succeeded.
-        is_sound = not (self._transfers and self._transfers.is_loading(request))
-        if self.snapshots and is_sound and self.snapshot_is_due(request, end):
-            take = self.snapshots.claim(request.block_keys[end // self._block_size - 1])
-        self._unpin(request)
-        return restore, take
-
-    def snapshot_is_due(self, request: Request, end: int) -> bool:
-        return end == self._next_snapshot(request, end)
-
-    def _next_snapshot(self, request: Request, start: int) -> int | None:
-        size = self._block_size
-        last = (request.prefill_end - 1) // size * size
-        if not self._takes_snapshots or start > last:
-            return None
-        interval = self._blocks_for(SNAPSHOT_INTERVAL) * size
-        # Where it parts from an earlier prompt, later ones are likely to as well.
-        shared = request.shared_until if start <= request.shared_until else last
-        return min(start + -start % interval, shared, last)
-
-    def _unpin(self, request: Request) -> None:
-        if self.snapshots and request.restore is not None:
-            self.snapshots.unpin(request.restore)
-        request.restore = None
-
     def advance(self, request: Request, computed: int) -> None:
         """Publishes the blocks that are now full of accepted tokens' rows."""
         full = range(request.computed // self._block_size, computed // self._block_size)
@@ -178,7 +143,7 @@ class CacheManager:
             self.waiting.remove(request)
             return
         self._on_leave(request)
-        self._unpin(request)
+        self.snapshots.forget(request)
         del self.running[request]
         request.void_spans_in_flight()
         self.pool.release(request.blocks)
@@ -208,7 +173,7 @@ class CacheManager:
     def _resume_point(self, request: Request, hits: int) -> tuple[int, bool]:
         """How many blocks it need not compute, and whether that takes nothing from the store."""
         keys, shared, stored = request.block_keys[:hits], hits, 0
-        stops, snapshots = self._stops(keys), self.snapshots
+        stops, snapshots = self._stops(keys), self.snapshots.pool
         local = max((n for n in stops if not snapshots or keys[n - 1] in snapshots), default=0)
         if self._transfers:
             pages, stored = self._transfers.reach(request)

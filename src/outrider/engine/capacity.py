@@ -10,6 +10,8 @@ from outrider.executor.messages import Loaded, RankSpec
 
 MAX_KV_SLOTS = 2**30  # kernels count them in 32 bits
 MAX_SNAPSHOTS = 32
+TURN_SNAPSHOTS = 4  # that one turn of a chat can use: two for its prompt, and two for its reply
+SNAPSHOT_INTERVALS = (2048, 4096, 8192, 16384)
 
 
 def plan_capacity(
@@ -17,13 +19,7 @@ def plan_capacity(
 ) -> Capacity:
     """`stages` pairs each rank's device with its report. Ranks on one device share it."""
     size, devices = options.tokens_per_block, _devices(stages)
-    # State may take half of a cache. Of its slots, a fifth hold snapshots.
-    states = [each.budget // 2 // each.needs.per_slot for each in devices if each.needs.per_slot]
-    slots, snapshots = options.max_num_seqs, 0
-    if states:
-        if options.enable_prefix_caching:
-            snapshots = min(max(1, min(states) // 5), MAX_SNAPSHOTS)
-        slots = min(slots, max(1, min(states) - snapshots))
+    slots, snapshots = _count_slots(devices, options)
     held = slots + snapshots
     left = [Device(budget - held * needs.per_slot, needs) for budget, needs in devices]
     least = _window_tokens(window, size)
@@ -41,7 +37,35 @@ def plan_capacity(
     slots = min(slots, blocks)
     tokens = min(options.max_num_batched_tokens, slots * context)
     outputs, window_blocks = max_outputs(tokens, slots, options), window_tokens // size
-    return Capacity(tokens, slots, outputs, blocks, size, context, snapshots, window, window_blocks)
+    interval = _snapshot_interval(Footprint.total(each.needs for each in devices))
+    sizes = (blocks, size, context, snapshots, window, window_blocks, interval)
+    return Capacity(tokens, slots, outputs, *sizes)
+
+
+def _count_slots(devices: list["Device"], options: EngineOptions) -> tuple[int, int]:
+    """For running requests, and for snapshots. State may take half of a cache, or as much as
+    max_model_len leaves. Snapshots get a fifth of its slots, and any that requests cannot use."""
+    size, wanted = options.tokens_per_block, options.max_num_seqs
+    tokens = -(-(options.max_model_len or 0) // size) * size
+    rooms = [
+        int(min(budget / 2, budget - tokens * (needs.per_token + needs.per_window_token)))
+        // needs.per_slot
+        for budget, needs in devices
+        if needs.per_slot
+    ]
+    if not rooms:
+        return wanted, 0
+    room, snapshots = min(rooms), 0
+    if options.enable_prefix_caching:
+        least = max(1, min(TURN_SNAPSHOTS, room // 2))
+        snapshots = min(max(least, room // 5, room - wanted), MAX_SNAPSHOTS)
+    return min(wanted, max(1, room - snapshots)), snapshots
+
+
+def _snapshot_interval(needs: Footprint) -> int:
+    """The shortest at which snapshots take no more than the blocks between them."""
+    fitting = (each for each in SNAPSHOT_INTERVALS if each * needs.per_token >= needs.per_slot)
+    return next(fitting, SNAPSHOT_INTERVALS[-1])
 
 
 def least_cache_bytes(needs: Footprint, window: int, options: EngineOptions) -> int:

@@ -184,6 +184,7 @@ def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory)
         outputs = max_outputs(tokens, options.max_num_seqs, options)
         logits = outputs * model.vocab_size if model.is_last(held.target.layers) else 0
         buffers += (tokens * ACTIVATION_ROWS * model.width + logits) * torch.float32.itemsize
+        buffers += tokens * sum(runner.scratch_bytes for runner in held.runners)
     return DeviceFit(
         first.node, first.device, resident, mapped, buffers, cache, memory.free, memory.swap
     )

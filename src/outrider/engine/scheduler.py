@@ -133,8 +133,8 @@ class Scheduler:
     def abandon_steps(self) -> None:
         """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
         self._in_flight.clear()
-        if self.cache_manager.snapshots:
-            self.cache_manager.snapshots.clear()  # some may never have been taken
+        if snapshots := self.cache_manager.snapshots.pool:
+            snapshots.clear()  # some may never have been taken
         for request in reversed(list(self.cache_manager.running)):
             self.cache_manager.restart(request)
 
@@ -229,7 +229,9 @@ class Scheduler:
         share = min(self._chunks.next_size(left), plan.budget - plan.held_for_drafts)
         scores = MAX_SCORED_ROWS
         for request in prefilling:
-            size = min(share, self.cache_manager.next_pause(request) - request.sent)
+            # State can only be copied between spans.
+            pause = self.cache_manager.snapshots.next_due(request, request.sent + 1)
+            size = min(share, (pause or request.prefill_end) - request.sent)
             if request.needs_prompt_scores:
                 size = min(size, scores)
                 scores -= size
@@ -283,7 +285,7 @@ class Scheduler:
         is_last = request.sent + size == request.prefill_end
         sent_span = self._send(request, size, size if request.needs_prompt_scores else int(is_last))
         if self.transfers:
-            is_due = self.cache_manager.snapshot_is_due(request, sent_span.span.end)
+            is_due = self.cache_manager.snapshots.next_due(request, request.sent) == request.sent
             self.transfers.attach(request, sent_span.span, is_due)
         return sent_span
 
@@ -299,8 +301,11 @@ class Scheduler:
             request.blocks[known_blocks:],
             None if known_blocks else request.new_request(),
             drafts_wanted,
-            *self.cache_manager.snapshot_moves(request, start + size),
         )
+        if self._speculation:  # without one, a token past the accepted ones is PENDING, and final
+            span.unsettled = max(0, span.end - request.length)
+        is_loading = self.transfers and self.transfers.is_loading(request)
+        self.cache_manager.snapshots.attach(request, span, is_sound=not is_loading)
         span.first_new_window_block = request.window_blocks_sent
         span.new_window_blocks = request.window_blocks[request.window_blocks_sent :]
         if request.embeddings is not None:
@@ -341,6 +346,7 @@ class Scheduler:
         if sent_span.num_drafts:
             self._count_drafts(sent_span)
         self.cache_manager.advance(request, min(span.end, request.length - 1))
+        self.cache_manager.snapshots.confirm(request, span)
         if request.finish_reason:
             self.cache_manager.remove(request)
         elif self._speculation and outcome.tokens:

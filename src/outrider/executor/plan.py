@@ -90,7 +90,8 @@ class Plan(msgspec.Struct, frozen=True):
             held = self.rank_model(model, range(index, index + 1))
             # A layer costs the bytes that a decode step reads of it.
             drafting = held.drafter.bytes_read if held.drafter else 0
-            costs.append(bytes_read(scope.weights, precision) + drafting)
+            state = sum(cache.traffic for cache in scope.caches)
+            costs.append(bytes_read(scope.weights, precision) + state + drafting)
             sizes.append(held.resident_bytes)
         costs[-1] += int(LM_HEAD_WEIGHT * model.lm_head.shard.num_bytes(precision))
         budgets = [self._allow_for_cards(each, model) for each in budgets]
@@ -99,7 +100,7 @@ class Plan(msgspec.Struct, frozen=True):
     def workload(self) -> Workload:
         model, precision = self.declare(), self.source.precision
         weights = [*(x for scope in model.scopes for x in scope.weights), model.lm_head.shard]
-        routed = [each for each in weights if each.fraction_used < 1]
+        routed = [each for each in weights if each.fraction_used < 1 and not each.stays_on_disk]
         if not routed:
             return DENSE
         share = bytes_read(routed, precision) / bytes_read(weights, precision)

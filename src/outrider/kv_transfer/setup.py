@@ -1,7 +1,6 @@
 """Opening the store for the scheduler."""
 
 from outrider.cache.kinds import Footprint
-from outrider.cache.snapshots import SNAPSHOT_INTERVAL
 from outrider.config.kv_transfer import KVTransferConfig
 from outrider.core.spans import CacheGroup
 from outrider.kv_transfer.catalog import Catalog
@@ -33,8 +32,9 @@ def open_store(
     """`lagging` is a drafter that moves its own rows. Its catalog is the last."""
     store = Store(open_connector(config), config.timeout)
     snapshot = stored.per_slot + sum(each.overhead("state") for each in catalogs)
-    per_prompt = snapshot + sum(each.overhead("paged", "window") for each in catalogs)
-    per_token = stored.per_token + stored.per_window_token + snapshot / SNAPSHOT_INTERVAL
+    per_prompt = 2 * snapshot + sum(each.overhead("paged", "window") for each in catalogs)
+    per_token = stored.per_token + stored.per_window_token
+    per_token += snapshot / catalogs[0].capacity.snapshot_interval
     per_token += sum(each.overhead_per_token for each in catalogs)
     draft = None
     if lagging:

@@ -14,7 +14,7 @@ from outrider.layers.scope import Scope
 from outrider.layers.weights import RMSNorm
 from outrider.ops.interface import Ops
 from outrider.ops.threads import torch_on_one_thread
-from outrider.ops.types import HeadPart, Softmax
+from outrider.ops.types import Activation, HeadPart, Softmax
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class AttentionShape:
     window: int | None = None
     score_scale: float | None = None  # in place of 1 / sqrt(head_size)
     output_scale: float = 1.0
+    gated: bool = False  # a sigmoid of another projection multiplies what the heads give
 
 
 class Attention:
@@ -44,6 +45,11 @@ class Attention:
         self._qkv = scope.linear(
             inputs, q_proj=queries, k_proj=keys, v_proj=keys, bias=shape.qkv_bias
         )
+        sigmoid, self._gate = Activation("sigmoid", gated=False), None
+        if shape.gated:
+            self._gate = scope.linear(
+                inputs, gate_proj=queries, bias=shape.qkv_bias, activation=sigmoid
+            )
         self._output = scope.linear(
             queries, o_proj=shape.width, bias=shape.output_bias, scale=shape.output_scale
         )
@@ -59,6 +65,21 @@ class Attention:
         )
         self._softmax = Softmax(shape.score_scale or size**-0.5, shape.window)
 
+    def __call__(
+        self,
+        ops: Ops,
+        x: Tensor,
+        norm: RMSNorm | None,
+        residual: Tensor | None,
+        batch: Batch,
+        carried: Intermediates,
+    ) -> Tensor:
+        queries = self.store(ops, x, norm, batch)
+        values = self._cache.attend(ops, queries, batch, self._softmax)
+        if self._gate:
+            values = ops.multiply(values, self._gate(ops, x, norm))
+        return self._output(ops, values, residual=residual)
+
     def store(self, ops: Ops, x: Tensor, norm: RMSNorm | None, batch: Batch) -> Tensor:
         """Caches the keys and values. Returns the queries."""
         qkv, norms = self._qkv(ops, x, norm), [each.norm for each in self._norms]
@@ -66,12 +87,6 @@ class Attention:
             qkv, norms = self._normalize_all_heads(ops, qkv, batch), []
         rotations = self._rope.table if self._shape.rotates else None
         return self._cache.store(ops, qkv, rotations, batch, norms)
-
-    def attend(
-        self, ops: Ops, queries: Tensor, residual: Tensor, batch: Batch, carried: Intermediates
-    ) -> Tensor:
-        values = self._cache.attend(ops, queries, batch, self._softmax)
-        return self._output(ops, values, residual=residual)
 
     def _normalize_all_heads(self, ops: Ops, qkv: Tensor, batch: Batch) -> Tensor:
         if self._ranks.size > 1:

@@ -1,4 +1,4 @@
-"""Hyper-connections: a residual of several streams, which each block reads a blend of."""
+"""Residuals of several streams, which each block reads a blend of."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from torch import Tensor
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Linear, Split
 from outrider.ops.interface import Ops
-from outrider.ops.types import HyperMix
+from outrider.ops.types import Activation, HyperMix
 
 
 @dataclass
@@ -40,3 +40,28 @@ class HyperConnection:
 
     def write(self, ops: Ops, streams: Tensor, update: Tensor, mix: HyperMix) -> Tensor:
         return ops.hyper_merge(streams, update, mix, self._shape.iterations)
+
+
+class GatedResidual:
+    """Qwen's: each channel of each stream has a gate, and streams are never mixed."""
+
+    def __init__(
+        self, scope: Scope, width: int, streams: int, rank: int, epsilon: float, writes: bool = True
+    ) -> None:
+        self._streams, whole = streams, streams * width
+        self._norm = scope.norm("hc_norm", whole, epsilon)
+        self._down = scope.linear(whole, "sensitive", input_mix_weight_down=rank)
+        sigmoid = Activation("sigmoid", gated=False)
+        self._up = scope.linear(rank, "sensitive", input_mix_weight_up=whole, activation=sigmoid)
+        self._inject = scope.linear(whole, "exact", block_inject_weight=streams) if writes else None
+
+    def read(self, ops: Ops, streams: Tensor) -> tuple[Tensor, Tensor]:
+        """The blend, and the normed streams that `write` needs."""
+        normed = self._norm.in_groups(ops, streams, self._streams)
+        gates = self._up(ops, ops.activate(self._down(ops, normed), "silu", 1 / self._streams))
+        return ops.combine(ops.multiply(normed, gates), self._streams), normed
+
+    def write(self, ops: Ops, streams: Tensor, update: Tensor, normed: Tensor) -> Tensor:
+        assert self._inject
+        gains = ops.activate(self._inject(ops, normed), "sigmoid", 1 / self._streams, outer=2)
+        return ops.multiply(ops.repeat(update, self._streams), gains, addend=streams)

@@ -1,4 +1,4 @@
-"""The gated feed-forward block."""
+"""The feed-forward block."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from outrider.ops.interface import Ops
 from outrider.ops.types import SWIGLU, Activation
 
 
-class GatedMLP:
+class MLP:
     def __init__(
         self,
         scope: Scope,
@@ -20,11 +20,11 @@ class GatedMLP:
         output_scale: float = 1.0,
     ) -> None:
         inner = scope.split_width(inner_width)
-        self._gate_up = scope.linear(
-            width, gate_proj=inner, up_proj=inner, bias=bias, activation=activation
-        )
+        rows = dict.fromkeys(("gate_proj", "up_proj") if activation.gated else ("up_proj",), inner)
+        self._up = scope.add(scope.matrix(width, {**rows}, bias=bias, activation=activation))
         self._down = scope.linear(inner, down_proj=width, bias=bias, scale=output_scale)
 
-    def __call__(self, ops: Ops, x: Tensor, norm: RMSNorm, batch: Batch) -> Tensor:
-        """x + mlp(norm(x))"""
-        return self._down(ops, self._gate_up(ops, x, norm), residual=x)
+    def __call__(
+        self, ops: Ops, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch
+    ) -> Tensor:
+        return self._down(ops, self._up(ops, x, norm), residual=residual)

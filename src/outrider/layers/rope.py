@@ -51,6 +51,11 @@ class Rope:
         is_long = settings.rope_type == "longrope"
         self.default_context = self._trained if is_long else self.max_context
 
+    @classmethod
+    def none(cls, max_positions: int) -> "Rope":
+        """For a model with no position embeddings. It only sets the context length."""
+        return cls(RopeSettings(rope_theta=1e4), 0, max_positions)
+
     @property
     def score_gain(self) -> float:
         """DeepSeek's correction of attention scores for a stretched context."""

@@ -10,7 +10,7 @@ from typing import TypeVar
 from outrider.cache.kinds import Cache
 from outrider.distributed.parallel import NO_PEERS, Peers
 from outrider.layers.precision import Role
-from outrider.layers.weights import Linear, RMSNorm, Split, Table, Weight
+from outrider.layers.weights import Linear, RMSNorm, Split, Table, Taps, Weight
 from outrider.ops.types import Activation
 
 SomeWeight = TypeVar("SomeWeight", bound=Weight)
@@ -104,6 +104,12 @@ class Scope:
     def norm(self, name: str | None, width: int | Split, epsilon: float) -> RMSNorm:
         """With no name, it has no weight."""
         return self.add(RMSNorm(name and self.prefix + name, Split.of(width), epsilon))
+
+    def taps(
+        self, size: int, *, bias: bool = False, dilation: int = 1, **channels: int | Split
+    ) -> Taps:
+        named = {self.prefix + name: Split.of(each) for name, each in channels.items()}
+        return self.add(Taps(named, size, bias, dilation))
 
     def table(self, name: str, rows: int | Split, *shape: int, below: int | None = None) -> Table:
         return self.add(Table(self.prefix + name, Split.of(rows), shape, below))

@@ -21,7 +21,7 @@ from outrider.loading.pager import ExpertPager
 from outrider.loading.tensors import TensorReader
 from outrider.loading.views import Shape
 from outrider.ops.interface import Ops
-from outrider.ops.types import Activation, Matrix, Norm, Stack
+from outrider.ops.types import Activation, Convolution, HeadPart, Matrix, Norm, Stack
 from outrider.quant.layouts import GROUP_SIZES, Layout
 from outrider.quant.panels import FLOAT_GROUP, LANES
 from outrider.quant.stored import Stored, alike, concatenate
@@ -44,6 +44,8 @@ class Split(NamedTuple):
 
 class Weight(ABC):
     fraction_used = 1.0  # by one token
+    holds_integers = False
+    stays_on_disk = False  # on any backend: a step reads a few of its rows there
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
@@ -52,6 +54,9 @@ class Weight(ABC):
     @abstractmethod
     def num_bytes(self, precision: Precision) -> int:
         """Of this rank's shard, once loaded."""
+
+    def packed_bytes(self, precision: Precision) -> int:
+        return self.num_bytes(precision)
 
     @abstractmethod
     def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None: ...
@@ -306,6 +311,9 @@ class Table(Weight):
     below: int | None = None  # if it holds indices: their bound
     values: Tensor = field(init=False, repr=False)
 
+    def __post_init__(self) -> None:
+        self.holds_integers = bool(self.below)
+
     def shapes(self) -> dict[str, Shape]:
         return {self.name: (self.rows.total, *self.row_shape)} if self.name else {}
 
@@ -330,6 +338,54 @@ class RMSNorm(Table):
     @property
     def norm(self) -> Norm:
         return Norm(self.values, self.epsilon)
+
+    def in_groups(self, ops: Ops, x: Tensor, groups: int) -> Tensor:
+        """Each is normed alone, and has its own part of the weight."""
+        size = len(self.values) // groups
+        parts = (slice(first, first + size) for first in range(0, len(self.values), size))
+        return ops.join_parts(
+            *(HeadPart(x, each, Norm(self.values[each], self.epsilon)) for each in parts)
+        )
+
+
+@dataclass(eq=False)
+class Taps(Weight):
+    """The weights of one or more short convolutions, with their channels side by side."""
+
+    channels: dict[str, Split]  # by name
+    size: int
+    bias: bool = False
+    dilation: int = 1
+    convolution: Convolution = field(init=False, repr=False)
+
+    @property
+    def width(self) -> int:
+        return sum(len(each.own) for each in self.channels.values())
+
+    @property
+    def reach(self) -> int:
+        """How many earlier rows it reads."""
+        return (self.size - 1) * self.dilation
+
+    def shapes(self) -> dict[str, Shape]:
+        totals = {name: each.total for name, each in self.channels.items()}
+        shapes: dict[str, Shape] = {f"{name}.weight": (n, self.size) for name, n in totals.items()}
+        return shapes | {f"{name}.bias": (n,) for name, n in totals.items() if self.bias}
+
+    def num_bytes(self, precision: Precision) -> int:
+        return self.width * (self.size + self.bias) * torch.float32.itemsize
+
+    def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+        def read(kind: str, *shape: int) -> Tensor:
+            parts = [
+                reader.read(f"{name}.{kind}", (total, *shape))[own.start : own.stop].float()
+                for name, (total, own) in self.channels.items()
+            ]
+            return torch.cat(parts).to(ops.device)
+
+        bias = read("bias") if self.bias else None
+        taps = read("weight", self.size).T.contiguous()
+        self.convolution = Convolution(taps, bias, self.dilation)
 
 
 def total_bytes(weights: Iterable[Weight], precision: Precision) -> int:

@@ -61,7 +61,8 @@ def complete_config(
     config = merge_config(stored, overrides)
     scheme = {"quantization_config": config.pop("quantization_config", None)}
     try:
-        return AutoConfig.for_model(model_type, **config).to_dict() | scheme
+        made = AutoConfig.for_model(model_type, **config)
+        return made.to_dict() | scheme | {"num_hidden_layers": made.num_hidden_layers}
     except Exception as error:  # its checks raise half a dozen types
         raise ValueError(f"config.json: {error}") from error
 

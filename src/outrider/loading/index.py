@@ -1,7 +1,8 @@
 """What a checkpoint stores, and where. It holds no data, and can be sent to another machine."""
 
+import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from outrider.loading.origin import Origin
-from outrider.loading.views import AnyChange, Shape, SomeRows, View
+from outrider.loading.views import AnyChange, RowsOfGroups, Shape, SomeRows, View
 from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme
 
@@ -111,19 +112,33 @@ class Index(msgspec.Struct):
         }
         return replace(self, tensors=tensors, views=views)
 
+    def replaced(self, parts_of_names: dict[str, str]) -> "Index":
+        """Each key is a regular expression, and the first that a name has is replaced."""
+        any_of = re.compile("|".join(f"({each})" for each in parts_of_names))
+        new = list(parts_of_names.values())
+        return self.renamed(lambda name: any_of.sub(lambda x: new[(x.lastindex or 0) - 1], name, 1))
+
     def changed(self, module: str, change: AnyChange) -> "Index":
         return self._with(
             {f"{stem}{module}.{kind}": view.then(change) for stem, kind, view in self._find(module)}
         )
 
-    def split(self, module: str, **rows: int) -> "Index":
-        """Into modules beside it, which have so many of its rows each."""
-        total, firsts = sum(rows.values()), dict(zip(rows, accumulate(rows.values(), initial=0)))
+    def split(self, module: str, groups: int = 1, /, **rows: int) -> "Index":
+        """Into modules beside it, which have so many of its rows each, in each of its groups."""
+        total, firsts = sum(rows.values()), accumulate(rows.values(), initial=0)
+        parts = [
+            RowsOfGroups(groups, x, total) if groups > 1 else SomeRows(x, total) for x in firsts
+        ]
+        return self.derived(module, dict(zip(rows, parts)))
+
+    def derived(self, module: str, changes: Mapping[str, AnyChange]) -> "Index":
+        """Modules beside it, each by its own change."""
+        beside = module[: module.rfind(".") + 1]
         return self._with(
             {
-                f"{stem}{part}.{kind}": view.then(SomeRows(first, total))
+                f"{stem}{beside}{name}.{kind}": view.then(change)
                 for stem, kind, view in self._find(module)
-                for part, first in firsts.items()
+                for name, change in changes.items()
             }
         )
 
@@ -137,10 +152,26 @@ class Index(msgspec.Struct):
             }
         )
 
+    def with_experts_apart(self, count: int, inner: int) -> "Index":
+        """If they are stacked as transformers keeps them, with gate and up in one tensor."""
+        if not any(name.endswith(".experts.down_proj") for name in self.tensors):
+            return self
+        endings = {
+            r"(?<=\.experts\.gate_up_proj)$|(?<=\.experts\.down_proj)$": ".weight",
+            r"(?<=_proj)_scale_inv$": ".weight_scale_inv",
+        }
+        return (
+            self.replaced(endings)
+            .unstacked("experts.gate_up_proj", "experts.{}.gate_up_proj", count)
+            .unstacked("experts.down_proj", "experts.{}.down_proj", count)
+            .split("gate_up_proj", gate_proj=inner, up_proj=inner)
+        )
+
     def _find(self, module: str) -> Iterator[tuple[str, str, View]]:
-        for name in (*self.tensors, *self.views):
+        endings = tuple(f"{module}.{word}" for word in (*CODE_NAMES, "bias"))
+        for name in [each for each in (*self.tensors, *self.views) if each.endswith(endings)]:
             path, _, word = name.rpartition(".")
-            if f".{path}".endswith(f".{module}") and word in (*CODE_NAMES, "bias"):
+            if f".{path}".endswith(f".{module}"):
                 kind = "bias" if word == "bias" else "weight"
                 yield path.removesuffix(module), kind, self.view(f"{path}.{kind}")
 

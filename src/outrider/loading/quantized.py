@@ -301,7 +301,7 @@ class Awq(Gptq):
 
 
 def quantized_matrix(
-    name: str, parts: dict[str, StoredTensor], shape: Shape, scheme: Scheme
+    parts: dict[str, StoredTensor], shape: Shape, scheme: Scheme
 ) -> QuantizedMatrix | None:
     """None if it is not stored as codes and scales."""
     kind: type[QuantizedMatrix]
@@ -318,7 +318,8 @@ def quantized_matrix(
         kind = Fp4
     else:
         return None
-    rule = scheme.rule(name) or Rule("", None)
+    # Rules name modules as the checkpoint does, not as a family has renamed them.
+    rule = scheme.rule(next(iter(parts.values())).key.rpartition(".")[0]) or Rule("", None)
     if kind is Fp8 and not rule.layout:
         rule = Rule("", Layout(8, 128, floating=True), 128)
     return kind(parts, shape, scheme, rule)

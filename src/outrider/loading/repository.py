@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from outrider.loading.gguf.model import GgufModel, models_among, with_tag
-from outrider.loading.origin import Origin, is_on_disk, split_tag
+from outrider.loading.gguf.model import DRAFTER, GgufModel, models_among, with_tag
+from outrider.loading.origin import PART, Origin, is_on_disk, split_tag
 from outrider.validation import user_path
 
 MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -50,18 +50,40 @@ class Repository:
         files = self.gguf.files if self.gguf and self.is_local else []
         return [path for file in files if (path := self.origin.find(file))]
 
+    def drafter_beside(self) -> str | None:
+        """The name of a GGUF file that holds only the MTP layer of this one's model."""
+        if self.gguf is None:
+            return None
+        folder = self.folder.parent if self.folder.is_file() else self.folder
+        own = PART.sub("", Path(self.gguf.files[0]).name).removesuffix(".gguf").lower()
+        found = {
+            Path(stem).name.lower().removeprefix("mtp-"): file
+            for stem, file in self._models(folder, None, drafters=True).items()
+        }
+        # Its name is the model's but for the type at its end, and the same type is preferred.
+        fitting = [name for name in sorted(found) if own.startswith(name.rpartition("-")[0] + "-")]
+        if not fitting:
+            return None
+        file = found[own if own in found else max(fitting, key=lambda name: name.rfind("-"))]
+        return str(folder / file) if self.is_local else f"{self._location}:{Path(file).name}"
+
+    def _models(self, folder: Path, tag: str | None, drafters: bool) -> dict[str, str]:
+        """The hub is asked unless the one with this tag is here."""
+        on_disk = (*folder.glob("*.gguf"), *folder.glob("*/*.gguf"))
+        models = models_among((path.relative_to(folder).as_posix() for path in on_disk), drafters)
+        if self.is_local or (tag and with_tag(models, tag, loosely=False)):
+            return models
+        from outrider.loading import hub
+
+        return models_among(hub.list_files(self._location, self.origin.revision), drafters)
+
     def _choose_gguf(self, tag: str | None) -> str | None:
         """With no tag, only where there is no other kind of model."""
         # Some repositories of GGUF files have a config.json that only names the family.
         is_stub = (self.read_json("config.json") or {}).keys() == {"model_type"}
         if not (tag or is_stub) and any((self.folder / n).is_file() for n in MARKS_OF_A_FOLDER):
             return None
-        on_disk = (*self.folder.glob("*.gguf"), *self.folder.glob("*/*.gguf"))
-        models = models_among(path.relative_to(self.folder).as_posix() for path in on_disk)
-        if not (self.is_local or (tag and with_tag(models, tag, loosely=False))):
-            from outrider.loading import hub
-
-            models = models_among(hub.list_files(self._location, self.origin.revision))
+        models = self._models(self.folder, tag, drafters=bool(DRAFTER.search(tag or "")))
         found = with_tag(models, tag) if tag else sorted(models.values())
         if len(found) == 1 or not (found or tag):
             return found[0] if found else None

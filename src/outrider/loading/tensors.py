@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from outrider.loading.gguf.matrices import GgufTensor, SplitExpansion
 from outrider.loading.index import FLOAT_TYPES, Index, StoredTensor
 from outrider.loading.listing import TORCH_TYPES, list_file
 from outrider.loading.quantized import Load, QuantizedMatrix, cut, quantized_matrix
-from outrider.loading.views import Shape, View
+from outrider.loading.rows import ReadRows, open_rows
+from outrider.loading.views import Shape, SomeRows, View
 from outrider.quant.layouts import Layout
 from outrider.quant.panels import Panels, panels_shape
 from outrider.quant.schemes import Scheme
@@ -24,11 +25,11 @@ from outrider.quant.stored import Stored, columns_of, dense
 class PlainTensor:
     layout: Layout | None = None
 
-    def __init__(self, stored: StoredTensor) -> None:
-        self._stored = stored
+    def __init__(self, stored: StoredTensor, shape: Shape) -> None:
+        self._stored, self._shape = stored, shape
 
     def read(self, load: Load, *ranges: range) -> Tensor:
-        return cut(load(self._stored), *ranges)
+        return cut(load(self._stored).view(-1, *self._shape[1:]), *ranges)
 
 
 class PackedMatrix:
@@ -76,7 +77,7 @@ def _parts(index: Index, name: str) -> dict[str, StoredTensor]:
 def _form(
     name: str, parts: dict[str, StoredTensor], shape: Shape, scheme: Scheme, indices: bool
 ) -> Form:
-    if quantized := quantized_matrix(name, parts, shape, scheme):
+    if quantized := quantized_matrix(parts, shape, scheme):
         return quantized
     stored = parts.get("weight")
     if stored is None and parts.keys() >= {"keys", "values"}:
@@ -85,7 +86,7 @@ def _form(
         raise ValueError(f"{name} is quantised, but config.json has no quantization_config for it")
     if len(shape) == 2 and (scale := parts.get("scale") or parts.get("weight_scale_inv")):
         raise ValueError(f"{name} has the type {stored.dtype}, which {scale.key} cannot scale")
-    if stored.shape != shape:
+    if stored.shape != shape and not (stored.dtype in FLOAT_TYPES and _fits(stored.shape, shape)):
         raise ValueError(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
         )
@@ -96,7 +97,14 @@ def _form(
     if stored.dtype not in (TORCH_TYPES.values() if indices else FLOAT_TYPES):
         spelling = next((k for k, v in TORCH_TYPES.items() if v == stored.dtype), stored.dtype)
         raise ValueError(f"{name} has the unsupported type {spelling}")
-    return PlainTensor(stored)
+    return PlainTensor(stored, shape)
+
+
+def _fits(stored: Shape, declared: Shape) -> bool:
+    """Formats differ in whether they keep dimensions of one, and in how they fold a vector."""
+    if len(declared) == 1:
+        return math.prod(stored) == declared[0]
+    return [each for each in stored if each != 1] == [each for each in declared if each != 1]
 
 
 class TensorReader:
@@ -154,6 +162,14 @@ class TensorReader:
     ) -> Stored:
         """As it is stored. The rest of the matrix is left on disk, as far as its format allows."""
         return self._read(name, shape, [rows or range(shape[0]), columns or range(shape[1])])
+
+    def open_rows(self, name: str, shape: Shape) -> ReadRows:
+        """For a matrix that is stored whole, or as some rows of another."""
+        if self._index is None:
+            return _random(name, shape).__getitem__
+        read = open_rows(self.files, _parts(self._index, name))
+        first = sum(cast(SomeRows, each).first for each in self._index.view(name).changes)
+        return lambda rows: read(rows + first)
 
     def _read(self, name: str, shape: Shape, ranges: list[range], indices: bool = False) -> Stored:
         if self._index is None:

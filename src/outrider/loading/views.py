@@ -5,6 +5,7 @@ and quantised weights stay quantised wherever their groups survive.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import msgspec
 import torch
@@ -42,6 +43,36 @@ class SomeRows(Change, frozen=True):
         return source([range(self.first + rows.start, self.first + rows.stop), *rest])
 
 
+class RowsOfGroups(Change, frozen=True):
+    """The source has `total` rows for each of some groups, such as heads."""
+
+    groups: int
+    first: int
+    total: int
+
+    def source_shape(self, shape: Shape) -> Shape:
+        return self.groups * self.total, *shape[1:]
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
+        (rows, *rest), size = ranges, shape[0] // self.groups
+        whole = range(rows.start // size * self.total, -(-rows.stop // size) * self.total)
+        wanted = torch.arange(rows.start, rows.stop)
+        places = wanted // size * self.total + self.first + wanted % size
+        return source([whole, *rest])[places - whole.start]
+
+
+class SomeColumns(Change, frozen=True):
+    first: int
+    total: int
+
+    def source_shape(self, shape: Shape) -> Shape:
+        return shape[0], self.total
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Stored:
+        rows, columns = ranges
+        return source([rows, range(self.first + columns.start, self.first + columns.stop)])
+
+
 class Deinterleaved(Change, frozen=True):
     """RoPE pairs each head's two halves. The source has the two rows of each pair side by side."""
 
@@ -77,7 +108,19 @@ class Offset(Change, frozen=True):
         return dense(source(ranges)).float() + self.amount  # 16 bits would lose a small weight
 
 
-AnyChange = SomeRows | Deinterleaved | Transposed | Offset
+class Mapped(Change, frozen=True):
+    function: Literal["exp", "neg"]
+
+    @property
+    def keeps_codes(self) -> bool:
+        return False
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
+        # In float64, so that all machines round to the same floats.
+        return getattr(dense(source(ranges)).double(), self.function)().float()
+
+
+AnyChange = SomeRows | RowsOfGroups | SomeColumns | Deinterleaved | Transposed | Offset | Mapped
 
 
 class View(msgspec.Struct, frozen=True, array_like=True):

@@ -1,7 +1,7 @@
 """The pre-norm block that most families are a stack of."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Protocol, cast
 
 from torch import Tensor
 
@@ -14,8 +14,8 @@ from outrider.modeling.decoder import Decoder
 from outrider.modeling.family import Family
 from outrider.ops.interface import Ops
 
-# x + f(norm(x))
-FeedForward = Callable[[Ops, Tensor, RMSNorm, Batch], Tensor]
+# residual + f(norm(x)), from x, the norm and the residual
+FeedForward = Callable[[Ops, Tensor, RMSNorm | None, Tensor | None, Batch], Tensor]
 
 GGUF_BLOCK: GgufNames = {
     "attn_norm": "input_layernorm",
@@ -28,13 +28,24 @@ GGUF_BLOCK: GgufNames = {
 }
 
 
-class SelfAttention(Protocol):
-    def store(self, ops: Ops, x: Tensor, norm: RMSNorm | None, batch: Batch) -> Tensor:
-        """Writes the caches for norm(x). Returns what `attend` needs."""
+class Mixer(Protocol):
+    """What passes information between positions: attention, or a recurrence."""
 
-    def attend(
-        self, ops: Ops, stored: Tensor, residual: Tensor, batch: Batch, carried: Intermediates, /
-    ) -> Tensor: ...
+    def __call__(
+        self,
+        ops: Ops,
+        x: Tensor,
+        norm: RMSNorm | None,
+        residual: Tensor | None,
+        batch: Batch,
+        carried: Intermediates,
+    ) -> Tensor:
+        """residual + f(norm(x))"""
+
+
+class SelfAttention(Mixer, Protocol):
+    def store(self, ops: Ops, x: Tensor, norm: RMSNorm | None, batch: Batch) -> object:
+        """Only writes the caches."""
 
 
 class BlockFamily(Family, kw_only=True):
@@ -45,6 +56,10 @@ class BlockFamily(Family, kw_only=True):
 
     def attention(self, layer: Scope, rope: Rope, index: int, inputs: int) -> SelfAttention:
         raise NotImplementedError
+
+    def mixer(self, layer: Scope, rope: Rope, index: int) -> Mixer:
+        """A hybrid gives a recurrence for some layers."""
+        return self.attention(layer, rope, index, self.hidden_size)
 
     def feed_forward(self, layer: Scope, index: int) -> FeedForward:
         raise NotImplementedError
@@ -58,14 +73,14 @@ class Block:
     def __init__(self, config: BlockFamily, rope: Rope, scope: Scope, index: int) -> None:
         width, epsilon = config.hidden_size, config.rms_norm_eps
         self._attention_norm = scope.norm("input_layernorm", width, epsilon)
-        self._attention = config.attention(scope, rope, index, inputs=width)
+        self._mixer = config.mixer(scope, rope, index)
         self._feed_forward_norm = scope.norm("post_attention_layernorm", width, epsilon)
         self._feed_forward = config.feed_forward(scope, index)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch, carried: Intermediates) -> Tensor:
-        x = self._attention.attend(ops, self.store(ops, x, batch), x, batch, carried)
-        return self._feed_forward(ops, x, self._feed_forward_norm, batch)
+        x = self._mixer(ops, x, self._attention_norm, x, batch, carried)
+        return self._feed_forward(ops, x, self._feed_forward_norm, x, batch)
 
-    def store(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        """Only writes the caches."""
-        return self._attention.store(ops, x, self._attention_norm, batch)
+    def store(self, ops: Ops, x: Tensor, batch: Batch) -> None:
+        """Only writes the caches. It is for draft layers, which are never recurrent."""
+        cast(SelfAttention, self._mixer).store(ops, x, self._attention_norm, batch)

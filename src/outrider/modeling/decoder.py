@@ -44,6 +44,7 @@ class Decoder:
 
     prefix, embedding_name, head_name = "model.", "model.embed_tokens", "lm_head"
     streams = 1  # of the residual
+    ends_with_norm = True
     routes_by_token = False
     embedding_scale = logit_scale = 1.0
 
@@ -63,7 +64,9 @@ class Decoder:
         if not config.tie_word_embeddings:
             self.lm_head = VocabularyMatrix(scope, self.head_name, *sizes)
         self._ending = scope.section(self.prefix)
-        self.norm = self._ending.norm("norm", self.width, config.rms_norm_eps)
+        self.norm = None
+        if self.ends_with_norm:
+            self.norm = self._ending.norm("norm", self.width, config.rms_norm_eps)
 
     @property
     def rope(self) -> Rope:
@@ -110,7 +113,7 @@ class Decoder:
         else:
             x = self.embedding.embed(ops, batch.tokens) if embedded is None else embedded
             x = x if self.embedding_scale == 1 else ops.scale(x, self.embedding_scale)
-            x = self.spread(ops, x)
+            x = ops.repeat(x, self.streams)
         for index in layers:
             if index in exports.aux_layers:
                 carried[aux_name(index)] = self.aux_state(ops, x)
@@ -123,17 +126,17 @@ class Decoder:
             carried[aux_name(layers.stop)] = self.aux_state(ops, x)
         results = {name: carried[name] for name in map(aux_name, exports.aux_layers)}
         outputs = self.collapse(ops, ops.take_rows(x, batch.output_rows))
-        head = self.lm_head.shard.matrix
-        results["logits"] = ops.linear(outputs, head, self.norm.norm, scale=self.logit_scale)
+        head, norm = self.lm_head.shard.matrix, self.norm.norm if self.norm else None
+        results["logits"] = ops.linear(outputs, head, norm, scale=self.logit_scale)
         return results | ({OUTPUT: x} if exports.output else {})
 
-    # Between one hidden state and the residual's streams. With one stream there is nothing to do.
-
-    def spread(self, ops: Ops, x: Tensor) -> Tensor:
-        return x
-
     def aux_state(self, ops: Ops, x: Tensor) -> Tensor:
-        return x
+        """The mean of the streams."""
+        return x if self.streams == 1 else ops.combine(x, self.streams)
+
+    def normed(self, ops: Ops, x: Tensor) -> Tensor:
+        return self.norm(ops, x) if self.norm else x
 
     def collapse(self, ops: Ops, x: Tensor) -> Tensor:
-        return x
+        """From the last layer's streams to one hidden state."""
+        return self.aux_state(ops, x)

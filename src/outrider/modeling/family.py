@@ -53,6 +53,10 @@ class Family(msgspec.Struct, kw_only=True):
         """From the tensors that a checkpoint stores to those that the layers declare."""
         return index
 
+    def adapt_safetensors(self, index: Index) -> Index:
+        """What GGUF's converter has done already. `adapt` follows."""
+        return index
+
     @classmethod
     def claims_gguf(cls, gguf: GgufMetadata) -> bool:
         """For families that share a GGUF architecture. A subclass is asked before its base."""

@@ -120,7 +120,7 @@ class DeepseekV4(Family, kw_only=True):
         count, chosen = self.n_routed_experts, self.num_experts_per_tok
         sizes = (self.hidden_size, self.moe_intermediate_size, count)
         activation = Activation(limit=self.swiglu_limit)
-        shape = ExpertShape(*sizes, activation, NUMBERED, self.n_shared_experts)
+        shape = ExpertShape(*sizes, activation, NUMBERED, self.n_shared_experts * sizes[1])
         routing = Routing(chosen, self.scoring_func, True, self.routed_scaling_factor)
         if self.mlp_layer_types[layer : layer + 1] == ["hash_moe"]:
             table = scope.table("gate.tid2eid", self.vocab_size, chosen, below=count)
@@ -143,7 +143,7 @@ class DeepseekV4Layer:
         update = self._attention(ops, self._attention_norm(ops, blend), batch, carried)
         x = self._around_attention.write(ops, x, update, mix)
         blend, mix = self._around_experts.read(ops, x)
-        update = self._experts.run(ops, self._experts_norm(ops, blend), batch)
+        update = self._experts(ops, blend, self._experts_norm, None, batch)
         return self._around_experts.write(ops, x, update, mix)
 
     def store(self, ops: Ops, x: Tensor, batch: Batch) -> None:
@@ -168,12 +168,6 @@ class StreamDecoder(Decoder):
         self._last_mix = HyperConnection(
             self._ending, "hc_head", config.hyper_shape(), only_reads=True
         )
-
-    def spread(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.join(*[(x, None)] * self.streams)
-
-    def aux_state(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.combine(x, self.streams)
 
     def collapse(self, ops: Ops, x: Tensor) -> Tensor:
         return self._last_mix.read(ops, x)[0]

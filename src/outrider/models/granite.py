@@ -6,7 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from outrider.layers.attention import AttentionShape
-from outrider.layers.mlp import GatedMLP
+from outrider.layers.mlp import MLP
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.modeling.block import FeedForward
@@ -42,7 +42,7 @@ class Granite(Llama, kw_only=True):
 
     def feed_forward(self, layer: Scope, index: int) -> FeedForward:
         sizes, scale = (self.hidden_size, self.intermediate_size), self.residual_multiplier
-        return GatedMLP(layer / "mlp", *sizes, self.mlp_bias, self.activation, scale)
+        return MLP(layer / "mlp", *sizes, self.mlp_bias, self.activation, scale)
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:

@@ -3,13 +3,13 @@
 from typing import ClassVar, Literal
 
 from outrider.layers.attention import Attention, AttentionShape
-from outrider.layers.mlp import GatedMLP
+from outrider.layers.mlp import MLP
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.index import Index
 from outrider.loading.views import Deinterleaved
-from outrider.modeling.block import GGUF_BLOCK, BlockFamily, FeedForward
+from outrider.modeling.block import GGUF_BLOCK, BlockFamily, FeedForward, SelfAttention
 from outrider.modeling.family import Config
 from outrider.ops.types import Activation, Function
 from outrider.validation import Positive
@@ -66,12 +66,12 @@ class Llama(BlockFamily, kw_only=True):
             epsilon=self.rms_norm_eps,
         )
 
-    def attention(self, layer: Scope, rope: Rope, index: int, inputs: int) -> Attention:
+    def attention(self, layer: Scope, rope: Rope, index: int, inputs: int) -> SelfAttention:
         return Attention(layer / "self_attn", rope, self.attention_shape(index), inputs)
 
     def feed_forward(self, layer: Scope, index: int) -> FeedForward:
         sizes = (self.hidden_size, self.intermediate_size)
-        return GatedMLP(layer / "mlp", *sizes, self.mlp_bias, self.activation)
+        return MLP(layer / "mlp", *sizes, self.mlp_bias, self.activation)
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:

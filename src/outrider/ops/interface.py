@@ -31,12 +31,14 @@ from outrider.ops.types import (
     SCALE_GROUP,
     Activation,
     Attended,
+    Convolution,
     Function,
     HeadPart,
     HyperMix,
     KVStorage,
     Matrix,
     Norm,
+    Recurrence,
     Rotation,
     Routing,
     RowStorage,
@@ -62,7 +64,7 @@ class PlainKV(KVStorage):
 class Elementwise(NamedTuple):
     """outer * function(inner * x) * factors + addend, so that one kernel serves several ops."""
 
-    function: Function | Literal["tanh"] = "identity"
+    function: Function | Literal["tanh", "signed_root"] = "identity"
     inner: float = 1.0
     outer: float = 1.0
     factors: Tensor | None = None
@@ -144,6 +146,11 @@ class Ops(ABC):
         scales = self._zeros(count, groups, dtype=SCALE_DTYPE) if dtype == torch.int8 else None
         return RowStorage(data, scales, width, ratio, ring, fresh, shard)
 
+    def allocate_states(self, slots: int, heads: int, key_size: int, value_size: int) -> Tensor:
+        """A backend may arrange each head's floats as it likes."""
+        values = value_size + -value_size % self.cache_alignment
+        return self._zeros(slots, heads, key_size, values, dtype=torch.float32, huge=True)
+
     def _zeros(self, *shape: int, dtype: torch.dtype, huge: bool = False) -> Tensor:
         if self.device.type == "cpu":
             return untouched_zeros(*shape, dtype=dtype, huge=huge)
@@ -196,6 +203,10 @@ class Ops(ABC):
         """Runs Python between two ops, in every replay too. It may change `tensors` in place."""
         op(*tensors)
 
+    def blank(self, like: Tensor, width: int) -> Tensor:
+        """As many rows as `like` has, for a host op to fill."""
+        return like.new_empty(len(like), width, dtype=torch.float32)
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor: ...
 
@@ -213,6 +224,13 @@ class Ops(ABC):
         """The parts side by side, each after its own norm, if it has one."""
         return self._place(None, 1, [HeadPart(x, norm=norm) for x, norm in parts])
 
+    def join_parts(self, *parts: HeadPart) -> Tensor:
+        """Some columns of each. None of the parts has a rotation or gains."""
+        return self._place(None, 1, parts)
+
+    def repeat(self, x: Tensor, count: int) -> Tensor:
+        return x if count == 1 else self.join(*[(x, None)] * count)
+
     def join_heads(self, batch: Batch, heads: int, *parts: HeadPart) -> Tensor:
         """Each head of the result is its parts side by side."""
         return self._place(batch.positions, heads, parts)
@@ -224,9 +242,9 @@ class Ops(ABC):
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._elementwise(x, Elementwise(addend=y))
 
-    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
-        """`y` has the width of `x`, or one column: a gate for each row."""
-        return self._elementwise(x, Elementwise(factors=y))
+    def multiply(self, x: Tensor, y: Tensor, addend: Tensor | None = None) -> Tensor:
+        """If `y` is narrower than `x`, each of its columns serves an equal run of them."""
+        return self._elementwise(x, Elementwise(factors=y, addend=addend))
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._elementwise(x, Elementwise(outer=float(factor)))
@@ -234,8 +252,14 @@ class Ops(ABC):
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._elementwise(x, Elementwise("tanh", inner=1 / cap, outer=float(cap)))
 
-    def activate(self, x: Tensor, function: Function) -> Tensor:
-        return self._elementwise(x, Elementwise(function))
+    def activate(
+        self, x: Tensor, function: Function, inner: float = 1.0, outer: float = 1.0
+    ) -> Tensor:
+        return self._elementwise(x, Elementwise(function, float(inner), float(outer)))
+
+    def signed_root(self, x: Tensor) -> Tensor:
+        """sign(x) * sqrt(max(|x|, 1e-6))"""
+        return self._elementwise(x, Elementwise("signed_root"))
 
     @abstractmethod
     def _elementwise(self, x: Tensor, formula: Elementwise) -> Tensor: ...
@@ -312,8 +336,29 @@ class Ops(ABC):
     def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None: ...
 
     @abstractmethod
-    def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
-        """Moves a ring's fresh rows into it, once the step has read what they overwrite."""
+    def keep_rows(self, cache: RowStorage, batch: Batch, x: Tensor | None = None) -> None:
+        """Moves `x`, or else a ring's fresh rows, into the ring, once the step has read what they
+        overwrite."""
+
+    @abstractmethod
+    def convolve(
+        self, x: Tensor, history: RowStorage, convolution: Convolution, batch: Batch
+    ) -> Tensor:
+        """`history` is a float32 ring of earlier rows. Before position 0 there are zeros."""
+
+    @abstractmethod
+    def recur(
+        self,
+        x: Tensor,
+        history: RowStorage,
+        convolution: Convolution,
+        rule: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Each span starts from its slot's state, which holds the positions before its base,
+        and takes the rows from there to its own from `history`. It leaves the state holding the
+        positions before its `settled`."""
 
     @abstractmethod
     def compress(
@@ -321,7 +366,7 @@ class Ops(ABC):
         states: RowStorage,
         position_bias: Tensor,
         norm: Norm | None,
-        rotation: Rotation,
+        rotation: Rotation | None,
         entries: RowStorage,
         batch: Batch,
     ) -> None:
@@ -333,10 +378,15 @@ class Ops(ABC):
 
     @abstractmethod
     def select_top(
-        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
     ) -> Tensor:
         """The entries with the highest sum over heads of weight * relu(query . key), ascending and
         padded with -1. Ties go to the earlier entry."""
+
+    @abstractmethod
+    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
+        """From selected entries of `ratio` tokens each to those tokens, followed by the ones that
+        are in no entry yet, and padded with -1."""
 
     @abstractmethod
     def attend_rows(

@@ -60,6 +60,12 @@ def start_reading(mapped: Tensor) -> None:
         _advise(start + at, min(READ_AHEAD_BYTES, size - at), mmap.MADV_WILLNEED)
 
 
+def start_reading_rows(mapped: Tensor, rows: list[int]) -> None:
+    start, size = mapped.data_ptr(), mapped.stride(0) * mapped.itemsize
+    for row in rows:
+        _advise(start + row * size, size, mmap.MADV_WILLNEED)
+
+
 def disk_reads() -> int:
     """It rises when this process has had to read from a disk. While it does not, `start_reading`
     would only be asking for pages that are there, which is not free."""

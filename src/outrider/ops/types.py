@@ -41,7 +41,7 @@ class RowStorage:
 
     Paged: each block has a row for every `ratio` of its tokens. A ring: `ring` rows for each slot,
     by position, and from `fresh` on a row for each token of the step. A span reads its own rows
-    from there, so it may be longer than the ring.
+    from there, or from the op's input, so it may be longer than the ring.
     """
 
     data: Tensor
@@ -111,6 +111,41 @@ class HeadPart(NamedTuple):
     bias: Tensor | None = None  # makes the norm a LayerNorm
     rotation: Rotation | None = None
     gains: Tensor | None = None  # by position
+
+
+class Convolution(NamedTuple):
+    """function(bias + a weighted sum of each channel's latest values). The last tap is for the
+    token itself, and those before are `dilation` positions apart."""
+
+    taps: Tensor  # [taps, channels]
+    bias: Tensor | None = None
+    dilation: int = 1
+    function: Function = "silu"
+
+
+class Recurrence(NamedTuple):
+    """How each head's state S, of [keys, values], takes in a token and answers its query.
+
+    A row is [q | k | v | a | b], of which q, k and v are convolved. `a` has a column for each head
+    or for each of its key channels, and with step = softplus(a + bias), S decays by
+    exp(-rate * step). Then, by the gated delta rule, with k of length 1 and q of 1 / sqrt(size):
+
+        S += k * sigmoid(b) * (v - k @ S), and the output is q @ S.
+
+    With `skip` it is Mamba-2, which has no `b` and scales neither q nor k:
+
+        S += k * step * v, and the output is q @ S + skip * v.
+    """
+
+    key_heads: int
+    key_size: int
+    value_size: int
+    first: int  # head j has the query and key numbered (first + j) // run % key_heads
+    run: int
+    rates: Tensor  # [heads]
+    bias: Tensor
+    floor: float | None = None  # makes the decay exp(floor * sigmoid(rate * (a + bias)))
+    skip: Tensor | None = None  # [heads]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outrider import resources
 from outrider.config.options import EngineOptions
-from outrider.layers.weights import Weight, total_bytes
+from outrider.layers.weights import Weight
 from outrider.loading.origin import MANIFEST
 from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
@@ -53,7 +53,7 @@ def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None =
         overrides = _overrides(repository, options, source)
         write_settings(repository, options, overrides, folder)
         parts = _parts(source)
-        size = sum(total_bytes(part.weights, part.source.precision) for part in parts)
+        size = sum(x.packed_bytes(part.source.precision) for part in parts for x in part.weights)
         needed = size * (rounding.growth if rounding else 1)
         if needed > (free := shutil.disk_usage(folder).free):
             raise ValueError(
@@ -124,5 +124,5 @@ def _write(
         small = {name: reader.read_any(name, shape) for name, shape in rest.items()}
         for name, tensor in (small | orders).items():
             writer.add(part.file, name, tensor)
-        advance(weight.num_bytes(precision))
+        advance(weight.packed_bytes(precision))
     release_freed()

@@ -29,6 +29,8 @@ def resolve_config(repository: Repository, overrides: Config) -> Config:
     """In today's spelling, with its family's model type and defaults."""
     stored = stored_config(repository)
     family = _family_of(stored | overrides)
+    overrides = overrides | (overrides.get("text_config") or {})  # as a wrapper's are written
+    overrides.pop("text_config", None)
     stored, overrides = family.standardize(stored), family.standardize(overrides)
     # An override may be spelt otherwise than the key that it replaces, which transformers knows.
     if not overrides and (config := with_defaults(merge_config(stored, {}), family.model_type)):
@@ -41,7 +43,8 @@ def resolve_config(repository: Repository, overrides: Config) -> Config:
 def _text_model(stored: Config) -> Config:
     for family in families().values():
         if stored.get("model_type") in vars(family).get("wrappers", ()):
-            text = {"architectures": [family.architecture]} | stored["text_config"]
+            text = stored.get("text_config", stored) | {"architectures": [family.architecture]}
+            text |= {"tie_word_embeddings": True} if stored.get("tie_word_embeddings") else {}
             scheme = text.get("quantization_config") or stored.get("quantization_config")
             return text | {"quantization_config": scheme}
     return stored

@@ -56,6 +56,11 @@ class Runner:
     def footprint(self) -> Footprint:
         return Footprint.total(cache.footprint(self.format) for cache in self.caches)
 
+    @property
+    def scratch_bytes(self) -> int:
+        """That its caches need for each token of a step."""
+        return sum(cache.scratch_bytes(self.format) for cache in self.caches)
+
     def bind(self, ops: Ops) -> None:
         """A backend may pad rows, and has its own default type for them."""
         self.ops, auto = ops, ops.cache_dtype(self.source.precision.dtype)
@@ -64,9 +69,10 @@ class Runner:
     def load(self, advance: Advance) -> None:
         reader, precision = TensorReader(self.source.index), self.source.precision
         reader.fetch(name for weight in self.weights for name in weight.shapes())
-        eager = [x for x in self.weights if not (self.ops.maps_panels and x.is_paged(precision))]
+        held = [x for x in self.weights if not x.stays_on_disk]
+        eager = [x for x in held if not (self.ops.maps_panels and x.is_paged(precision))]
         # Experts that do not all fit would otherwise push out weights that every step needs.
-        is_paging = len(eager) < len(self.weights)
+        is_paging = len(eager) < len(held)
         reader.files.is_short = is_paging and self.source.file_bytes > resources.free_memory()
         names = (name for weight in eager for name in weight.shapes())
         if maps := precision.packed_as and self.ops.maps_panels and not reader.files.is_short:

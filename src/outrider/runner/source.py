@@ -12,20 +12,21 @@ from outrider.config.options import EngineOptions
 from outrider.distributed.parallel import NO_PEERS, Peers
 from outrider.layers.precision import Precision, layout_key
 from outrider.layers.scope import Scope
-from outrider.layers.weights import Table, Weight
+from outrider.layers.weights import Weight
 from outrider.loading.index import Index
 from outrider.loading.listing import index_tensors, main_dtype
 from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader, find_tensor
 from outrider.modeling.decoder import Decoder
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Family
 from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme, read_scheme
 from outrider.runner.families import parse_family, resolve_config
 
 # How multimodal checkpoints name their text model, and what stands beside it
-TEXT_PREFIX, VISION_PREFIXES = "language_model.", ("vision_tower.", "mm_projector.")
+TEXT_PREFIXES = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
+VISION_PREFIXES = ("vision_tower.", "mm_projector.", "visual.", "model.visual.")
 # RoPE's frequencies follow from the config, and the cache has scales of its own.
 SPARE_SUFFIXES = (
     ".rotary_emb.inv_freq",
@@ -126,15 +127,7 @@ def _with_tensors(
     """With its index and its true precision. Also returns the weights that were checked."""
     model, dtype = source.declare(), source.precision.dtype_name
     family = model.config
-    if repository.gguf:
-        index = family.adapt_gguf(repository.gguf.index(family.gguf_names))
-    else:
-        index = index_tensors(repository, read_scheme(source.config)).renamed(
-            lambda name: (
-                None if name.startswith(VISION_PREFIXES) else name.removeprefix(TEXT_PREFIX)
-            )
-        )
-    index = family.adapt(index)
+    index = open_index(repository, family, read_scheme(source.config))
     if index.scheme.method in ("awq", "gptq") and not any(".qweight" in n for n in index.tensors):
         raise ValueError(
             f"{repository.name} has no quantised tensors, though its config.json says "
@@ -148,6 +141,16 @@ def _with_tensors(
         dtype = main_dtype(index)
     precision = Precision(dtype, options.quantization, layouts, index.scheme.reordered)
     return ModelSource(index, precision, source.config), model.weights(model.all_layers)
+
+
+def open_index(repository: Repository, family: Family, scheme: Scheme) -> Index:
+    """A checkpoint's tensors, as the family declares them."""
+    if repository.gguf:
+        return family.adapt(family.adapt_gguf(repository.gguf.index(family.gguf_names)))
+    index = index_tensors(repository, scheme).renamed(
+        lambda name: None if name.startswith(VISION_PREFIXES) else TEXT_PREFIXES.sub("", name)
+    )
+    return family.adapt(family.adapt_safetensors(index))
 
 
 def _check_model(owner: str, model: Decoder, index: Index, config: Config) -> dict[str, Layout]:
@@ -213,7 +216,8 @@ def check_tensors(
         if not (name.startswith(tuple(spare_prefixes)) or name.endswith(SPARE_SUFFIXES))
     ]:
         raise ValueError(f"{owner} has tensors that its config leaves unused: {_some(unused)}")
-    indices, layouts = {each.name for each in weights if isinstance(each, Table) and each.below}, {}
+    indices = {name for each in weights if each.holds_integers for name in each.shapes()}
+    layouts: dict[str, Layout] = {}
     first_found: dict[str, Layout | None] = {}
     for name, shape in expected.items():
         try:

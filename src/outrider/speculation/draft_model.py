@@ -195,4 +195,6 @@ class ModelDrafter(Drafter, DraftWorker):
         known = [token if token < self.runner.model.vocab_size else 0 for token in tokens]
         new_request = None if sent else request.new_request(logprobs=None, prompt_logprobs=None)
         blocks = request.blocks[sent:]
-        return Span(request.slot, start, known, int(wants_draft), sent, blocks, new_request)
+        span = Span(request.slot, start, known, int(wants_draft), sent, blocks, new_request)
+        span.unsettled = max(0, span.end - (request.length - 1))  # it may rerun the last token
+        return span

@@ -78,33 +78,32 @@ class Eagle3Head(DraftHead):
 
     def absorb(self, ops: Ops, batch: Batch) -> Intermediates:
         state = self._fuse(ops, [batch.received[aux_name(each)] for each in self.config.aux_layers])
-        queries = self._store(ops, state, batch)
         if self._later_layers:
-            self._finish(ops, state, queries, batch)
+            self._run(ops, state, batch)
+        else:
+            self._attention.store(ops, self._input(ops, state, batch), None, batch)
         return {"state": state}
 
     def draft(self, ops: Ops, batch: Batch) -> Intermediates:
         state = batch.received["state"]
-        x = self._finish(ops, state, self._store(ops, state, batch), batch)
+        x = self._run(ops, state, batch)
         logits = self.output(ops, x, self._norm)
         return {"logits": logits, "state": _normed(ops, x, self._norm, self.config.norm_output)}
 
     def _fuse(self, ops: Ops, states: list[Tensor]) -> Tensor:
         if self._fc is None:
-            return self._target.norm(ops, states[0])
+            return self._target.normed(ops, states[0])
         joined = ops.join(*zip_longest(states, [each.norm for each in self._aux_norms]))
         return self._fc(ops, joined, self._fc_norm)
 
-    def _store(self, ops: Ops, state: Tensor, batch: Batch) -> Tensor:
+    def _input(self, ops: Ops, state: Tensor, batch: Batch) -> Tensor:
         tokens = ops.embed(batch.tokens, self.embedding.matrix)
-        both = ops.join((tokens, self._token_norm.norm), (state, self._state_norm.norm))
-        return self._attention.store(ops, both, None, batch)
+        return ops.join((tokens, self._token_norm.norm), (state, self._state_norm.norm))
 
-    def _finish(self, ops: Ops, state: Tensor, queries: Tensor, batch: Batch) -> Tensor:
+    def _run(self, ops: Ops, state: Tensor, batch: Batch) -> Tensor:
         residual = _normed(ops, state, self._state_norm, self.config.norm_before_residual)
-        x = self._mlp(
-            ops, self._attention.attend(ops, queries, residual, batch, {}), self._mlp_norm, batch
-        )
+        x = self._attention(ops, self._input(ops, state, batch), None, residual, batch, {})
+        x = self._mlp(ops, x, self._mlp_norm, x, batch)
         for layer in self._later_layers:
             x = layer(ops, x, batch, {})
         return x

@@ -45,6 +45,20 @@ class GgufMetadata:
     def count(self, key: str) -> int:
         return self.get(key, Count, 0)
 
+    def per_layer(self, key: str) -> list[int]:
+        """A hybrid gives 0 for the layers that lack what the key counts."""
+        value = self.get(key, Count | list[Count], 0)
+        return value if isinstance(value, list) else [value] * self.get("block_count")
+
+    def largest(self, key: str) -> int:
+        """Of a size that is the same in all the layers that have it."""
+        if len(sizes := set(self.per_layer(key)) - {0}) > 1:
+            raise ValueError(f"its layers differ in {key}, which is not supported")
+        return max(sizes, default=0)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        return self._tensors[name].shape if name in self._tensors else None
+
     def has_tensor(self, part_of_name: str) -> bool:
         return any(part_of_name in key for key in self._tensors)
 
@@ -65,15 +79,18 @@ class GgufMetadata:
         """The keys that every architecture has."""
         if "token_embd.weight" not in self._tensors:
             raise ValueError("it has no token_embd.weight, so it is not a whole model")
-        heads, draft_layers = self.get("attention.head_count"), self.count("nextn_predict_layers")
+        if any(key.startswith("prism.hadamard.") for key in self._metadata):
+            raise ValueError("its weights are rotated (prism.hadamard), which is not supported")
+        heads = self.largest("attention.head_count") or self.get("attention.head_count")
+        draft_layers = self.count("nextn_predict_layers")
         return {
             "vocab_size": self._tensors["token_embd.weight"].shape[0],
             "hidden_size": self.get("embedding_length"),
-            "intermediate_size": self.count("feed_forward_length") or 1,
+            "intermediate_size": self.largest("feed_forward_length") or 1,
             "num_hidden_layers": self.get("block_count") - draft_layers,
             "num_nextn_predict_layers": draft_layers,
             "num_attention_heads": heads,
-            "num_key_value_heads": self.get("attention.head_count_kv", default=heads),
+            "num_key_value_heads": self.largest("attention.head_count_kv") or heads,
             "max_position_embeddings": self.get("context_length"),
             "rms_norm_eps": self.get("attention.layer_norm_rms_epsilon", float),
             "tie_word_embeddings": "output.weight" not in self._tensors,

@@ -18,6 +18,8 @@ from outrider.loading.origin import PART, READS_AT_A_TIME, Origin
 
 logger = logging.getLogger("outrider")
 
+DRAFTER = re.compile(r"(^|/)mtp-[^/]*$", re.IGNORECASE)  # as llama.cpp's converter names one
+
 
 class GgufModel:
     """Reads the headers, once, and no weights."""
@@ -85,9 +87,11 @@ def _parts(file: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{part[2]}.gguf" for number in range(1, count + 1)]
 
 
-def models_among(files: Iterable[str]) -> dict[str, str]:
-    """A file of each GGUF model, by its name without the ending. A whole one goes before parts."""
+def models_among(files: Iterable[str], drafters: bool = False) -> dict[str, str]:
+    """A file of each GGUF model, or else of each MTP layer that comes apart from its model, by its
+    name without the ending. A whole one goes before parts."""
     found = (name for name in files if name.endswith(".gguf") and not _is_accessory(name))
+    found = (name for name in found if bool(DRAFTER.search(name)) == drafters)
     by_length = sorted(found, key=lambda name: (-len(name), name))
     return {PART.sub("", name).removesuffix(".gguf"): name for name in by_length}
 

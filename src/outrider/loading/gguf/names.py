@@ -14,6 +14,20 @@ ENDS = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
 
+DRAFT_NAMES: GgufNames = {
+    "nextn.eh_proj": "eh_proj",
+    "nextn.enorm": "enorm",
+    "nextn.hnorm": "hnorm",
+    "nextn.embed_tokens": "embed_tokens",
+    "nextn.shared_head_head": "shared_head.head",
+    "nextn.shared_head_norm": "shared_head.norm",
+}
+
+
+def shared_expert_names(block: str) -> GgufNames:
+    return {f"ffn_{each}_shexp": f"{block}.{each}_proj" for each in ("gate", "up", "down")}
+
+
 def expert_names(block: str, gate: str, up: str, down: str) -> GgufNames:
     gate, up, down = (f"{block}.experts.{{}}.{name}" for name in (gate, up, down))
     return {

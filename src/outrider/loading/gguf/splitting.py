@@ -40,6 +40,12 @@ _BY_NAMES = {
     "dbrx smaug-bpe chatglm-bpe": Splitting((_plain_words(THREE_DIGITS),)),
     "glm4 glm5": Splitting((_plain_words(THREE_DIGITS),), whole_words=True),
     "qwen2 deepseek-r1-qwen megrez kormo": Splitting((_plain_words(ONE_DIGIT),)),
+    "qwen35": Splitting(  # combining marks belong to words
+        (
+            rf"{SUFFIX}|{LEAD}[\p{{L}}\p{{M}}]+|{ONE_DIGIT}"
+            rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}",
+        )
+    ),
     "tekken pixtral": Splitting(
         (_cased_words(ONE_DIGIT, trailing="/"),), whole_words=True, adds_bos=True
     ),

@@ -24,11 +24,13 @@ from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import (
     Activation,
     Attended,
+    Convolution,
     HeadPart,
     HyperMix,
     KVStorage,
     Matrix,
     Norm,
+    Recurrence,
     Rotation,
     Routing,
     RowStorage,
@@ -121,6 +123,9 @@ class CpuOps(Ops):
         else:
             op(*tensors)
 
+    def blank(self, like: Tensor, width: int) -> Tensor:
+        return self._allocate(like, width)
+
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return self._map_rows("embed", tokens, cast(CpuMatrix, table).native.inputs, table)
 
@@ -196,15 +201,36 @@ class CpuOps(Ops):
     def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None:
         self._issue("store_rows", self._layout(batch), x, cache)
 
-    def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
-        self._issue("keep_rows", self._layout(batch), cache)
+    def keep_rows(self, cache: RowStorage, batch: Batch, x: Tensor | None = None) -> None:
+        self._issue("keep_rows", self._layout(batch), cache, x)
+
+    def convolve(
+        self, x: Tensor, history: RowStorage, convolution: Convolution, batch: Batch
+    ) -> Tensor:
+        out = self._allocate(x, x.shape[1])
+        self._issue("convolve", self._layout(batch), x, history, convolution, out)
+        return out
+
+    def recur(
+        self,
+        x: Tensor,
+        history: RowStorage,
+        convolution: Convolution,
+        rule: Recurrence,
+        states: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        out = self._allocate(x, len(rule.rates) * rule.value_size)
+        spans = (self._layout(batch), batch.bases, batch.settled)
+        self._issue("recur", *spans, x, history, convolution, rule, states, out)
+        return out
 
     def compress(
         self,
         states: RowStorage,
         position_bias: Tensor,
         norm: Norm | None,
-        rotation: Rotation,
+        rotation: Rotation | None,
         entries: RowStorage,
         batch: Batch,
     ) -> None:
@@ -212,11 +238,15 @@ class CpuOps(Ops):
         self._issue("compress", self._layout(batch), states, *recipe, entries)
 
     def select_top(
-        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
     ) -> Tensor:
         out = self._allocate(queries, count)
         self._issue("select_top", self._layout(batch), queries, weights, keys, out)
         return out
+
+    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
+        width = (selected.shape[1] + 1) * ratio - 1
+        return self._map_rows("ungroup", selected, width, batch.positions, ratio)
 
     def attend_rows(
         self,

@@ -15,6 +15,7 @@ from outrider.ops.cuda import (
     hyper,
     indexer,
     linear,
+    recurrence,
     row_attention,
     row_cache,
     rows,
@@ -48,6 +49,9 @@ class CudaOps(Ops):
     linear = staticmethod(linear.linear)
     store_rows = staticmethod(row_cache.store_rows)
     keep_rows = staticmethod(row_cache.keep_rows)
+    convolve = staticmethod(recurrence.convolve)
+    recur = staticmethod(recurrence.recur)
+    ungroup = staticmethod(indexer.ungroup)
     compress = staticmethod(row_cache.compress)
     hyper_gates = staticmethod(hyper.hyper_gates)
     hyper_merge = staticmethod(hyper.hyper_merge)
@@ -107,7 +111,7 @@ class CudaOps(Ops):
         return attention.attend(queries, cache, batch, softmax, shard, self.programs)
 
     def select_top(
-        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
     ) -> Tensor:
         return indexer.select_top(queries, weights, keys, count, batch, self.programs)
 

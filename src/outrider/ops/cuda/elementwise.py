@@ -14,7 +14,7 @@ TILE = 4096  # elements that one program takes, unless it needs a whole row that
 def elementwise(x: Tensor, formula: Elementwise) -> Tensor:
     function, inner, outer, factors, addend = formula
     if (addend is not None and addend.shape != x.shape) or (
-        factors is not None and factors.shape not in (x.shape, (len(x), 1))
+        factors is not None and (len(factors) != len(x) or x.shape[1] % factors.shape[1])
     ):
         raise ValueError(f"an operand does not match the shape {tuple(x.shape)}")
     out = torch.empty_like(x, dtype=torch.float32)
@@ -47,6 +47,9 @@ def activate(x, FUNCTION: tl.constexpr):
         square = x * x
         series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))
         x = tl.where(tl.abs(x) < 0.2, x * series, 2 * tl.sigmoid(2 * x) - 1)
+    elif FUNCTION == "signed_root":
+        root = tl.sqrt(tl.maximum(tl.abs(x), 1e-6))
+        x = tl.where(x > 0, root, tl.where(x < 0, -root, 0.0))
     else:
         tl.static_assert(FUNCTION == "identity", "backend 'cuda' has no function " + FUNCTION)
     return x

@@ -23,10 +23,15 @@ CHUNK = 4096
 
 
 def select_top(
-    queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch, programs: int
+    queries: Tensor,
+    weights: Tensor | None,
+    keys: RowStorage,
+    count: int,
+    batch: Batch,
+    programs: int,
 ) -> Tensor:
     """`programs` is how many it takes to fill the device."""
-    tokens, heads = weights.shape
+    tokens, heads = len(queries), queries.shape[1] // keys.width
     longest = batch.block_tables.shape[1] * batch.block_size // keys.ratio
     stride = max(1, triton.cdiv(longest, 16)) * 16
     scores = queries.new_empty(SCRATCH_SCORES, dtype=torch.int32)
@@ -58,6 +63,25 @@ def select_top(
     return selected
 
 
+def ungroup(selected: Tensor, ratio: int, batch: Batch) -> Tensor:
+    tokens, count = selected.shape
+    out = selected.new_empty(tokens, (count + 1) * ratio - 1)
+    launch(_ungroup, (tokens,), selected, batch.positions, out, COUNT=count, RATIO=ratio)
+    return out
+
+
+@triton.jit
+def _ungroup(selected, positions, out, COUNT: tl.constexpr, RATIO: tl.constexpr):
+    WIDTH: tl.constexpr = (COUNT + 1) * RATIO - 1
+    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
+    end, groups = tl.load(positions + token) + 1, columns // RATIO
+    taken = tl.minimum(COUNT, end // RATIO)
+    entries = tl.load(selected + token * COUNT + groups, groups < taken, 0.0).to(tl.int32)
+    tokens = tl.where(groups < taken, entries, end // RATIO) * RATIO + columns % RATIO
+    tokens = tl.where((groups <= taken) & (tokens < end), tokens, -1)
+    tl.store(out + token * WIDTH + columns, tokens.to(tl.float32), columns < WIDTH)
+
+
 @triton.jit(do_not_specialize=["first_token", "num_spans"])
 def _score(
     scores, stride, first_token, queries, weights, keys, step, num_spans,
@@ -72,7 +96,7 @@ def _score(
     heads, dims = tl.arange(0, TILE_HEADS)[None, :], tl.arange(0, DIMS)[:, None]
     own = token.to(tl.int64) * HEADS + heads
     q = tl.load(queries + own * keys.WIDTH + dims, (heads < HEADS) & (dims < keys.WIDTH), 0.0)
-    gains = tl.load(weights + own, heads < HEADS, 0.0)
+    gains = 1.0 if weights is None else tl.load(weights + own, heads < HEADS, 0.0)
     for start in range(tl.program_id(1) * KEYS, visible, tl.num_programs(1) * KEYS):
         entries = start + tl.arange(0, KEYS)
         rows = entry_rows(keys, step, slot, entries, entries < visible)

@@ -50,17 +50,19 @@ def store_rows(x: Tensor, cache: RowStorage, batch: Batch) -> None:
     launch(_store_rows, (len(x),), x, batch.kv_slots, stored, shard)
 
 
-def keep_rows(cache: RowStorage, batch: Batch) -> None:
+def keep_rows(cache: RowStorage, batch: Batch, x: Tensor | None = None) -> None:
     for rows in cache.tensors:
-        arguments = (rows, cache.fresh, *describe_step(batch))
-        launch(_keep_rows, (len(batch.tokens),), *arguments, WIDTH=rows.shape[1], RING=cache.ring)
+        grid = (len(batch.tokens), triton.cdiv(width := rows.shape[1], TILE))
+        arguments = (rows, rows[cache.fresh :] if x is None else x, *describe_step(batch))
+        columns = min(TILE, triton.next_power_of_2(width))
+        launch(_keep_rows, grid, *arguments, WIDTH=width, RING=cache.ring, COLUMNS=columns)
 
 
 def compress(
     states: RowStorage,
     position_bias: Tensor,
     norm: Norm | None,
-    rotation: Rotation,
+    rotation: Rotation | None,
     entries: RowStorage,
     batch: Batch,
 ) -> None:
@@ -142,14 +144,16 @@ def _store_rows(source, kv_slots, cache, shard):
     _store_row(cache, shard, row, x.to(tl.float32))
 
 
-@triton.jit(do_not_specialize=["fresh", "num_spans"])
-def _keep_rows(rows, fresh, step, num_spans, WIDTH: tl.constexpr, RING: tl.constexpr):
-    token, columns = tl.program_id(0), tl.arange(0, triton.next_power_of_2(WIDTH))
+@triton.jit(do_not_specialize=["num_spans"])
+def _keep_rows(
+    rows, fresh, step, num_spans, WIDTH: tl.constexpr, RING: tl.constexpr, COLUMNS: tl.constexpr
+):
+    token, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     slot, _, end = find_span(step, num_spans, token)
     # In a span longer than the ring, only the last of the tokens that share a row may write it.
     if (token < end) & (token >= end - RING):
         place = slot * RING + tl.load(step.positions + token) % RING
-        x = tl.load(rows + (fresh + token).to(tl.int64) * WIDTH + columns, columns < WIDTH)
+        x = tl.load(fresh + token.to(tl.int64) * WIDTH + columns, columns < WIDTH)
         tl.store(rows + place.to(tl.int64) * WIDTH + columns, x, columns < WIDTH)
 
 

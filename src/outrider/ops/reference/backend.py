@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from outrider.core.batch import Batch
 from outrider.ops.interface import Elementwise, Ops, PlainKV, row_width
-from outrider.ops.reference import formulas
+from outrider.ops.reference import formulas, recurrence
 from outrider.ops.reference.cache import each_token, read_rows, round_into, widened, write_rows
 from outrider.ops.reference.formulas import normalize, rotate
 from outrider.ops.reference.sampling import sample
@@ -62,6 +62,9 @@ class ReferenceStack(Stack):
 class ReferenceOps(Ops):
     name = "reference"
 
+    convolve = staticmethod(recurrence.convolve)
+    recur = staticmethod(recurrence.recur)
+
     def __init__(self, device: torch.device, threads: int) -> None:
         self.device = device
         torch.set_num_threads(threads)
@@ -100,7 +103,8 @@ class ReferenceOps(Ops):
 
     def _elementwise(self, x: Tensor, formula: Elementwise) -> Tensor:
         y = formula.outer * formulas.FUNCTIONS[formula.function](formula.inner * x)
-        y = y if formula.factors is None else y * formula.factors
+        if (factors := formula.factors) is not None:
+            y = (y.unflatten(1, (factors.shape[1], -1)) * factors[..., None]).flatten(1)
         return y if formula.addend is None else y + formula.addend
 
     def linear(
@@ -210,18 +214,19 @@ class ReferenceOps(Ops):
     def store_rows(self, x: Tensor, cache: RowStorage, batch: Batch) -> None:
         write_rows(cache, torch.cat([token.last(cache, 1) for token in each_token(batch)]), x)
 
-    def keep_rows(self, cache: RowStorage, batch: Batch) -> None:
+    def keep_rows(self, cache: RowStorage, batch: Batch, x: Tensor | None = None) -> None:
+        fresh = [each[cache.fresh :] for each in cache.tensors] if x is None else [x.detach()]
         for token in each_token(batch):
             place = token.slot * cache.ring + token.position % cache.ring
-            for tensor in cache.tensors:
-                tensor[place] = tensor[cache.fresh + token.row]
+            for tensor, rows in zip(cache.tensors, fresh):
+                tensor[place] = rows[token.row]
 
     def compress(
         self,
         states: RowStorage,
         position_bias: Tensor,
         norm: Norm | None,
-        rotation: Rotation,
+        rotation: Rotation | None,
         entries: RowStorage,
         batch: Batch,
     ) -> None:
@@ -240,14 +245,23 @@ class ReferenceOps(Ops):
             write_rows(entries, token.last(entries, 1), entry[None])
 
     def select_top(
-        self, queries: Tensor, weights: Tensor, keys: RowStorage, count: int, batch: Batch
+        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
     ) -> Tensor:
         selected = queries.new_full((len(queries), count), -1)
         for token in each_token(batch):
             dots = queries[token.row].view(-1, keys.width) @ read_rows(keys, token.last(keys)).T
-            best = formulas.top(weights[token.row] @ dots.relu(), count).sort().values
+            scores = dots.relu().sum(0) if weights is None else weights[token.row] @ dots.relu()
+            best = formulas.top(scores, count).sort().values
             selected[token.row, : len(best)] = best
         return selected
+
+    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
+        out = selected.new_full((len(selected), (selected.shape[1] + 1) * ratio - 1), -1)
+        for row, entries, position in zip(out, selected.long().tolist(), batch.positions.tolist()):
+            tokens = [each * ratio + i for each in entries if each >= 0 for i in range(ratio)]
+            tokens += range((position + 1) // ratio * ratio, position + 1)
+            row[: len(tokens)] = row.new_tensor(tokens)
+        return out
 
     def attend_rows(
         self,

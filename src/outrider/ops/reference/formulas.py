@@ -17,6 +17,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
+    "signed_root": lambda x: x.sign() * x.abs().clamp(min=1e-6).sqrt(),
 }
 
 
