@@ -11,6 +11,7 @@ import llama_cpp
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
+from hybrid_gguf import SHAPES, write_hybrid
 from moe_gguf import write_experts
 from outrider import LLM, SamplingParams
 from to_gguf import write_gguf
@@ -63,8 +64,8 @@ class Outrider:
 
 
 def gguf_file(size: str, quantization: str) -> Path:
-    """`size` may be "granite", or "experts" for random ones. `quantization` is Outrider's name or
-    llama.cpp's."""
+    """`size` may be "granite", or, for random weights, "experts" or a hybrid. `quantization` is
+    Outrider's name or llama.cpp's."""
     FILES.mkdir(parents=True, exist_ok=True)
     kind = GGUF_TYPES.get(quantization, quantization)
     half, path = (FILES / f"{size}-{each}.gguf" for each in ("F16", kind))
@@ -73,6 +74,9 @@ def gguf_file(size: str, quantization: str) -> Path:
         return path
     if size == "experts":
         write_experts(partial, kind, EXPERT_LAYERS)
+        return partial.rename(path)
+    if size in SHAPES:
+        write_hybrid(partial, SHAPES[size], kind)
         return partial.rename(path)
     if not half.exists():
         write_gguf(model_name(size), partial)

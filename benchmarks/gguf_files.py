@@ -18,8 +18,10 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from contestants import FILES, THREADS, LlamaCpp, Outrider, gguf_file, model_name
 from footprint import perplexity_of, sample_passages
+from hybrid_gguf import SHAPES
 from moe_gguf import VOCAB
 from outrider import SamplingParams
+from outrider.core.spans import Span
 from outrider.layers.weights import bytes_read
 from outrider.ops import pages
 
@@ -29,6 +31,7 @@ TYPES = {
     "experts": [*K_TYPES, *IQ_TYPES, "MXFP4"],
     "granite": ["Q2_K", "Q4_K_M", "IQ3_S", "IQ4_XS"],
     "1.7B": ["Q4_0", "Q4_K_M"],
+    **dict.fromkeys(SHAPES, ("Q4_0", "Q4_K_M", "Q8_0")),
 }
 PROMPT_TOKENS, PREFILLS, NEW_TOKENS, ROUNDS = 512, 3, 48, 5
 BUFFER_BYTES = 100 << 20
@@ -90,11 +93,30 @@ def ceiling(model: str, kind: str) -> str:
     runner = pair[0].llm._engine.executor.first.runner
     weights = [x for scope in runner.model.scopes for x in scope.weights]
     size = bytes_read([*weights, runner.model.lm_head.shard], runner.source.precision)
+    size += sum(cache.traffic for cache in runner.caches) // 2
     rounds, read = [], runner.ops._reader(1 << 30)
     for _ in range(3 * ROUNDS):
         most = (1 << 30) / _seconds(read) / size
         rounds.append([decode_rate(each, 32) / most for each in pair])
     return "outrider {:.0%}, llama.cpp {:.0%}".format(*map(median, zip(*rounds)))
+
+
+def verify(model: str, kind: str) -> str:
+    """A step of 4 rows whose last draft always misses, against a plain step. A hybrid replays the
+    two drafts that were right."""
+    drafter = {"method": "ngram", "num_speculative_tokens": 3}
+    ours = Outrider(gguf_file(model, kind), None, speculative_config=drafter, **SMALL_CACHE)
+    runner, blocks, start = ours.llm._engine.executor.first.runner, list(range(64)), 0
+
+    def step(rows: int) -> float:
+        nonlocal start
+        span = Span(0, start, tokens(rows), rows, 0, blocks, unsettled=rows - 1)
+        start += max(1, rows - 1)
+        return _seconds(lambda: runner.run([span], {}))
+
+    rounds = [[median(step(rows) for _ in range(5)) for rows in (4, 1)] for _ in range(3 * ROUNDS)]
+    four, one = map(median, zip(*rounds))
+    return f"{four * 1e3:.1f} / {one * 1e3:.1f} ms = {median(a / b for a, b in rounds):.2f}"
 
 
 def load(model: str, kind: str) -> str:
@@ -214,7 +236,8 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     by_file = {
-        each.__name__: each for each in (speed, ceiling, load, perplexity, chat, mapped, paging)
+        each.__name__: each
+        for each in (speed, ceiling, verify, load, perplexity, chat, mapped, paging)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=[*by_file, "launch"])

@@ -11,8 +11,9 @@ import torch
 from msgspec.structs import replace
 from torch.testing import assert_close
 
+from outrider import SamplingParams
 from outrider.core.batch import Capacity
-from outrider.core.spans import Span
+from outrider.core.spans import NewRequest, Span
 from outrider.distributed import mesh, prefill_context
 from outrider.errors import StageError
 from outrider.modeling.decoder import Exports
@@ -22,7 +23,10 @@ from support.ranks import connect, groups_of, together
 
 CONTEXT, SLOTS, WIDTH = 256, 4, 64
 BIASED = {"attention_bias": True, "mlp_bias": True, "vocab_size": 509, "intermediate_size": 200}
-VARIANTS = {"llama with biases": ("llama", BIASED)}
+VARIANTS = {
+    "llama with biases": ("llama", BIASED),
+    "qwen3_5_text with more heads": ("qwen3_5_text", {"linear_num_value_heads": 8}),
+}
 
 
 def sizes(tensor=1, prefill=1, decode=1):
@@ -58,16 +62,24 @@ def script(block_size, embeds):
 
     def span(slot, start, end, outputs=1, **rest):
         tokens = [draw.randrange(500) for _ in range(start, end)]
-        return Span(slot, start, tokens, outputs, 0, tables[slot], **rest)
+        admitted = NewRequest(SamplingParams(), 0, [], 0, []) if "restore" in rest else None
+        return Span(slot, start, tokens, outputs, 0, tables[slot], admitted, **rest)
 
     given = torch.randn(20, WIDTH, generator=torch.Generator().manual_seed(0))
     embeddings = bytearray(given.numpy()) if embeds else None
     return [
         [span(1, 0, 1)],
         [span(1, 1, 2), span(0, 0, 37, 0), span(2, 0, 25, 24, embeddings=embeddings)],
-        [span(1, 2, 6, 4), span(2, 25, 26), span(0, 37, max(hit, 38), 0, snapshot=SLOTS)],
+        [
+            span(1, 2, 6, 4, unsettled=3),
+            span(2, 25, 26),
+            span(0, 37, max(hit, 38), 0, snapshot=SLOTS),
+        ],
         [span(1, 4, 5), span(2, 26, 27)],
-        [span(0, max(hit, 38), 161, 9), span(3, hit, 173, restore=SLOTS if hit else None)],
+        [
+            span(0, max(hit, 38), 161, 9, unsettled=8),
+            span(3, hit, 173, restore=SLOTS if hit else None),
+        ],
         [span(0, 161, 162), span(3, 173, 177, 4), span(1, 5, 6)],
     ]
 
@@ -82,6 +94,7 @@ class Ranks:
         capacity = Capacity(400, SLOTS, 32, blocks, options.block_size, CONTEXT, snapshots=1)
         self.runners = [load_runner(plan, group, layers) for group in self.groups]
         for runner in self.runners:
+            runner.format = runner.format._replace(ring_slack=8)
             runner.allocate(capacity)
         connect(self.groups)
 
@@ -131,6 +144,8 @@ def check(folder, split, exact=False, cuts=(0, 6), **settings):
         ("glm_moe_dsa", 2, {}),
         ("deepseek_v4", 2, {}),
         ("deepseek_v4", 3, {"quantization": "int4", "dtype": "bfloat16"}),
+        *((family, 2, {}) for family in ("qwen4_exp_text", "nemotron_h", "glm5_next")),
+        ("qwen3_5_text", 3, {}),
     ],
 )
 def test_prefill_context_keeps_every_bit(models, family, ranks, settings):
@@ -169,6 +184,8 @@ def test_pieces_cover_a_step_and_level_the_causal_work():
         ("glm_moe_dsa", 2),
         ("deepseek_v4", 2),
         ("deepseek_v4", 4),  # more ranks than output groups
+        *((family, 2) for family in tiny_models.HYBRIDS),
+        ("qwen3_5_text with more heads", 4),  # two ranks for each key head
     ],
 )
 def test_tensor_ranks_agree_with_one(models, family, ranks):
@@ -181,6 +198,9 @@ def test_tensor_ranks_agree_with_one(models, family, ranks):
         ("llama", sizes(2, 2, 2) | {"cp_kv_cache_interleave_size": 4}),
         ("deepseek_v32", sizes(tensor=2, prefill=2)),
         ("deepseek_v4", sizes(2, 2, 2)),
+        ("qwen3_5_text", sizes(2, 2, 2)),
+        ("qwen4_exp_text", sizes(decode=2)),
+        ("glm5_next", sizes(decode=2)),
     ],
 )
 def test_the_splits_compose(models, family, split):

@@ -41,16 +41,6 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "cpu", "interpreter", "gpu"])
-def ops(request):
-    if request.param in ("reference", "cpu"):
-        return create_backend(request.param, "cpu", 3 if request.param == "cpu" else 1)
-    pytest.importorskip("triton")
-    if request.param == "gpu" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    return create_backend("cuda", "cuda:0" if request.param == "gpu" else "cpu", 1)
-
-
 def call(ops, name, *arguments):
     return getattr(ops, name)(*moved(arguments, ops.device))
 
@@ -60,6 +50,22 @@ def test_activate(ops, function):
     x = torch.cat([torch.linspace(-12, 12, 4996), torch.tensor([0, 1e-9, 200, -200])])[None]
     expected = DEFINITIONS[function](x.double()).float()
     assert_close(call(ops, "activate", x, function).cpu(), expected, rtol=1e-6, atol=1e-6)
+
+
+def test_signed_root(ops):
+    x = torch.tensor([[-4, -1e-9, 0, 1e-9, 0.25]])
+    assert_close(call(ops, "signed_root", x).cpu(), torch.tensor([[-2, -1e-3, 0, 1e-3, 0.5]]))
+
+
+def test_ungroup(ops):
+    batch = BatchBuilder(Capacity(3, 1, 1, 9, 4, 36), {}, ops.device).full
+    batch.positions[:] = torch.tensor([1, 5, 10])
+    selected = torch.tensor([[-1.0, -1], [0, 1], [0, 2]])
+    assert call(ops, "ungroup", selected, 3, batch).tolist() == [
+        [0, 1, -1, -1, -1, -1, -1, -1],
+        [0, 1, 2, 3, 4, 5, -1, -1],
+        [0, 1, 2, 6, 7, 8, 9, 10],
+    ]
 
 
 def test_soft_cap_is_accurate_at_every_size(ops):
@@ -73,6 +79,9 @@ def test_arithmetic_is_exact(ops, shape):
     x, y, gates = torch.randn(shape), torch.randn(shape), torch.randn(shape[0], 1)
     assert torch.equal(call(ops, "add", x, y).cpu(), x + y)
     assert torch.equal(call(ops, "multiply", x, y).cpu(), x * y)
+    runs = torch.randn(shape[0], 3 * 21)
+    expected = runs * y[:, :1].repeat(1, 3).cumsum(1).repeat_interleave(21, 1)
+    assert torch.equal(call(ops, "multiply", runs, y[:, :1].repeat(1, 3).cumsum(1)).cpu(), expected)
     assert torch.equal(call(ops, "multiply", x, gates).cpu(), x * gates)
     assert torch.equal(call(ops, "scale", x, 3).cpu(), x * 3)
 

@@ -19,7 +19,7 @@ WIDE = {
 }
 
 
-@pytest.mark.parametrize("family", [*tiny_models.FAMILIES, *tiny_models.SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", tiny_models.EVERY_FAMILY)
 def test_every_family(family, tmp_path):
     source = tiny_models.make(family, tmp_path / "source")
     expected = said_by(source, quantization="int4")

@@ -165,7 +165,9 @@ class TrainingRun:
 
 def _sized_for_training(options: EngineOptions, source: ModelSource) -> EngineOptions:
     """Hidden states are kept for every KV slot, so the cache is no larger than a batch needs."""
-    context = options.max_model_len or min(CONTEXT, source.declare().rope.default_context)
+    if (model := source.declare()).norm is None:  # the teacher's logits follow from it
+        raise ValueError(f"no head can be trained for {model.config.model_type}; use its MTP layer")
+    context = options.max_model_len or min(CONTEXT, model.rope.default_context)
     kv_slots = options.max_num_seqs * min(context, 512) + 2 * context
     plan = plan_model(source, options.replace(max_model_len=context)).partitioned()
     per_token, per_window_token, per_slot = plan.rank_models()[0].footprint

@@ -29,6 +29,7 @@ class Teacher:
             [(name, shape)] = weight.shapes().items()
             return reader.read(name, shape)
 
+        assert model.norm
         draft_ids = torch.full((model.vocab_size,), -1)
         draft_ids[target_ids] = torch.arange(len(target_ids))
         return cls(

@@ -16,10 +16,12 @@ from outrider.ops.types import (
     DRAW,
     SWIGLU,
     Activation,
+    Convolution,
     Function,
     HeadPart,
     HyperMix,
     Norm,
+    Recurrence,
     Rotation,
     Routing,
     Softmax,
@@ -103,6 +105,31 @@ def call_sparse_ops(ops, full, variants):
         ops.attend_rows(queries.bfloat16(), one, softmax, 512, window, entries, selected)
 
 
+def call_recurrent_ops(ops, full, variants):
+    """In the shapes of Qwen3.5-27B, GLM-5.3-Flash and Nemotron 3 Super."""
+    rules = [Recurrence(16, 128, 128, 0, 3, torch.ones(48), torch.ones(48))]
+    if variants:
+        rules.append(Recurrence(64, 128, 128, 0, 1, torch.ones(64), torch.ones(8192), -5.0))
+        rules.append(Recurrence(8, 128, 64, 0, 16, *torch.ones(2, 128), skip=torch.ones(128)))
+    for rule in rules:
+        heads, keys = len(rule.rates), rule.key_heads * rule.key_size
+        taps = torch.ones(4, 2 * keys + heads * rule.value_size)
+        x = torch.zeros(512, taps.shape[1] + len(rule.bias) + heads * (rule.skip is None))
+        history = ops.allocate_rows(54, x.shape[1], torch.float32, ring=27, fresh=54)
+        states = ops.allocate_states(2, heads, rule.key_size, rule.value_size)
+        ops.recur(x, history, Convolution(taps), rule, states, full)
+        ops.keep_rows(history, full, x)
+    ops.convolve(x, history, Convolution(x[:4], dilation=3), full)
+    keys = ops.allocate_rows(64, 128, torch.bfloat16, ratio=4)
+    ops.ungroup(ops.select_top(torch.zeros(512, 4 * 128), None, keys, 512, full), 4, full)
+    if variants:
+        ops.signed_root(x)
+        rows = ops.allocate_rows(64, 512, torch.bfloat16)
+        ops.attend_rows(
+            torch.zeros(512, 12 * 512), full, Softmax(1.0), 256, None, rows, x[:, :2051]
+        )
+
+
 def all_kernels():
     """Those that ask which program they are; the one that does not, `_pad`, runs alone."""
     for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}."):
@@ -131,7 +158,7 @@ def test_every_kernel_compiles(capability, monkeypatch):
     ops = create_backend("cuda", "cpu", 1)
     ops.programs = 264
     full = BatchBuilder(Capacity(512, 64, 192, 4, 128, 32768), {}, ops.device).full
-    for call in (call_dense_ops, call_sparse_ops):
+    for call in (call_dense_ops, call_sparse_ops, call_recurrent_ops):
         call(ops, full, variants=capability == 80)  # Ampere has the fewer types and instructions
     assert {kernel.name for kernel in compiled} == {"_pad", *all_kernels()}
     for kernel in compiled:

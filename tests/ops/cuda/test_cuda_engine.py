@@ -55,6 +55,31 @@ def test_a_drafter_changes_nothing(device, tmp_path):
     assert 0 < stats.accepted_tokens < stats.draft_tokens
 
 
+FEW_HEADS = {"linear_num_value_heads": 2, "linear_num_key_heads": 1, "num_hidden_layers": 2}
+HYBRIDS = {
+    "qwen3_5_text": FEW_HEADS | {"full_attention_interval": 2},
+    "qwen4_exp_text": FEW_HEADS
+    | {
+        "full_attention_interval": 2,
+        "ple_layer_ids": [1],
+        "indexer_budget": 2,
+        "indexer_compress_ratio": 2,
+    },
+    "nemotron_h": {"hybrid_override_pattern": "ME", "mamba_num_heads": 2, "num_hidden_layers": 2},
+    "glm5_next": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"]}
+    | {"mlp_layer_types": ["dense"] * 2, "linear_num_heads": 1, "hc_sinkhorn_iters": 2}
+    | {"index_topk": 2, "index_kpool": 2},
+}
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_hybrids(device, family, tmp_path):
+    """Three rows are padded to four."""
+    folder = tiny_models.make(family, tmp_path, **HYBRIDS[family])
+    options = {"device": device, "backend": "cuda", "max_num_batched_tokens": 4}
+    assert_same_text(generate(folder, [7], 2, **options)[0], generate(folder, [7], 2, **ORACLE)[0])
+
+
 @pytest.fixture
 def host_waits(monkeypatch):
     """For each step, an S for every launch of the sampler, and a W for every read by the host."""

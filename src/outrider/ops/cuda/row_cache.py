@@ -191,6 +191,7 @@ def _compress(
         peak = new_peak
     entry = tl.where(columns < entries.WIDTH, entry / mass, 0.0)
     entry = normalize(entry, gains, epsilon, entries.WIDTH)
-    entry = rotate(entry, rotation, position + 1 - entries.RATIO)
+    if rotation is not None:
+        entry = rotate(entry, rotation, position + 1 - entries.RATIO)
     row = entry_rows(entries, step, slot, position // entries.RATIO, token < end)
     _store_row(entries, shard, row, entry)

@@ -1,0 +1,70 @@
+"""GGUF files from llama.cpp's own converter, against what llama.cpp makes of them."""
+
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from outrider import SamplingParams
+from support import tiny_models
+from support.helpers import as_prompts
+from support.packing import pack
+from support.same_text import MTP, first_chain, open_llm
+
+QWEN, PROMPT = "qwen3_5_text", list(range(40, 0, -1))
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    with tarfile.open(Path(__file__).parent / "llama_cpp_files/files.tar.xz") as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("llama_cpp"), filter="data")
+    return folder
+
+
+def logprobs(model, tokens, **options):
+    with open_llm(model, **options) as llm:
+        [result] = llm.generate(as_prompts(tokens), SamplingParams(max_tokens=1, prompt_logprobs=0))
+    return torch.tensor([row[t].logprob for t, row in zip(tokens, result.prompt_logprobs) if row])
+
+
+@pytest.mark.parametrize("family", tiny_models.HYBRIDS)
+def test_logprobs_agree_with_llama_cpp(files, family):
+    theirs = np.load(files / family / "llama_cpp.npz")
+    tokens = theirs["tokens"].tolist()
+    expected = torch.tensor(theirs["logprobs"])[range(len(tokens) - 1), tokens[1:]]
+    ours = logprobs(files / family / "whole", tokens)
+    assert_close(ours, logprobs(files / family / "source", tokens), atol=1e-5, rtol=0)
+    assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("family", [QWEN, "qwen4_exp_text"])
+def test_tensor_ranks_and_packs_keep_the_files_order_of_heads(files, family, tmp_path):
+    expected = logprobs(model := files / family / "whole", PROMPT)
+    assert_close(logprobs(model, PROMPT, tensor_parallel_size=2), expected, atol=1e-4, rtol=0)
+    assert torch.equal(logprobs(pack(model, tmp_path / "packed"), PROMPT), expected)
+
+
+def drafted(target, draft_logits, **settings):
+    draft_logits.clear()
+    return first_chain(target, MTP | settings, draft_logits, PROMPT)[2]
+
+
+@pytest.mark.parametrize("family", tiny_models.HYBRIDS)
+def test_the_mtp_layer_in_a_file(files, family, draft_logits):
+    ours, expected = (drafted(files / family / x, draft_logits) for x in ("whole", "source"))
+    assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def test_the_mtp_layer_beside_a_file(files, draft_logits, tmp_path):
+    expected, apart = drafted(files / QWEN / "whole", draft_logits), files / QWEN / "apart"
+    for model in (apart, f"{apart}:F32", apart / "tiny-F32.gguf"):
+        assert torch.equal(drafted(model, draft_logits), expected)
+    alone = shutil.copy(apart / "tiny-F32.gguf", tmp_path / "other-F32.gguf")
+    layer = shutil.copy(apart / "mtp-tiny-F32.gguf", tmp_path)
+    with pytest.raises(ValueError, match="no MTP layer"):
+        drafted(alone, draft_logits)
+    assert torch.equal(drafted(alone, draft_logits, model=str(layer)), expected)
