@@ -36,6 +36,7 @@ FAMILIES = {
     "deepseek_v3": SIZES,
     "glm_moe_dsa": SIZES | {"index_topk_pattern": "FSF"},  # layers pass on a selection
     "deepseek_v4": SIZES | {"compress_ratios": [0, 4, 128]},
+    "qwen3_5_moe_text": SIZES,  # a recurrence
 }
 
 

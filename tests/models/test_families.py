@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoConfig
 from transformers.utils.logging import warning_once
 
 from outrider import models
@@ -37,7 +38,7 @@ def models_folder(tmp_path, monkeypatch):
 
 
 def test_a_new_file_is_all_that_a_family_needs(models_folder, llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(tiny_models.FAMILIES, "ernie4_5", {"head_dim": 16})
+    monkeypatch.setitem(tiny_models.EVERY_FAMILY, "ernie4_5", {"head_dim": 16})
     folder = tiny_models.make("ernie4_5", tmp_path / "ernie", num_hidden_layers=2)
     with pytest.raises(ValueError, match="unsupported architecture Ernie4_5ForCausalLM"):
         scores(folder)
@@ -50,7 +51,10 @@ def test_a_new_file_is_all_that_a_family_needs(models_folder, llama, tmp_path, m
 
 
 def test_every_family_has_a_tiny_model():
-    assert models.families().keys() == (tiny_models.FAMILIES | tiny_models.SPARSE_FAMILIES).keys()
+    assert models.families().keys() == {
+        AutoConfig.for_model(each).get_text_config().model_type
+        for each in tiny_models.EVERY_FAMILY
+    }
 
 
 @pytest.mark.parametrize("spelling", ["su", "longrope", None])
