@@ -52,8 +52,7 @@ def test_a_new_file_is_all_that_a_family_needs(models_folder, llama, tmp_path, m
 
 def test_every_family_has_a_tiny_model():
     assert models.families().keys() == {
-        AutoConfig.for_model(each).get_text_config().model_type
-        for each in tiny_models.EVERY_FAMILY
+        AutoConfig.for_model(each).get_text_config().model_type for each in tiny_models.EVERY_FAMILY
     }
 
 
