@@ -31,7 +31,8 @@ using OptionalNorm = std::optional<std::pair<Vector, double>>;
 using RotationFields = std::tuple<Rows, int, bool, bool>;
 using OptionalRotation = std::optional<RotationFields>;
 using MixFields = std::tuple<Rows, Vector, Vector, double>;
-using SoftmaxFields = std::tuple<double, std::optional<int>, std::optional<Vector>, double>;
+using SoftmaxFields = std::tuple<double, std::optional<int>, std::optional<Vector>, double, bool>;
+using CurveFields = std::pair<std::string, double>;
 using ConvolutionFields = std::tuple<Rows, std::optional<Vector>, int, std::string>;
 using RecurrenceFields = std::tuple<int, int, int, int, int, Vector, Vector, std::optional<double>,
                                     std::optional<Vector>>;
@@ -64,12 +65,16 @@ Enum named(const std::string& name, std::initializer_list<const char*> names) {
 
 Format to_format(const std::string& name) {
   return named<Format>(name, {"float32", "bfloat16", "float16", "int8", "int6", "int5", "int4",
-                              "fp8", "fp4", "Q4_1", "Q5_1", "IQ4_NL"});
+                              "fp8", "fp4", "Q4_1", "Q5_1", "IQ4_NL", "NVFP4"});
 }
 
 Function to_function(const std::string& name) {
-  return named<Function>(
-      name, {"identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh", "signed_root"});
+  return named<Function>(name, {"identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "tanh",
+                                "signed_root", "quick_gelu", "plus_one", "soft_cap", "situ"});
+}
+
+Curve to_curve(const CurveFields& fields) {
+  return {to_function(fields.first), float(fields.second)};
 }
 
 // Whether the dimensions from `first` on have no gaps.
@@ -99,8 +104,9 @@ Rotation to_rotation(const OptionalRotation& rotation, size_t width) {
 }
 
 Softmax to_softmax(const SoftmaxFields& fields, int heads) {
-  const auto& [scale, window, sinks, soft_cap] = fields;
-  return {float(scale), window.value_or(INT32_MAX), data_or_null(sinks, heads), float(soft_cap)};
+  const auto& [scale, window, sinks, soft_cap, chunked] = fields;
+  return {float(scale), window.value_or(INT32_MAX), data_or_null(sinks, heads), float(soft_cap),
+          chunked};
 }
 
 HyperMix to_mix(const MixFields& fields, int streams) {

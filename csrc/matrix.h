@@ -17,12 +17,13 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // clang-format off
 enum class Format {
-  float32, bfloat16, float16, int8, int6, int5, int4, fp8, fp4, q4_1, q5_1, iq4_nl, superblock
+  float32, bfloat16, float16, int8, int6, int5, int4, fp8, fp4, q4_1, q5_1, iq4_nl, nvfp4,
+  superblock
 };
 // clang-format on
 
 inline size_t bits(Format format) {
-  constexpr size_t kBits[] = {32, 16, 16, 8, 6, 5, 4, 8, 4, 4, 5, 4};
+  constexpr size_t kBits[] = {32, 16, 16, 8, 6, 5, 4, 8, 4, 4, 5, 4, 4};
   return kBits[int(format)];
 }
 
@@ -75,12 +76,25 @@ struct Codebook {
   const uint16_t* folded = nullptr;   // the same in half the space: point | point >> fold()
 };
 
-enum class Function { identity, silu, gelu, gelu_tanh, relu2, sigmoid, tanh, signed_root };
+// clang-format off
+enum class Function {
+  identity, silu, gelu, gelu_tanh, relu2, sigmoid, tanh, signed_root, quick_gelu, plus_one,
+  soft_cap, situ
+};
+// clang-format on
+
+// Both are defined in ops/types.py.
+struct Curve {
+  Function function = Function::identity;
+  float limit = kInfinity;
+
+  bool operator==(const Curve&) const = default;
+};
 
 struct Activation {
-  Function function = Function::identity;
+  Curve first;
   bool gated = false;  // the first half of the matrix has the gate rows, and the second the up rows
-  float limit = kInfinity;
+  Curve second = {};
 
   bool operator==(const Activation&) const = default;
 };
@@ -95,6 +109,7 @@ struct Matrix {
   int group;  // inputs per block
   Activation activation;
   const float* bias = nullptr;     // optional: one for each lane of each panel
+  const float* gains = nullptr;    // optional, like the bias: factors on the weights
   bool has_offsets = false;        // each block ends with 16 of them, as float16
   const int32_t* order = nullptr;  // optional: the input that each column multiplies
   int lead = 0;                    // columns of the first block that come before the inputs
@@ -114,10 +129,8 @@ struct Matrix {
 
   size_t block_bytes() const {
     if (format == Format::superblock) return kTile * kSuperblocks[superblock].bytes();
-    const int scale = format == Format::fp8   ? 4
-                      : format == Format::fp4 ? 1
-                      : bits(format) > 8      ? 0
-                                              : 2;
+    const bool is_fp4 = format == Format::fp4 || format == Format::nvfp4;
+    const int scale = format == Format::fp8 ? 4 : is_fp4 ? 1 : bits(format) > 8 ? 0 : 2;
     return kTile * (group * bits(format) / 8 + scale + 2 * has_offsets);
   }
 };

@@ -11,7 +11,7 @@ namespace {
 
 bool has_kernel(Format format, int group) {
   if (format == Format::superblock) return group == Superblock::kInputs;
-  if (format == Format::int6) return group == 16;
+  if (format == Format::int6 || format == Format::nvfp4) return group == 16;
   if (group == 16) return format == Format::int8;
   if (group == 64) return format == Format::int8 || format == Format::int4;
   return group == 32 || (group == 128 && format == Format::fp8);
@@ -37,19 +37,21 @@ void set_format(Matrix& matrix, const std::string& name,
 
 // `codebook` has the folded lattice, the 16 bytes of the levels, and then the lattice.
 void make_matrix(Matrix* self, StridedBytes<3> first, StridedBytes<3> second,
-                 std::optional<Vector> bias, std::optional<Ints> order,
+                 std::optional<Vector> bias, std::optional<Vector> gains, std::optional<Ints> order,
                  std::optional<Array<uint32_t, 1>> codebook, std::string format, int outputs,
-                 int inputs, int lead, int group, bool has_offsets, std::string function,
-                 bool gated, double limit) {
+                 int inputs, int lead, int group, bool has_offsets, CurveFields curve,
+                 std::optional<CurveFields> second_curve) {
+  const bool gated = second_curve.has_value();
   Matrix matrix{{first.data(), second.data()},
                 size_t(first.stride(0)),
                 {},
                 outputs,
                 inputs,
                 group,
-                {to_function(function), gated, float(limit)}};
+                {to_curve(curve), gated, gated ? to_curve(*second_curve) : Curve{}}};
   set_format(matrix, format, codebook);
   matrix.bias = data_or_null(bias, 2 * matrix.panels() * kTile);
+  matrix.gains = data_or_null(gains, 2 * matrix.panels() * kTile);
   matrix.has_offsets = has_offsets, matrix.order = field(order), matrix.lead = lead;
   if (order) {
     const auto is_input = [&](int32_t i) { return 0 <= i && i < inputs; };
@@ -165,7 +167,7 @@ Op attend(LayoutBuffers layout, Rows queries, const KVStorage& cache, SoftmaxFie
 
 Op route(Ints rows, Ints tokens, Rows logits, std::string scoring, int groups, int groups_kept,
          int ranked_by, bool normalize, double scale, std::optional<Vector> bias,
-         std::optional<Rows> table, Rows choices, Rows weights) {
+         std::optional<Rows> table, std::optional<Vector> gains, Rows choices, Rows weights) {
   const int experts = logits.shape(1), chosen = choices.shape(1);
   require_shape(weights, logits.shape(0), chosen);
   require(chosen <= experts && experts % groups == 0 && groups_kept <= groups &&
@@ -174,7 +176,7 @@ Op route(Ints rows, Ints tokens, Rows logits, std::string scoring, int groups, i
   return make<Route>(rows, tokens, logits, experts, chosen,
                      named<Scoring>(scoring, {"softmax", "sigmoid", "sqrtsoftplus"}), groups,
                      groups_kept, ranked_by, normalize, scale, data_or_null(bias, experts), table,
-                     choices, weights);
+                     choices, weights, data_or_null(gains, experts));
 }
 
 Op routed_linear(Ints rows, Rows x, const Stack& stack, std::optional<Rows> choices, Rows out) {
@@ -240,17 +242,18 @@ Op compress(LayoutBuffers layout, const RowStorage& states, Rows position_bias, 
 }
 
 Op select_top(LayoutBuffers layout, Rows queries, std::optional<Rows> weights,
-              const RowStorage& keys, Rows out) {
+              const RowStorage& keys, int block, Rows out) {
   const int heads = queries.shape(1) / keys.width;
   require_shape(queries, out.shape(0), heads * keys.width);
   require(keys.shard.size == 1, "an indexer must see all its keys");
+  require(block == 0 || (block > 0 && heads == 1 && keys.ratio == 1), "blocks take one head");
   return make<SelectTop>(layout, queries, data_or_null(weights, out.shape(0) * heads), heads, keys,
-                         out.shape(1), out);
+                         out.shape(1), out, block);
 }
 
-Op ungroup(Ints rows, Rows selected, Ints positions, int ratio, Rows out) {
-  require_shape(out, selected.shape(0), (selected.shape(1) + 1) * ratio - 1);
-  return make<Ungroup>(rows, positions, selected, selected.shape(1), ratio, out);
+Op ungroup(Ints rows, Rows selected, Ints positions, int ratio, bool own_apart, Rows out) {
+  require_shape(out, selected.shape(0), (selected.shape(1) + 1) * ratio - !own_apart);
+  return make<Ungroup>(rows, positions, selected, selected.shape(1), ratio, out, own_apart);
 }
 
 Op attend_rows(LayoutBuffers layout, Rows queries, SoftmaxFields softmax,
@@ -386,7 +389,8 @@ NB_MODULE(_native, m) {
 
   // A matrix keeps its arrays alive. Python keeps a cache's memory.
   def_class(m, "Matrix", make_matrix, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
-            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>())
+            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>(), nb::keep_alive<1, 6>(),
+            nb::keep_alive<1, 7>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   def_class(m, "Stack", make_stack, nb::keep_alive<1, 2>());

@@ -82,6 +82,7 @@ struct Softmax {
   int window;                    // positions that a query sees, itself included
   const float* sinks = nullptr;  // optional: a logit for each query head
   float soft_cap = 0;            // 0 for none
+  bool chunked = false;          // the window begins at a multiple of its size
 };
 
 struct Embed {
@@ -164,6 +165,7 @@ struct Route {
   float scale;
   const float *bias, *table;  // both optional
   float *choices, *weights;
+  const float* gains = nullptr;  // optional
 };
 
 struct RoutedLinear {
@@ -248,6 +250,7 @@ struct SelectTop {
   RowStorage keys;
   int count;
   float* out;
+  int block = 0;
 };
 
 struct Ungroup {
@@ -255,6 +258,7 @@ struct Ungroup {
   const float* selected;
   int count, ratio;
   float* out;
+  bool own_apart = false;
 };
 
 struct AttendRows {

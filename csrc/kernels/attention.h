@@ -120,7 +120,9 @@ class Attention {
   int length(int query) const { return op_.layout.positions[query / group_] + 1; }
   int end(int query) const { return op_.shard.before(length(query)); }
   int begin(int query) const {
-    return op_.shard.before(std::max(0, length(query) - op_.softmax.window));
+    const int last = length(query) - 1, window = op_.softmax.window;
+    return op_.shard.before(op_.softmax.chunked ? last - last % window
+                                                : std::max(0, last - (window - 1)));
   }
 
   size_t offset(const Band& band, int index) const {

@@ -51,11 +51,24 @@ OUTRIDER_INLINE Floats activate(Function function, Floats x) {
       return max(0, x) * max(0, x);
     case Function::sigmoid:
       return sigmoid(x);
+    case Function::quick_gelu:
+      return x * sigmoid(x * 1.702f);
     case Function::tanh:
       return tanh(x);
     default:
       return x;
   }
+}
+
+OUTRIDER_INLINE Floats activate(const Curve& curve, Floats x) {
+  const auto [function, limit] = curve;
+  if (function == Function::soft_cap || function == Function::situ) {
+    const Floats capped = tanh(x / limit) * limit;
+    return function == Function::situ ? capped * sigmoid(x) : capped;
+  }
+  if (function == Function::identity) return max(-limit, min(limit, x));
+  if (function == Function::plus_one) return max(-limit, min(limit, x)) + 1;
+  return activate(function, min(limit, x));
 }
 
 inline void execute(const Elementwise& op, Worker& worker) {

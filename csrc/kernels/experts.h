@@ -63,8 +63,8 @@ inline void execute(const Route& op, Worker& worker) {
     for (int choice = 0; choice < op.chosen; ++choice) mass += scores[order[choice]];
     for (int choice = 0; choice < op.chosen; ++choice) {
       op.choices[row * op.chosen + choice] = order[choice];
-      op.weights[row * op.chosen + choice] =
-          scores[order[choice]] / (op.normalize ? mass : 1) * op.scale;
+      const float weight = scores[order[choice]] / (op.normalize ? mass : 1) * op.scale;
+      op.weights[row * op.chosen + choice] = op.gains ? weight * op.gains[order[choice]] : weight;
     }
   });
 }

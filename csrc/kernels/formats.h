@@ -142,6 +142,7 @@ enum class Levels {
   centred,  // itself, less half its range
   plain,    // itself
   fp4,      // an E2M1 float, doubled so that it is whole. Scales are powers of two, in a byte
+  nvfp4,    // the same, with scales in FP8
   table,    // one of the codebook's levels, which span a byte
 };
 
@@ -150,7 +151,8 @@ enum class Levels {
 // quads, and one more line holds the group's higher bits, if there are any.
 template <int Bits, int Group, Levels Kind = Levels::centred>
 struct IntegerFormat {
-  static constexpr bool kIsFp4 = Kind == Levels::fp4, kIsWide = Bits == 8 || Kind == Levels::table;
+  static constexpr bool kIsFp4 = Kind == Levels::fp4 || Kind == Levels::nvfp4;
+  static constexpr bool kIsWide = Bits == 8 || Kind == Levels::table;
   static constexpr int kGroup = Group, kRows = kIntegerRows;
   static constexpr int kOffset = kIsFp4    ? 12
                                  : kIsWide ? 128
@@ -169,6 +171,7 @@ struct IntegerFormat {
   using Sums = IntVector[kPanels * kParts];
 
   static OUTRIDER_INLINE Floats scales(const uint8_t* block) {
+    if constexpr (Kind == Levels::nvfp4) return load_fp8(block + kCodeBytes) * 0x1p7f;
     if constexpr (kIsFp4) return load_powers_of_two(block + kCodeBytes) * 0.5f;
     return load(reinterpret_cast<const Float16*>(block + kCodeBytes));
   }

@@ -32,6 +32,8 @@ void with_format(const Matrix& matrix, Body&& body) {
       return group == 32 ? use(Fp8Format<32>{}) : use(Fp8Format<128>{});
     case Format::fp4:
       return use(IntegerFormat<4, 32, Levels::fp4>{});
+    case Format::nvfp4:
+      return use(IntegerFormat<4, 16, Levels::nvfp4>{});
     case Format::q4_1:
       return use(IntegerFormat<4, 32, Levels::plain>{});
     case Format::q5_1:
@@ -137,16 +139,17 @@ __attribute__((flatten, noinline)) inline void finish_row(const Matrix& matrix, 
                                                           const Totals& totals, int row,
                                                           float scale, const float* residual,
                                                           float* out) {
-  const auto [function, gated, limit] = matrix.activation;
+  const auto& [first, gated, second] = matrix.activation;
   const int columns[] = {panel * kTile, (matrix.panels() + panel) * kTile};
   const auto biased = [&](int half) {
-    return matrix.bias ? totals[half][row] + load(matrix.bias + columns[half]) : totals[half][row];
+    Floats y = totals[half][row];
+    if (matrix.gains) y = y * load(matrix.gains + columns[half]);
+    return matrix.bias ? y + load(matrix.bias + columns[half]) : y;
   };
   for (int half = 0; half < (gated ? 1 : 2); ++half) {
     const int column = columns[half], available = matrix.outputs - column;
-    Floats y = activate(function, min(limit, biased(half)));
-    if (function == Function::identity) y = max(-limit, y);
-    if (gated) y = y * min(limit, max(-limit, biased(1)));
+    Floats y = activate(first, biased(half));
+    if (gated) y = y * activate(second, biased(1));
     y = y * scale;
     store(out + column, residual ? y + load(residual + column, available) : y, available);
   }
@@ -223,8 +226,9 @@ inline void execute(const Embed& op, Worker& worker) {
       read_back(table, block, token % kTile, columns + group * table.group);
     }
     float* out = op.out + row * table.inputs;
+    const float gain = table.gains ? table.gains[token] : 1;
     for (int i = 0; i < table.inputs; ++i)
-      out[table.order ? table.order[i] : i] = columns[table.lead + i];
+      out[table.order ? table.order[i] : i] = columns[table.lead + i] * gain;
   });
 }
 

@@ -4,6 +4,7 @@
 // no cost. Each token works through its own list of rows, so other tokens cannot change its bits.
 #pragma once
 
+#include <numeric>
 #include <utility>
 
 #include "row_cache.h"
@@ -33,12 +34,12 @@ __attribute__((flatten)) inline void dot_rows(const float* rows, int count, int 
 }
 
 class Indexer {
-  static constexpr int kEntriesPerItem = 16 * kRowsAtOnce;
+  static constexpr int kRowsPerItem = 16 * kRowsAtOnce;
 
  public:
   Indexer(const SelectTop& op, Worker& worker) : op_(op), worker_(worker), width_(op.keys.width) {
     for (int row = 0; row < *op.layout.rows; ++row) {
-      most_ = std::max(most_, (op.layout.positions[row] + 1) / op.keys.ratio);
+      most_ = std::max(most_, entries(row));
     }
     const size_t query_floats = round_up(op.heads, kTile) * width_;
     const size_t key_floats = kRowsAtOnce * round_up(width_, kTile);
@@ -56,19 +57,40 @@ class Indexer {
       });
     }
     auto* shared = static_cast<float*>(worker_.shared_scratch(sizeof(float) * rows * most_));
-    const int items = ceil_div(most_, kEntriesPerItem);
+    const int each = ceil_div(kRowsPerItem, std::max(op_.block, 1)), items = ceil_div(most_, each);
     worker_.split(rows * items, [&](int item) {
-      const int row = item / items, from = item % items * kEntriesPerItem;
-      score(row, from, from + kEntriesPerItem, shared + size_t(row) * most_);
+      const int row = item / items, from = item % items * each;
+      score(row, from, from + each, shared + size_t(row) * most_);
     });
     worker_.split(rows, [&](int row) { select(row, shared + size_t(row) * most_); });
   }
 
  private:
-  void score(size_t row, int from, int to, float* scores) {
+  int entries(size_t row) const {
+    const int position = op_.layout.positions[row];
+    return op_.block ? position / op_.block : (position + 1) / op_.keys.ratio;
+  }
+
+  void score_blocks(size_t row, int from, int to, float* scores) {
     const Token token(op_.layout, row);
-    if (token.visible(op_.keys) <= op_.count) return;  // all are taken
-    to = std::min(to, token.visible(op_.keys));
+    const float* query = op_.queries + row * width_;
+    std::fill(scores + from, scores + std::max(from, to), -kInfinity);
+    for (int position = from * op_.block; position < to * op_.block; ++position) {
+      read_row(op_.keys, token.find(op_.keys, position), keys_);
+      Floats products = 0;
+      for (int i = 0; i < width_; i += kTile) {
+        products = fma(load(query + i, width_ - i), load(keys_ + i, width_ - i), products);
+      }
+      float& best = scores[position / op_.block];
+      best = std::fmax(best, sum(products));
+    }
+  }
+
+  void score(size_t row, int from, int to, float* scores) {
+    if (entries(row) <= op_.count) return;  // all are taken
+    to = std::min(to, entries(row));
+    if (op_.block) return score_blocks(row, from, to, scores);
+    const Token token(op_.layout, row);
     for (int head = 0; head < op_.heads; head += kTile) {
       const float* source = op_.queries + (row * op_.heads + head) * width_;
       transpose_heads(source, op_.heads - head, width_, 1, queries_ + head * width_);
@@ -91,7 +113,7 @@ class Indexer {
 
   // In ascending order, with ties at the cut going to the earlier entries.
   void select(size_t row, const float* scores) {
-    const int visible = Token(op_.layout, row).visible(op_.keys);
+    const int visible = entries(row);
     float* out = op_.out + row * op_.count;
     if (visible <= op_.count) {
       for (int i = 0; i < op_.count; ++i) out[i] = i < visible ? i : -1;
@@ -117,15 +139,14 @@ class Indexer {
 inline void execute(const SelectTop& op, Worker& worker) { Indexer(op, worker).run(); }
 
 inline void execute(const Ungroup& op, Worker& worker) {
-  const int width = (op.count + 1) * op.ratio - 1;
+  const int width = (op.count + 1) * op.ratio - !op.own_apart;
   worker.split(*op.rows, [&](size_t row) {
-    const int end = op.positions[row] + 1, groups = std::min(op.count, end / op.ratio);
-    float *out = op.out + row * width, *const stop = out + width;
-    for (int group = 0; group < groups; ++group) {
-      for (int i = 0; i < op.ratio; ++i)
-        *out++ = op.selected[row * op.count + group] * op.ratio + i;
+    const int end = op.positions[row] + 1, entries = (end - op.own_apart) / op.ratio;
+    float *out = op.out + row * width, *stop = out + width;
+    for (int i = 0; i < std::min(op.count, entries); ++i, out += op.ratio) {
+      std::iota(out, out + op.ratio, op.selected[row * op.count + i] * op.ratio);
     }
-    for (int position = end - end % op.ratio; position < end; ++position) *out++ = position;
+    for (int token = entries * op.ratio; token < end; ++token) *out++ = token;
     std::fill(out, stop, -1.0f);
   });
 }

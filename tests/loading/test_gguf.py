@@ -271,6 +271,8 @@ def test_phi3_drops_the_space_after_a_marker(tmp_path, architecture, name, strip
     [
         ("smollm", ["He", "'s", " inCase", " ", "1", "2", "3", "4", " x中文"]),
         ("llama-bpe", ["He", "'s", " inCase", " ", "123", "4", " x中文"]),
+        ("qwen2", ["क", "ित", "ाब"]),
+        ("qwen35", ["किताब"]),
         ("tekken", ["He", "'s", " in", "Case", " ", "1", "2", "3", "4", " x中文"]),
         ("kimi-k2", ["He's", " in", "Case", " ", "123", "4", " x", "中文"]),
         ("deepseek-v3", ["He", "'s", " inCase", " ", "123", "4", " x", "中文"]),
@@ -309,7 +311,7 @@ def odd_tensor(kind, size):
     ("edit", "message"),
     [
         (lambda out: out.add_string("general.architecture", "gemma"), "architecture gemma"),
-        (lambda out: out.add_head_count_kv([2, 2, 2, 2, 2, 0]), r"llama\.attention\.head_count_kv"),
+        (lambda out: out.add_head_count_kv([2, 2, 2, 2, 2, 1]), r"llama\.attention\.head_count_kv"),
         (lambda out: out.add_string("llama.block_count", "six"), r"llama\.block_count"),
         (lambda out: out.add_tokenizer_pre("runes"), "'runes' is not supported; set tokenizer"),
         (lambda out: out.add_rope_freq_base(0.0), "rope_theta"),

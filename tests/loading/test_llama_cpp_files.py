@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from outrider import SamplingParams
-from support import tiny_models
+from support import tiny_models, tiny_published
 from support.helpers import as_prompts
 from support.packing import pack
 from support.same_text import MTP, first_chain, open_llm
@@ -31,14 +31,21 @@ def logprobs(model, tokens, **options):
     return torch.tensor([row[t].logprob for t, row in zip(tokens, result.prompt_logprobs) if row])
 
 
-@pytest.mark.parametrize("family", tiny_models.HYBRIDS)
-def test_logprobs_agree_with_llama_cpp(files, family):
+@pytest.mark.parametrize("family", [x for x in tiny_published.SETTINGS if "assistant" not in x])
+def test_logprobs_agree_with_llama_cpp(files, family, caplog):
     theirs = np.load(files / family / "llama_cpp.npz")
     tokens = theirs["tokens"].tolist()
-    expected = torch.tensor(theirs["logprobs"])[range(len(tokens) - 1), tokens[1:]]
+    expected = torch.tensor(theirs["logprobs"])
     ours = logprobs(files / family / "whole", tokens)
     assert_close(ours, logprobs(files / family / "source", tokens), atol=1e-5, rtol=0)
     assert_close(ours, expected, atol=1e-4, rtol=0)
+    if (fused := files / family / "fused").exists():
+        assert torch.equal(logprobs(fused, tokens), ours)
+    assert not caplog.messages
+
+
+def test_every_family_is_among_them():
+    assert tiny_models.EVERY_FAMILY.keys() - tiny_models.STAND_INS <= tiny_published.SETTINGS.keys()
 
 
 @pytest.mark.parametrize("family", [QWEN, "qwen4_exp_text"])

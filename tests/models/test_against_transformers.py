@@ -29,6 +29,8 @@ SOME_LAYERS_SLIDE = {"use_sliding_window": True, "sliding_window": 150, "max_win
     ("family", "overrides"),
     [
         *((family, {}) for family in tiny_models.EVERY_FAMILY),
+        ("gemma4_text", tiny_models.GEMMA4_EDGE),
+        ("llama4_text", {"num_experts_per_tok": 1, "use_qk_norm": False}),
         ("llama", NO_MULTIPLES),
         ("qwen2", SOME_LAYERS_SLIDE),
         *(("llama", {"hidden_act": name}) for name in ACTIVATIONS),

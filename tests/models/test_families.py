@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoConfig
 from transformers.utils.logging import warning_once
 
 from outrider import models
@@ -51,9 +50,9 @@ def test_a_new_file_is_all_that_a_family_needs(models_folder, llama, tmp_path, m
 
 
 def test_every_family_has_a_tiny_model():
-    assert models.families().keys() == {
-        AutoConfig.for_model(each).get_text_config().model_type for each in tiny_models.EVERY_FAMILY
-    }
+    runnable = {name for name, family in models.families().items() if not family.is_drafter}
+    configs = map(tiny_models.config_of, tiny_models.EVERY_FAMILY.keys() - tiny_models.STAND_INS)
+    assert runnable == {x.get_text_config().model_type for x in configs} | {*tiny_models.STAND_INS}
 
 
 @pytest.mark.parametrize("spelling", ["su", "longrope", None])

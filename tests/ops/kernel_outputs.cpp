@@ -63,7 +63,7 @@ int main(int argc, char** argv) {
       {Format::int6, 16, 32},      {Format::int5, 32, 32},       {Format::int4, 64, 32},
       {Format::int4, 32, 32},      {Format::q4_1, 32, 32},       {Format::q5_1, 32, 32},
       {Format::iq4_nl, 32, 32},    {Format::fp8, 32, 64},        {Format::fp8, 128, 64},
-      {Format::fp4, 32, 0}};
+      {Format::fp4, 32, 0},        {Format::nvfp4, 16, 0}};
   for (int which = 0; const Superblock& kind : kSuperblocks) {
     packings.push_back({Format::superblock, 256, kind.has_minima ? 64 : 32, which++});
   }
@@ -78,7 +78,7 @@ int main(int argc, char** argv) {
     for (int i = 0; i < 2048; ++i) folded[i] = lattice[i] | lattice[i] >> kind.fold();
     for (const int32_t rows : {1, 2, 3, 4, 5, 6, 7, 8, 53}) {
       Matrix matrix{{}, 0, format, 41, 150, group};
-      if (rows % 2 == 0) matrix.activation = {Function::silu, true};
+      if (rows % 2 == 0) matrix.activation = {{Function::silu}, true};
       matrix.superblock = superblock, matrix.codebook = {levels, lattice.data(), folded.data()};
       matrix.lead = group == 256 ? 200 : 0;
       matrix.has_offsets = format == Format::q4_1 || format == Format::q5_1 ||
@@ -94,13 +94,16 @@ int main(int argc, char** argv) {
       matrix.halves[0] = stored.data(), matrix.halves[1] = stored.data() + stored.size() / 2;
       auto x = floats(rows * 150), bias = floats(96), out = floats(rows * 41);
       matrix.bias = bias.data();
+      if (format == Format::nvfp4) matrix.gains = bias.data();
       run(Linear{&rows, x.data(), {}, matrix, 1, out.data(), out.data()});
       emit(out);
       const int32_t one = 1, token = 40;
       run(Embed{&one, &token, matrix, x.data()});
       emit(x);
       std::vector<Matrix> stack(2, matrix);
-      for (Matrix& each : stack) each.activation = {kFunctions[rows % 7], rows % 2 == 0, 0.5f};
+      const Function first = rows == 4 ? Function::situ : kFunctions[rows % 7];
+      const Curve second{rows == 4 ? Function::soft_cap : Function::plus_one, 0.5f};
+      for (Matrix& each : stack) each.activation = {{first, 0.5f}, rows % 2 == 0, second};
       out.resize(2 * out.size());
       run(RoutedLinear{&rows, x.data(), true, &stack, nullptr, 2, out.data()});
       emit(out);

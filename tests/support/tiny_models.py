@@ -11,8 +11,11 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    PreTrainedConfig,
     PreTrainedTokenizerFast,
 )
+
+from support.helpers import edit_json
 
 VOCAB = 512
 COMMON = {
@@ -64,6 +67,25 @@ FAMILIES = {
         "sliding_window": 45,
     },
     "smollm3": {"no_rope_layer_interval": 2},
+}
+WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+WINDOWS["layer_types"] *= 2
+TWO_ROPES = {
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 8.0},
+    }
+}
+GEMMA = WINDOWS | {"head_dim": 32, "tie_word_embeddings": True, "final_logit_softcapping": 8.0}
+GEMMA4 = GEMMA | {"rope_parameters": None, "global_head_dim": 64, "hidden_size_per_layer_input": 0}
+GEMMA4_EDGE = {
+    "attention_k_eq_v": False,
+    "enable_moe_block": False,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "use_double_wide_mlp": True,
 }
 YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128}
 EXPERTS = {"moe_intermediate_size": 32, "n_routed_experts": 8, "num_experts_per_tok": 3}
@@ -188,7 +210,74 @@ HYBRIDS = {
         "swiglu_limit": 1.5,
     },
 }
-EVERY_FAMILY = FAMILIES | SPARSE_FAMILIES | HYBRIDS
+SOME_DENSE = {"mlp_layer_types": ["dense"] + ["sparse"] * 5}
+LATER_FAMILIES = {
+    "gemma2": GEMMA | {"query_pre_attn_scalar": 24, "attn_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | TWO_ROPES | {"query_pre_attn_scalar": 24},
+    "gemma4_text": GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "enable_moe_block": True}
+    | {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "gpt_oss": LOCAL_EXPERTS
+    | WINDOWS
+    | {"head_dim": 32, "swiglu_limit": 1.5}
+    | {"rope_parameters": YARN | {"rope_theta": 1.5e5, "truncate": False}},
+    "glm4_moe": EXPERTS
+    | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "glm4_moe_lite": MLA | {"rope_parameters": COMMON["rope_parameters"]},
+    "llama4_text": LOCAL_EXPERTS
+    | {"head_dim": 32, "intermediate_size_mlp": 128, "interleave_moe_layer_step": 2}
+    | {
+        "attention_chunk_size": 40,
+        "floor_scale": 50,
+        "attn_scale": 0.4,
+        "no_rope_layer_interval": 3,
+    }
+    | {"rope_parameters": LLAMA3_ROPE},
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": YARN
+        | {"rope_theta": 1e6, "llama_4_scaling_beta": 0.3, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "olmo2": {},
+    "olmo3": WINDOWS | TWO_ROPES,
+    "muse_glimmer": {"head_dim": 32, "sliding_window": 21, "qk_scale_factor": 1.7}
+    | {"output_multiplier": 0.8, "final_logit_softcapping": 8.0, "post_norm_eps": 1e-2},
+    "mimo": {},
+    "mimo_v2_flash": EXPERTS
+    | WINDOWS
+    | {"head_dim": 48, "v_head_dim": 32, "rope_parameters": None},
+    "step3p7": EXPERTS
+    | WINDOWS
+    | TWO_ROPES
+    | SOME_DENSE
+    | {"head_dim": 32, "num_sliding_attention_heads": 8, "share_expert_dim": 64, "pad_token_id": 1}
+    | {"swiglu_limits": [0, 0, 0.7, 1.5, 0, 1], "swiglu_limits_shared": [1, 0, 1.2, 0, 0.5, 0]}
+    | {"moe_router_scaling_factor": 2.0},
+    "minimax_m3_vl": LOCAL_EXPERTS
+    | SOME_DENSE
+    | {"head_dim": 32, "dense_intermediate_size": 128, "shared_intermediate_size": 32}
+    | {"index_n_heads": 2, "index_head_dim": 32, "index_block_size": 8, "index_topk_blocks": 4}
+    | {"layer_types": ["full_attention"] + ["indexed_attention"] * 5, "swiglu_limit": 1.5}
+    | {"rope_parameters": COMMON["rope_parameters"] | {"partial_rotary_factor": 0.5}},
+    "kimi_linear": {key: MLA[key] for key in MLA.keys() - {"n_routed_experts"}}
+    | {
+        "num_local_experts": 8,
+        "linear_num_heads": 4,
+        "linear_head_dim": 32,
+        "rope_parameters": None,
+    }
+    | {"layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2},
+}
+# The tests of the maths and of promise 1 take their families from here.
+EVERY_FAMILY = FAMILIES | SPARSE_FAMILIES | HYBRIDS | LATER_FAMILIES
+# transformers has no class for these, whose code subclasses another's and changes nothing.
+STAND_INS = {"mimo": ("qwen2", "MiMoForCausalLM")}
+SMALL_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
 # transformers has these only inside their wrappers, so they come with a tower that never runs.
 TOWERS = {
     "glm5_next": {
@@ -199,7 +288,8 @@ TOWERS = {
         "out_hidden_size": 64,
         "intermediate_size": 16,
         "projection_intermediate_size": 16,
-    }
+    },
+    **dict.fromkeys(("muse_glimmer", "step3p7", "minimax_m3_vl"), SMALL_TOWER),
 }
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
@@ -209,17 +299,43 @@ CHAT_TEMPLATE = (
 
 def make(family, folder, seed=0, **overrides):
     build(family, seed, **overrides).save_pretrained(folder)
+    if family in STAND_INS:
+        edit_json(
+            Path(folder, "config.json"), model_type=family, architectures=[STAND_INS[family][1]]
+        )
     return Path(folder)
 
 
 def build(family, seed=0, **overrides):
     """Tensors depend on their names, so a model with fewer layers is a fair drafter for it."""
+    config = config_of(family, **overrides)
+    model = _auto_class(config).from_config(config, dtype=torch.float32)
+    return fill(
+        model,
+        seed,
+        getattr(config, "tie_word_embeddings", False),
+        family in HYBRIDS | LATER_FAMILIES,
+    )
+
+
+def make_assistant(folder, target, width=32):
+    """For the Gemma 4 that has the overrides `target`."""
+    own = {"hidden_size": width, "num_hidden_layers": 2, "num_kv_shared_layers": 2}
+    own |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": None}
+    own |= dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), 0)
+    own |= dict.fromkeys(("enable_moe_block", "use_double_wide_mlp"), False)
+    text = COMMON | EVERY_FAMILY["gemma4_text"] | target
+    config = AutoConfig.for_model("gemma4_assistant", text_config=text | own, backbone_hidden_size=text["hidden_size"])
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    fill(model, seed=1, tied=True).save_pretrained(folder)
+    return folder
+
+
+def config_of(family, **overrides):
     settings = copy.deepcopy(COMMON | EVERY_FAMILY[family] | overrides)
     if family in TOWERS:
-        settings = {"text_config": settings, "vision_config": TOWERS[family]}
-    config = AutoConfig.for_model(family, **settings)
-    model = _auto_class(config).from_config(config, dtype=torch.float32)
-    return fill(model, seed, config.tie_word_embeddings, family in HYBRIDS)
+        settings = {"text_config": settings, "vision_config": dict(TOWERS[family])}
+    return AutoConfig.for_model(STAND_INS.get(family, [family])[0], **settings)
 
 
 def fill(module, seed, tied=False, is_hybrid=True):
@@ -232,7 +348,7 @@ def fill(module, seed, tied=False, is_hybrid=True):
 
 
 def _auto_class(config):
-    return AutoModelForImageTextToText if config.model_type in TOWERS else AutoModelForCausalLM
+    return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
 def _for_hybrid(name, initial, drawn, generator):
@@ -299,11 +415,17 @@ def add_tokenizer(folder, chat_template=CHAT_TEMPLATE):
 
 
 def load(folder):
+    given, _ = PreTrainedConfig.get_config_dict(folder)
+    kind = given.pop("model_type")
+    config = (
+        AutoConfig.for_model(STAND_INS[kind][0], **given)
+        if kind in STAND_INS
+        else AutoConfig.from_pretrained(folder)
+    )
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return (
-        _auto_class(AutoConfig.from_pretrained(folder))
-        .from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-        )
+        _auto_class(config)
+        .from_pretrained(folder, config=config, dtype=torch.float32, **eager)
         .eval()
     )
 

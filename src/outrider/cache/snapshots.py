@@ -5,6 +5,10 @@ from typing import Literal, NamedTuple
 
 # Where a snapshot was taken: where a prompt ends or parts from another, in a reply, or at an
 # interval along a prompt.
+# A chat template may end a prompt with up to this many tokens, such as the opening of a thought,
+# that it leaves out when the turn has become history.
+DROPPED_TOKENS = 8
+
 Reason = Literal["prompt", "reply", "interval"]
 # Losing a prompt's costs the most, so the others push out no more than these shares of a pool.
 SHARES: dict[Reason, float] = {"prompt": 1, "reply": 1 / 2, "interval": 1 / 4}

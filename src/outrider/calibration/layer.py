@@ -76,6 +76,8 @@ class Layer:
         in_int8 = replace(source.precision, quantization="int8")
         precision = Floats("float32") if gradients else in_int8
         model, reader = source.declare(), TensorReader(source.index)
+        if model.last_cut < model.all_layers[-1]:
+            raise ValueError("a model whose layers share caches cannot be calibrated")
         options = EngineOptions(model=options.model, kv_cache_dtype="float32", enforce_eager=True)
         options = options.replace(block_size=choose_block_size(model.scopes[index].caches, options))
         layers = range(index, index + 1)

@@ -35,7 +35,7 @@ def calibrate(
         raise ValueError("calibration needs a quantization; set it to int4 or int8")
     if options.load_format == "dummy":
         raise ValueError("calibration needs the model's own weights, but load_format is dummy")
-    source = open_model(Repository(options.model, options.revision), options)
+    source = open_model(Repository.of(options), options)
     model = source.declare()
     shares = [
         share

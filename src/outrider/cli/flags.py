@@ -73,6 +73,9 @@ def with_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
 def _check_paths(options: EngineOptions) -> None:
     """A slip is refused at once, not after the seconds that PyTorch takes to import."""
     check_is_model(options.model, options.revision)
+    if options.lora:
+        with blaming("--lora"):
+            check_exists(options.lora)
     is_first = not options.node_rank  # other nodes need no tokenizer and no draft model
     if options.tokenizer and is_first and not options.skip_tokenizer_init:
         with blaming("--tokenizer"):

@@ -41,7 +41,7 @@ def pack(
 
     encoded = None
     if jobs:
-        tokenizer = open_tokenizer(Repository(options.model, options.revision), options)
+        tokenizer = open_tokenizer(Repository.of(options), options)
         raw = not (tokenizer and tokenizer.library.chat_template)
         encoded = [encode_job(job, tokenizer, raw) for job in jobs]
     rounding = Rounding(lambda: calibration.calibrate(options, encoded), calibration.ALLOWANCE)

@@ -41,7 +41,7 @@ def train_drafter(
 
     encoded = None
     if jobs:
-        tokenizer = open_tokenizer(Repository(options.model, options.revision), options)
+        tokenizer = open_tokenizer(Repository.of(options), options)
         for job in jobs:  # a fine-tuning file ends in answers, and the model writes its own
             while job.messages and job.messages[-1].get("role") == "assistant":
                 job.messages.pop()

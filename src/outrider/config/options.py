@@ -26,6 +26,9 @@ class EngineOptions(Settings, kw_only=True):
     max_model_len: Annotated[
         Positive | None, doc("Longest prompt plus completion. Unset: the model's, if it fits.")
     ] = None
+    lora: Annotated[
+        str | None, doc("A PEFT LoRA adapter to merge at load: a folder or a hub name.")
+    ] = None
     load_format: Annotated[Literal["auto", "dummy"], doc("dummy: random weights.")] = "auto"
 
     dtype: Annotated[FloatType, doc("Of unquantised weights. auto keeps the checkpoint's.")] = (

@@ -58,7 +58,7 @@ class Engine:
         if options.node_rank:
             serve_as_node(options)
             sys.exit()
-        repository = Repository(options.model, options.revision)
+        repository = Repository.of(options)
         refuse_before_download(repository, options)
         self.source = open_model(repository, options)
         self.generation = read_generation_config(repository, options.hf_overrides or {})

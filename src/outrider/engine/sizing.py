@@ -1,5 +1,6 @@
 """What each stage of a model would hold, worked out from its config alone."""
 
+import logging
 from dataclasses import dataclass
 
 from outrider.config.options import EngineOptions
@@ -9,6 +10,8 @@ from outrider.executor.cluster.machine import find_placements
 from outrider.executor.plan import Plan, make_plan
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
+
+logger = logging.getLogger("outrider")
 
 
 @dataclass
@@ -33,7 +36,9 @@ class Sizes:
 
 
 def size_up(options: EngineOptions) -> Sizes:
-    source = describe_model(Repository(options.model, options.revision), options)
+    source = describe_model(Repository.of(options), options)
+    if source.doubt:
+        logger.warning("%s", source.doubt)
     plan, stages = make_plan(source, options, will_run=False), []
     for layers, held in zip(plan.stages, plan.rank_models()):
         per_token, per_window_token, per_slot = held.footprint

@@ -6,14 +6,10 @@ Along a prompt, a chunk stops where one is due. A reply keeps one, at its latest
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outrider.cache.snapshots import Reason, SnapshotPool
+from outrider.cache.snapshots import DROPPED_TOKENS, Reason, SnapshotPool
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
 from outrider.core.spans import Span
-
-# A chat template may end a prompt with up to this many tokens, such as the opening of a thought,
-# that it leaves out when the turn has become history.
-DROPPED_TOKENS = 8
 
 
 class Pending(NamedTuple):

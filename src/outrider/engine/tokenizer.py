@@ -36,8 +36,15 @@ class Encoded(NamedTuple):
 def open_tokenizer(repository: Repository, options: EngineOptions) -> "Tokenizer | None":
     if options.skip_tokenizer_init:
         return None
-    files = Repository(options.tokenizer) if options.tokenizer else repository
-    return Tokenizer(files, options.trust_remote_code)
+    return Tokenizer(tokenizer_files(repository, options), options.trust_remote_code)
+
+
+def tokenizer_files(repository: Repository, options: EngineOptions) -> Repository:
+    """An adapter may have been trained with more tokens, or another template."""
+    if options.tokenizer:
+        return Repository(options.tokenizer, as_it_is=True)
+    adapter = repository.adapter
+    return adapter if adapter and has_tokenizer(adapter) else repository
 
 
 def has_tokenizer(repository: Repository) -> bool:
@@ -70,7 +77,22 @@ class Tokenizer:
 
     @property
     def eos_ids(self) -> set[int]:
-        return {self.library.eos_token_id} - {None}
+        return {
+            each for each in (self.library.eos_token_id, self._end_of_turn()) if each is not None
+        }
+
+    def _end_of_turn(self) -> int | None:
+        """The special token that the template puts after a reply. A fine-tune's configs often name
+        only its base model's."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SEAM}]
+        try:
+            _, found, after = self.render_chat(turns, add_generation_prompt=False).rpartition(SEAM)
+        except ValueError:
+            return None
+        added = self.library.added_tokens_decoder
+        first = self.encode(after.lstrip(), add_special_tokens=False)[:1]
+        is_marker = found and first and first[0] in added and added[first[0]].content.strip()
+        return first[0] if is_marker else None
 
     def grammars(self, vocab_size: int, eos_ids: set[int]) -> Grammars | None:
         """None if llguidance cannot read this tokenizer, or no token could end a grammar."""
@@ -103,6 +125,16 @@ class Tokenizer:
         """The conversation as text for `encode_rendered`."""
         if not (self.library.chat_template or variables.get("chat_template")):
             raise ValueError(f"{self.name} has no chat template; give it raw prompts (--raw)")
+        template = variables.get("chat_template") or self.library.chat_template
+        if (
+            template is self.library.chat_template
+            and isinstance(template, str)
+            and "{" not in template
+        ):
+            raise ValueError(
+                f"{self.name} has no chat template, only the name of one, {template!r}; give a "
+                "chat_template, or raw prompts (--raw)"
+            )
         if isinstance(messages, str | Mapping) or not messages:
             raise ValueError("messages: expected a list of at least one message")
         variables.setdefault("add_generation_prompt", True)
@@ -150,6 +182,12 @@ def _with_plain_content(message: Message) -> dict[str, Any]:
             return {**message, "content": "\n".join(part["text"] for part in parts)}
         case {"role": "assistant"} if message.get("content") is None:
             return {**message, "content": ""}
+        case {"content": [*parts]} if kinds := [
+            x.get("type") for x in parts if isinstance(x, Mapping) and not _is_text_part(x)
+        ]:
+            raise ValueError(
+                f"messages: only text is supported, not a part of the type {kinds[0]!r}"
+            )
     raise ValueError(f"messages: each needs a 'role' and a text 'content' (given {message!r:.80})")
 
 

@@ -21,22 +21,34 @@ class StageBudget(NamedTuple):
 
 
 def partition_layers(
-    costs: list[int], sizes: list[int], budgets: Sequence[StageBudget], options: EngineOptions
+    costs: list[int],
+    sizes: list[int],
+    budgets: Sequence[StageBudget],
+    options: EngineOptions,
+    last_cut: int,
 ) -> tuple[int, ...]:
-    """The number of layers in each stage, given each layer's cost and size."""
+    """The number of layers in each stage, given each layer's cost and size. The last stage begins
+    at `last_cut` or before."""
     total, stages = len(costs), options.num_stages
     counts = options.pipeline_layer_partition
     if stages > total:
         raise ValueError(
             f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
         )
+    together = f"layers {last_cut} to {total - 1} share caches, so the last stage needs them all"
+    if stages > last_cut + 1:
+        raise ValueError(f"pipeline_parallel_size can be {last_cut + 1} at most: {together}")
     if counts is None:
+        costs, sizes = ([*each[:last_cut], sum(each[last_cut:])] for each in (costs, sizes))
         counts = balance(costs, sizes, _level(budgets or [StageBudget()] * stages))
+        counts[-1] += total - 1 - last_cut
     elif min(counts) < 1 or sum(counts) != total:
         raise ValueError(
             f"pipeline_layer_partition {counts} must give each stage at least one layer, "
             f"and add up to the model's {total}"
         )
+    elif total - counts[-1] > last_cut:
+        raise ValueError(f"pipeline_layer_partition {counts} does not fit: {together}")
     return tuple(counts)
 
 

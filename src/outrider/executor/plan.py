@@ -95,12 +95,15 @@ class Plan(msgspec.Struct, frozen=True):
             sizes.append(held.resident_bytes)
         costs[-1] += int(LM_HEAD_WEIGHT * model.lm_head.shard.num_bytes(precision))
         budgets = [self._allow_for_cards(each, model) for each in budgets]
-        return replace(self, layer_counts=partition_layers(costs, sizes, budgets, self.options))
+        reads_from = held.drafter.reads_from if held.drafter else None
+        last_cut = model.last_cut if reads_from is None else min(model.last_cut, reads_from)
+        counts = partition_layers(costs, sizes, budgets, self.options, last_cut)
+        return replace(self, layer_counts=counts)
 
     def workload(self) -> Workload:
         model, precision = self.declare(), self.source.precision
         weights = [*(x for scope in model.scopes for x in scope.weights), model.lm_head.shard]
-        routed = [each for each in weights if each.fraction_used < 1 and not each.stays_on_disk]
+        routed = [each for each in weights if 0 < each.fraction_used < 1 and not each.stays_on_disk]
         if not routed:
             return DENSE
         share = bytes_read(routed, precision) / bytes_read(weights, precision)
@@ -108,11 +111,14 @@ class Plan(msgspec.Struct, frozen=True):
 
     def on_this_machine(self, options: EngineOptions, model: str) -> Self:
         """On another node than node 0, with that node's options and its path to the model."""
-        drafter, config = self.drafter, options.speculation()
+        drafter, config, source = self.drafter, options.speculation(), self.source
+        if source.index and (adapter := source.index.adapter):
+            model = Repository.of(here := options.replace(model=model)).location
+            adapter = adapter.on_this_machine(here.lora or here.model)
+            source = replace(source, index=replace(source.index, adapter=adapter))
         if drafter and config:
             drafter = drafter.on_this_machine(config.model or model)
-        source = self.source.on_this_machine(model)
-        return replace(self, options=options, source=source, drafter=drafter)
+        return replace(self, options=options, source=source.on_this_machine(model), drafter=drafter)
 
     def _allow_for_cards(self, budget: StageBudget, model: Decoder) -> StageBudget:
         if not budget.is_card:

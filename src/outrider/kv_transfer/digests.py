@@ -24,12 +24,16 @@ class WeightDigests:
     def of(self, names: Iterable[str]) -> bytes:
         if (index := self._index) is None:
             return digest("random weights")
-        files = index.files(names)
+        files = index.files(names := list(names))
         for file in set(files) - self._files.keys():
-            if (path := index.origin.fetch(file)) is None:
+            if (path := index.origin_of(file).fetch(file)) is None:
                 raise ValueError(f"{index.origin.name} lacks {file}")
             self._files[file] = file_digest(path)
-        return digest(sorted(self._files[file] for file in files))
+        found = digest(sorted(self._files[file] for file in files))
+        if index.adapter is None:
+            return found
+        parts = sorted(part for name in names for part in index.parts(name).values())
+        return digest(found, [index.tensors[part].factor for part in parts])
 
 
 def file_digest(path: Path) -> bytes:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from outrider.cache.snapshots import DROPPED_TOKENS
 from outrider.config.kv_transfer import KVTransferConfig
 from outrider.core.request import Request
 from outrider.core.spans import Piece, Span, Transfer
@@ -38,12 +39,14 @@ class OpenStore(NamedTuple):
     # The most that a prompt takes in the store: so much at its end, and so much for each token
     prompt_bytes: float = 0
     token_bytes: float = 1
+    snapshot_bytes: float = 0
 
-    @property
-    def longest_prompt(self) -> float:
-        """Any longer might evict everything, its own start included."""
+    def longest_prompt(self, length: int) -> float:
+        """Any longer might evict everything, its own start included. One that ends just past a
+        block boundary, as one of `length` may, has a second snapshot."""
+        has_two = (length - 1) % self.catalogs[0].capacity.block_size < DROPPED_TOKENS - 1
         room = self.store.connector.max_bytes or math.inf
-        return max(0, room - self.prompt_bytes) / self.token_bytes
+        return max(0, room - self.prompt_bytes - has_two * self.snapshot_bytes) / self.token_bytes
 
 
 @dataclass
@@ -100,7 +103,7 @@ class Transfers:
 
     def admit(self, request: Request, loads: bool) -> None:
         prompt = self._prompts[request]
-        prompt.loading, fits = loads, request.length <= self._longest_prompt
+        prompt.loading, fits = loads, request.length <= self._longest_prompt(request.length)
         if self._config.saves and not fits:
             self._note_too_long(request)
         if self._draft:
@@ -114,7 +117,7 @@ class Transfers:
         prompt, is_last = self._prompts[request], span.end == request.prefill_end
         loads = self._loads(request, prompt, span) if prompt.loading and span.new_request else []
         saves: list[Piece] = []
-        if self._config.saves and request.prefill_end <= self._longest_prompt:
+        if self._config.saves and request.prefill_end <= self._longest_prompt(request.prefill_end):
             shortest = self._catalogs[0].shortest_run // self._block_size
             least = 1 if is_last or snapshot_is_due else shortest
             saves += self._block_saves(request, prompt, span.end // self._block_size, least)
@@ -164,7 +167,7 @@ class Transfers:
             logger.warning(
                 "the KV store's max_bytes holds %d tokens, so a prompt of %d is not saved; further "
                 "ones are only counted",
-                self._longest_prompt,
+                self._longest_prompt(request.length),
                 request.length,
             )
         self._has_met_long_prompt = True

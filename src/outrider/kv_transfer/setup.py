@@ -32,7 +32,7 @@ def open_store(
     """`lagging` is a drafter that moves its own rows. Its catalog is the last."""
     store = Store(open_connector(config), config.timeout)
     snapshot = stored.per_slot + sum(each.overhead("state") for each in catalogs)
-    per_prompt = 2 * snapshot + sum(each.overhead("paged", "window") for each in catalogs)
+    per_prompt = snapshot + sum(each.overhead("paged", "window") for each in catalogs)
     per_token = stored.per_token + stored.per_window_token
     per_token += snapshot / catalogs[0].capacity.snapshot_interval
     per_token += sum(each.overhead_per_token for each in catalogs)
@@ -41,4 +41,4 @@ def open_store(
         *catalogs, own = catalogs
         mover = Mover(store, own.model, lagging.caches_by_layer, lagging.format, "", True)
         draft = DraftStore(own, mover, config)
-    return OpenStore(store, config, catalogs, draft, per_prompt, per_token)
+    return OpenStore(store, config, catalogs, draft, per_prompt, per_token, snapshot)

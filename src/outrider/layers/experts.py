@@ -25,10 +25,14 @@ class ExpertShape:
     count: int
     activation: Activation = SWIGLU
     names: tuple[str, str, str] = PROJECTIONS
+    bias: bool = False  # of the router and of the experts
+    weighs_inputs: bool = False  # routing weights multiply what goes in, not what comes out
     shared: int = 0  # the inner width of the expert that every token uses
+    shared_activation: Activation | None = None  # if it differs
     shared_name: str = "shared_experts"
     shared_gate: str | None = None  # a projection whose sigmoid multiplies that expert's output
     latent: int | None = None  # if the routed experts work in a narrower width than the model's
+    latent_epsilon: float | None = None  # if their sum is then normed
 
 
 class ExpertMLPs:
@@ -40,10 +44,12 @@ class ExpertMLPs:
         def gate_up_of(number: int) -> Linear:
             rows: dict[str, int | Split] = {gate: inner} if shape.activation.gated else {}
             rows[up] = inner
-            return scope_of(number).matrix(shape.width, rows, role, activation=shape.activation)
+            return scope_of(number).matrix(
+                shape.width, rows, role, bias=shape.bias, activation=shape.activation
+            )
 
         def down_of(number: int) -> Linear:
-            return scope_of(number).matrix(inner, {down: shape.width}, role)
+            return scope_of(number).matrix(inner, {down: shape.width}, role, bias=shape.bias)
 
         self.pager = ExpertPager()
         pager = self.pager if role == "expert" else None
@@ -64,18 +70,22 @@ class MixtureOfExperts:
         routing: Routing,
         bias: Table | None = None,
         table: Table | None = None,
+        gains: Table | None = None,
+        router_norm: RMSNorm | None = None,
     ) -> None:
+        """The tables are those of `Ops.route`. `router_norm` stands in for the experts' norm."""
         if routing.chosen > shape.count:
             raise ValueError(f"config.json: {routing.chosen} of {shape.count} experts are chosen")
-        self._routing, self._bias, self._table = routing, bias, table
-        self._ranks = scope.peers.tensor
-        self._router = scope.linear(shape.width, "exact", gate=shape.count)
+        self._routing, self._tables, self._router_norm = routing, (bias, table, gains), router_norm
+        self._ranks, self._weighs_inputs = scope.peers.tensor, shape.weighs_inputs
+        self._router = scope.linear(shape.width, "exact", gate=shape.count, bias=shape.bias)
         used = routing.chosen / shape.count
         narrow = replace(shape, width=shape.latent or shape.width)
         self._routed = ExpertMLPs(lambda n: scope / f"experts.{n}", narrow, "expert", used)
-        self._shared = self._shared_gate = self._latent = None
+        self._shared = self._shared_gate = self._latent = self._latent_norm = None
         if shape.shared:
-            as_one = replace(shape, inner=shape.shared, count=1)
+            activation = shape.shared_activation or shape.activation
+            as_one = replace(shape, inner=shape.shared, count=1, activation=activation)
             self._shared = ExpertMLPs(lambda _: scope / shape.shared_name, as_one, "projection", 1)
         if shape.shared_gate:
             sigmoid = Activation("sigmoid", gated=False)
@@ -86,25 +96,38 @@ class MixtureOfExperts:
                 scope.linear(shape.width, fc1_latent_proj=shape.latent),
                 scope.linear(shape.latent, fc2_latent_proj=shape.width),
             )
+        if shape.latent and shape.latent_epsilon:
+            self._latent_norm = scope.norm("latent_norm", shape.latent, shape.latent_epsilon)
 
     def __call__(
         self, ops: Ops, x: Tensor, norm: RMSNorm | None, residual: Tensor | None, batch: Batch
     ) -> Tensor:
-        x = norm(ops, x) if norm else x
-        bias, table = (each.values if each else None for each in (self._bias, self._table))
-        choices, weights = ops.route(self._router(ops, x), self._routing, batch, bias, table)
+        given, x = x, norm(ops, x) if norm else x
+        logits = self._router(ops, given if self._router_norm else x, self._router_norm)
+        tables = (each.values if each else None for each in self._tables)
+        choices, weights = ops.route(logits, self._routing, batch, *tables)
         if self._routed.pager.has_experts:  # the shared expert then runs while the disk reads
             ops.host(self._routed.pager, choices)
         y = residual if self._ranks.rank == 0 else None
         if self._shared:
             gate = self._shared_gate(ops, x) if self._shared_gate else None
             y = ops.combine(self._shared(ops, x), 1, gate, y)
+        chosen = self._routing.chosen
         if self._latent:
             down, up = self._latent
-            narrow = self._routed(ops, down(ops, x), choices)
-            y = up(ops, ops.combine(narrow, self._routing.chosen, weights), residual=y)
+            narrow = ops.combine(self._routed(ops, down(ops, x), choices), chosen, weights)
+            if self._latent_norm:  # which has to see the whole sum
+                y = self._summed(ops, y) if self._shared and y is not None else residual
+                return up(ops, self._summed(ops, narrow), self._latent_norm, y)
+            y = up(ops, narrow, residual=y)
+        elif self._weighs_inputs:
+            outputs = self._routed(ops, ops.multiply(ops.repeat(x, chosen), weights), choices)
+            y = ops.combine(ops.scale(outputs, chosen), chosen, None, y)
         else:
-            y = ops.combine(self._routed(ops, x, choices), self._routing.chosen, weights, y)
+            y = ops.combine(self._routed(ops, x, choices), chosen, weights, y)
+        return self._summed(ops, y)
+
+    def _summed(self, ops: Ops, y: Tensor) -> Tensor:
         if self._ranks.size > 1:
             ops.host(self._ranks.all_reduce, y)
         return y

@@ -11,7 +11,7 @@ from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
 from outrider.layers.weights import RMSNorm, Stacked
 from outrider.ops.interface import Ops
-from outrider.ops.types import HeadPart, Rotation, Softmax
+from outrider.ops.types import Activation, HeadPart, Rotation, Softmax
 from outrider.quant.stored import Stored, dense
 
 SELECTED = "selected entries"
@@ -31,6 +31,8 @@ class LatentShape:
     bias: bool
     interleaved: bool
     epsilon: float = INNER_EPSILON
+    rotates: bool = True  # if not, the `rotary` dimensions are just shared among the heads
+    gated: bool = False  # a sigmoid of another projection multiplies what the heads give
 
 
 @dataclass
@@ -124,6 +126,9 @@ class LatentAttention:
         expansion = scope.matrix(shape.latent, {"kv_b_proj": expanded})
         self._expansion = scope.add(Stacked(expansion, self._by_head))
         self._output = scope.linear(heads.times(shape.value), o_proj=shape.width, bias=shape.bias)
+        sigmoid, self._gate = Activation("sigmoid", gated=False), None
+        if shape.gated:
+            self._gate = scope.linear(inputs, g_proj=heads.times(shape.value), activation=sigmoid)
         self._cache = scope.cache(PagedRows(row, peers=scope.peers))
         self._softmax = Softmax(rope.score_gain / (shape.plain + shape.rotary) ** 0.5)
         self._is_sparse = index is not None
@@ -168,6 +173,8 @@ class LatentAttention:
         selected = carried[SELECTED] if self._is_sparse else None
         mixed = self._cache.attend(ops, queries, batch, self._softmax, self._shape.latent, selected)
         values = ops.routed_linear(mixed, self._expansion.stacks[1])
+        if self._gate:
+            values = ops.multiply(values, self._gate(ops, x))
         return self._output(ops, values, residual=residual)
 
     def _absorbed_queries(self, ops: Ops, source: Tensor, batch: Batch) -> Tensor:
@@ -183,5 +190,7 @@ class LatentAttention:
             HeadPart(queries, slice(plain, None), rotation=self._rotation(), gains=gains),
         )
 
-    def _rotation(self) -> Rotation:
-        return Rotation(self._rope.table, 0, self._shape.interleaved)
+    def _rotation(self) -> Rotation | None:
+        return (
+            Rotation(self._rope.table, 0, self._shape.interleaved) if self._shape.rotates else None
+        )

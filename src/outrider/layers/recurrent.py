@@ -99,17 +99,24 @@ class GatedDeltaNet:
 
 
 class KimiDeltaAttention:
-    """KDA: a decay for each key channel. That and the output's gate have a low rank."""
+    """KDA: a decay for each key channel. That has a low rank, as the output's gate may."""
 
-    def __init__(self, scope: Scope, shape: RecurrentShape, floor: float | None) -> None:
+    def __init__(
+        self, scope: Scope, shape: RecurrentShape, floor: float | None, full_gate: bool = False
+    ) -> None:
         self._recur = Recurrent(scope, shape, decays=shape.key_size, floor=floor)
         heads, values, width = self._recur.heads, self._recur.values, shape.width
         rank, sigmoid = shape.key_size, Activation("sigmoid", gated=False)
         self._decay_down = scope.linear(width, "sensitive", f_a_proj=rank)
         self._decay = scope.linear(rank, "sensitive", f_b_proj=heads.times(shape.key_size))
         self._beta = scope.linear(width, "sensitive", b_proj=heads)
-        self._gate_down = scope.linear(width, "sensitive", g_a_proj=rank)
-        self._gate = scope.linear(rank, "sensitive", g_b_proj=values, activation=sigmoid)
+        if full_gate:
+            self._gate = [scope.linear(width, g_proj=values, activation=sigmoid)]
+        else:
+            self._gate = [
+                scope.linear(width, "sensitive", g_a_proj=rank),
+                scope.linear(rank, "sensitive", g_b_proj=values, activation=sigmoid),
+            ]
         self._norm = scope.norm("o_norm", shape.value_size, shape.epsilon)
         self._output = scope.linear(values, o_proj=width)
 
@@ -125,7 +132,9 @@ class KimiDeltaAttention:
         gates = [self._decay(ops, self._decay_down(ops, x, norm)), self._beta(ops, x, norm)]
         y = self._recur(ops, x, norm, gates, batch)
         y = ops.join_heads(batch, len(self._recur.heads.own), HeadPart(y, norm=self._norm.norm))
-        gate = self._gate(ops, self._gate_down(ops, x, norm))
+        gate = self._gate[0](ops, x, norm)
+        for up in self._gate[1:]:
+            gate = up(ops, gate)
         return self._output(ops, ops.multiply(y, gate), residual=residual)
 
 

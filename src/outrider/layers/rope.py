@@ -10,7 +10,9 @@ from torch import Tensor
 
 class RopeSettings(msgspec.Struct):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
-    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal[
+        "default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"
+    ] = "default"
     partial_rotary_factor: float = 1.0
     factor: float | None = None
     original_max_position_embeddings: int | None = None
@@ -24,6 +26,7 @@ class RopeSettings(msgspec.Struct):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    attn_factor: float = 1.0  # on the usual gain, which attention_factor replaces
     llama_4_scaling_beta: float | None = None
     # longrope
     short_factor: list[float] = []
@@ -34,9 +37,13 @@ class Rope:
     table: Tensor  # [position, cosines then sines]
     position_gains: Tensor | None = None  # on queries
 
-    def __init__(self, settings: RopeSettings, head_size: int, max_positions: int) -> None:
-        self._settings = settings
-        self._size = int(head_size * settings.partial_rotary_factor)
+    def __init__(
+        self, settings: RopeSettings, head_size: int, max_positions: int, lead: int = 0
+    ) -> None:
+        """With `lead`, every position is taken for one that is so much later."""
+        self._settings, self._lead = settings, lead
+        share = 1 if settings.rope_type == "proportional" else settings.partial_rotary_factor
+        self._size = int(head_size * share)
         counts = {len(settings.short_factor), len(settings.long_factor)} - {self._size // 2}
         if settings.rope_type == "longrope" and counts:
             raise ValueError(
@@ -66,7 +73,7 @@ class Rope:
         frequencies, gain = self._frequencies(context)
         # Models are trained on float32 angles. Their cosines are taken in float64, so that stages
         # on different machines round to the same table.
-        positions = torch.arange(context, dtype=torch.float32)
+        positions = torch.arange(context, dtype=torch.float32) + self._lead
         table = torch.empty(context, self._size, dtype=torch.float32)
         for some, rows in zip(positions.split(4096), table.split(4096)):
             angles = (some[:, None] * frequencies).double()
@@ -85,13 +92,16 @@ class Rope:
         match settings.rope_type:
             case "linear":
                 return plain / factor, 1.0
+            case "proportional":  # the pairs span the whole head, and the slower ones stand still
+                turning = pairs < int(settings.partial_rotary_factor * self._size // 2)
+                return plain * turning / (settings.factor or 1), 1.0
             case "llama3":
                 turns = plain * self._trained / math.tau
                 kept = _ramp(turns, settings.low_freq_factor, settings.high_freq_factor)
                 return torch.lerp(plain / factor, plain, kept), 1.0
             case "yarn":
                 slowed = _ramp(pairs, *self._yarn_bounds())
-                gain = settings.attention_factor or self._yarn_gain()
+                gain = settings.attention_factor or self._yarn_gain() * settings.attn_factor
                 return torch.lerp(plain, plain / factor, slowed), gain
             case "longrope":
                 factors = settings.long_factor if context > self._trained else settings.short_factor

@@ -163,8 +163,7 @@ class Linear(Weight):
         biases = [None] * len(runs) if bias is None else bias.split(sizes)
         activations = [self.activation] * len(runs)
         if self.activation and self.activation.gated and len(runs) > 1:
-            gate = self.activation._replace(gated=False)
-            activations = [gate, gate._replace(function="identity")]
+            activations = [Activation(name, False, limit) for name, limit in self.activation.curves]
         self.pieces = [ops.pack_parts(*each) for each in zip(runs, biases, activations)]
 
     def stays_mapped(self, precision: Precision) -> bool:
@@ -325,6 +324,28 @@ class Table(Weight):
         stored = reader.read(self.name, shape, self.below) if self.name else torch.ones(shape)
         shard = stored[own.start : own.stop]
         self.values = shard.to(ops.device, torch.float32, copy=True).contiguous()
+
+
+class Constant(Table):
+    """Values that follow from the config."""
+
+    def __init__(self, values: list[float]) -> None:
+        super().__init__(None, Split.of(len(values)))
+        self._given = values
+
+    def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+        self.values = torch.tensor(self._given, dtype=torch.float32, device=ops.device)
+
+
+class Scalar(Table):
+    """On the host, as the argument of an op."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, Split.of(1))
+
+    def load(self, reader: TensorReader, ops: Ops, precision: Precision) -> None:
+        super().load(reader, ops, precision)
+        self.value = float(self.values)
 
 
 class RMSNorm(Table):

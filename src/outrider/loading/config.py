@@ -1,6 +1,5 @@
 """config.json and generation_config.json."""
 
-import logging
 from typing import Any
 
 import msgspec
@@ -9,25 +8,20 @@ from outrider.loading.repository import Repository
 from outrider.sampling_params import SamplingParams
 from outrider.validation import parse
 
-# Remarks that transformers makes on every Phi config, with longrope and without
-IDLE_REMARKS = ("Please set the `factor` field", "'default': {'original_max_position_embeddings'}")
-logging.getLogger("transformers.modeling_rope_utils").addFilter(
-    lambda record: not any(remark in record.getMessage() for remark in IDLE_REMARKS)
-)
-
 
 def read_config(repository: Repository) -> dict[str, Any]:
     """As it is stored, with any quantisation settings that are kept beside it."""
     stored = repository.read_json("config.json")
     if stored is None:
         raise ValueError(f"{repository.name} has no config.json")
-    return stored | (
-        {} if stored.get("quantization_config") else _older_quantization_config(repository)
-    )
+    return stored if stored.get("quantization_config") else stored | _beside(repository)
 
 
-def _older_quantization_config(repository: Repository) -> dict[str, Any]:
-    """AutoGPTQ and AutoAWQ once wrote it to files of their own."""
+def _beside(repository: Repository) -> dict[str, Any]:
+    """ModelOpt writes it to a file of its own, as AutoGPTQ and AutoAWQ once did."""
+    if modelopt := repository.read_json("hf_quant_config.json"):
+        settings = modelopt.get("quantization", modelopt)
+        return {"quantization_config": {"quant_method": "modelopt"} | settings}
     if gptq := repository.read_json("quantize_config.json"):
         return {"quantization_config": {"quant_method": "gptq"} | gptq}
     if awq := repository.read_json("quant_config.json"):
@@ -44,34 +38,18 @@ def merge_config(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     try:
         rope = _rope_settings(stored)
         if overrides.keys() & {"rope_scaling", "rope_parameters"}:  # replaced, not blended
-            rope = {
-                key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope
-            }
+            kept = ("rope_theta", "partial_rotary_factor")
+            rope = {k: v for k, v in rope.items() if k in kept or isinstance(v, dict)}
         return config | {"rope_parameters": rope | _rope_settings(overrides) or None}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"config.json: its RoPE settings are malformed: {error}") from error
-
-
-def complete_config(
-    stored: dict[str, Any], overrides: dict[str, Any], model_type: str
-) -> dict[str, Any]:
-    """The config in today's spelling, with its family's defaults filled in."""
-    from transformers import AutoConfig  # takes a second, and most models never need it
-
-    config = merge_config(stored, overrides)
-    scheme = {"quantization_config": config.pop("quantization_config", None)}
-    try:
-        made = AutoConfig.for_model(model_type, **config)
-        return made.to_dict() | scheme | {"num_hidden_layers": made.num_hidden_layers}
-    except Exception as error:  # its checks raise half a dozen types
-        raise ValueError(f"config.json: {error}") from error
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Merges every spelling. transformers would drop the new one on meeting the old."""
     given = config.get("rope_parameters") or {}
     if any(isinstance(each, dict) for each in given.values()):  # a set for each kind of layer
-        return given
+        return given | _rope_settings({"rope_scaling": config.get("rope_scaling")})
     loose = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     settings = {key: config[key] for key in loose if config.get(key) is not None}
     if scaling := config.get("llama_4_scaling"):

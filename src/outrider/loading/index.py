@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 
@@ -10,7 +11,15 @@ import msgspec
 from msgspec.structs import replace
 
 from outrider.loading.origin import Origin
-from outrider.loading.views import AnyChange, RowsOfGroups, Shape, SomeRows, View
+from outrider.loading.views import (
+    AnyChange,
+    Offset,
+    RowsOfGroups,
+    Shape,
+    SomeRows,
+    Transposed,
+    View,
+)
 from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme
 
@@ -20,9 +29,12 @@ CODE_NAMES = ("weight", "qweight", "weight_packed")
 COMPANION_NAMES = (
     *("scale", "weight_scale_inv", "weight_scale", "weight_zero_point", "weight_g_idx"),
     *("scales", "qzeros", "g_idx", "weight_shape", "input_scale", "input_zero_point"),
+    *("weight_scale_2", "weight_global_scale", "input_global_scale", "activation_scale"),
+    *("lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"),
     *("keys", "values"),  # GGUF's halves of a latent's expansion
-    "order",  # of a packed matrix's columns
+    *("order", "gains"),  # of a packed matrix's columns and rows
 )
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Packing(msgspec.Struct, frozen=True, array_like=True):
@@ -42,8 +54,11 @@ class StoredTensor(msgspec.Struct, array_like=True):
     offset: int | None = None  # None in a pickle
     item: int = 0  # of a stack of tensors of this shape
     packing: Packing | None = None
+    factor: float = 1.0  # of a LoRA's product
 
     def unstacked(self, item: int, count: int) -> "StoredTensor":
+        if self.shape in ((), (1,)) and count > 1:  # a scale that serves them all
+            return self
         if self.shape[:1] != (count,):
             raise ValueError(
                 f"{self.key} has shape {list(self.shape)}, not that of {count} experts"
@@ -81,10 +96,14 @@ class Index(msgspec.Struct):
     marks: dict[str, FileMark]  # by file
     scheme: Scheme = msgspec.field(default_factory=Scheme)
     views: dict[str, View] = {}
+    adapter: Origin | None = None
 
     def __contains__(self, name: str) -> bool:
         words = self.parts(name).keys()
         return bool(words & set(CODE_NAMES)) or words >= {"keys", "values"}
+
+    def origin_of(self, file: str) -> Origin:
+        return self.adapter if self.adapter and file in ADAPTER_FILES else self.origin
 
     def view(self, name: str) -> View:
         return self.views.get(name) or View(name)
@@ -142,30 +161,40 @@ class Index(msgspec.Struct):
             }
         )
 
-    def unstacked(self, module: str, into: str, count: int) -> "Index":
+    def unstacked(self, module: str, into: str, count: int, *changes: AnyChange) -> "Index":
         """Along its first dimension, before any other change. `into` has {} for the number."""
         return self._with(
             {
-                f"{stem}{into.format(item)}.{kind}": View(view.source, (item, count))
+                f"{stem}{into.format(item)}.{kind}": View(view.source, (item, count), changes)
                 for stem, kind, view in self._find(module)
                 for item in range(count)
             }
         )
 
-    def with_experts_apart(self, count: int, inner: int) -> "Index":
-        """If they are stacked as transformers keeps them, with gate and up in one tensor."""
-        if not any(name.endswith(".experts.down_proj") for name in self.tensors):
+    def with_experts_apart(self, count: int, inner: int, groups: int = 1) -> "Index":
+        """If they are stacked as transformers keeps them, either way round, with gate and up in one
+        tensor. Its rows alternate between the two in so many `groups`."""
+        stacked = r"(?:(?<=\.experts\.gate_up_proj)|(?<=\.experts\.down_proj))"
+        if not any(re.search(r"\.experts\.down_proj(_blocks)?$", name) for name in self.tensors):
             return self
-        endings = {
-            r"(?<=\.experts\.gate_up_proj)$|(?<=\.experts\.down_proj)$": ".weight",
-            r"(?<=_proj)_scale_inv$": ".weight_scale_inv",
-        }
-        return (
-            self.replaced(endings)
-            .unstacked("experts.gate_up_proj", "experts.{}.gate_up_proj", count)
-            .unstacked("experts.down_proj", "experts.{}.down_proj", count)
-            .split("gate_up_proj", gate_proj=inner, up_proj=inner)
+        gate_up, down = (
+            {x.shape[1:] for name, x in self.tensors.items() if x.dtype and name.endswith(end)}
+            for end in (".experts.gate_up_proj", ".experts.down_proj")
         )
+        fits = [x[:1] == (2 * inner,) for x in gate_up] + [x[1:] == (inner,) for x in down]
+        changes = () if all(fits) else (Transposed(),)
+        endings = {"": "weight", "_blocks": "weight_packed", "_scales": "weight_scale"}
+        endings |= {"_bias": "bias", "_scale_inv": "weight_scale_inv"}
+        return (
+            self.replaced({f"{stacked}{old}$": f".{new}" for old, new in endings.items()})
+            .unstacked("experts.gate_up_proj", "experts.{}.gate_up_proj", count, *changes)
+            .unstacked("experts.down_proj", "experts.{}.down_proj", count, *changes)
+            .split("gate_up_proj", groups, gate_proj=inner // groups, up_proj=inner // groups)
+        )
+
+    def centered(self, *norms: str) -> "Index":
+        """These store their weight less one."""
+        return reduce(lambda index, norm: index.changed(norm, Offset(1)), norms, self)
 
     def _find(self, module: str) -> Iterator[tuple[str, str, View]]:
         endings = tuple(f"{module}.{word}" for word in (*CODE_NAMES, "bias"))

@@ -12,7 +12,8 @@ from outrider.validation import user_path
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 MANIFEST, UNFINISHED = "packed.json", "unfinished-pack"  # of a packed model
-MARKS_OF_A_MODEL = ("config.json", "*.gguf", "*/*.gguf", MANIFEST, UNFINISHED)
+ADAPTER_CONFIG = "adapter_config.json"
+MARKS_OF_A_MODEL = ("config.json", ADAPTER_CONFIG, "*.gguf", "*/*.gguf", MANIFEST, UNFINISHED)
 READS_AT_A_TIME = 8  # of headers
 LFS_POINTER = b"version https://git-lfs"
 SAMPLES, SAMPLE_BYTES = 64, 1 << 18  # of a weight file; hashing it whole would take minutes

@@ -1,4 +1,4 @@
-"""Matrices that safetensors files keep as codes and scales: FP8, FP4, AWQ, GPTQ and
+"""Matrices that safetensors files keep as codes and scales: FP8, MXFP4, NVFP4, AWQ, GPTQ and
 compressed-tensors. They differ only in how the codes and the zero points are laid out."""
 
 import math
@@ -14,7 +14,7 @@ from outrider.loading.index import FLOAT_TYPES, StoredTensor
 from outrider.loading.views import Shape
 from outrider.quant.arrangements import Arrangement, packed
 from outrider.quant.blocks import Blocks
-from outrider.quant.layouts import FP4, Layout
+from outrider.quant.layouts import FP4, NVFP4, Layout
 from outrider.quant.quantize import quantize
 from outrider.quant.quantized import Quantized, from_groups
 from outrider.quant.schemes import WHOLE_ROW, Rule, Scheme
@@ -24,6 +24,7 @@ from outrider.quant.stored import Rows
 Load = Callable[[StoredTensor], Tensor]
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scales", "scale")
+FP4_CODES = ("weight", "weight_packed")
 AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble of a word that each of 8 outputs is in
 # What GPTQModel takes off successive words of zero points, by their bits. A zero point of 0 then
 # borrows from the next. The 3-bit words are in the wrong order to take one off each.
@@ -94,7 +95,7 @@ class QuantizedMatrix(ABC):
         if groups is None:
             groups = torch.arange(columns.start, columns.stop, size) // self._group
         blocks = torch.arange(rows.start, rows.stop) // self._rows
-        scales = self._by_output(load(self._scales), self.scales_by_input)
+        scales = self._by_output(_as_scales(load(self._scales)), self.scales_by_input)
         scales = scales[blocks[0] : blocks[-1] + 1].float()[blocks - blocks[0]][:, groups]
         codes, zeros, offsets = self._codes(load, rows, columns), self._zeros(load), None
         if order is not None:
@@ -187,18 +188,18 @@ class Fp8(QuantizedMatrix):
 
 
 class Fp4(QuantizedMatrix):
-    """DeepSeek's, whose scales are powers of two."""
+    """MXFP4, whose scales are powers of two."""
 
     floating, scale_dtype = True, torch.bfloat16
     _ARRANGEMENT = Arrangement(FP4, {"codes": packed(0, 32, 4), "scale": packed(128, 1, 8)})
 
     def read(self, load: Load, rows: range, columns: range) -> Rows:
-        scales = load(self._scales)
+        scales = _as_scales(load(self._scales))
         has_exponents = scales.dtype == torch.float8_e8m0fnu
         if has_exponents and (self._rows, self._group, self._inputs % 32) == (1, 32, 0):
             sections = tuple(  # as it was released, which needs no unpacking
                 cut(each, rows).view(torch.uint8).unflatten(1, (self._inputs // 32, -1))
-                for each in (load(self._parts["weight"]), scales)
+                for each in (load(self._part(*FP4_CODES)).flatten(1), scales)
             )
             return Blocks(sections, self._ARRANGEMENT, self._inputs).columns(columns)
         if not set(scales.float().frexp().mantissa.unique().tolist()) <= {0, 0.5}:
@@ -206,11 +207,39 @@ class Fp4(QuantizedMatrix):
         return super().read(load, rows, columns)
 
     def _check_codes(self) -> int:
-        _require(self._parts["weight"], (self._outputs, self._inputs // 2))
+        codes = self._part(*FP4_CODES)
+        in_blocks = (self._inputs // 32, 16) if len(codes.shape) == 3 else (self._inputs // 2,)
+        _require(codes, (self._outputs, *in_blocks))
         return 4
 
     def _codes(self, load: Load, rows: range, columns: range) -> Tensor:
-        return unpack(cut(load(self._parts["weight"]), rows), 4, columns)
+        return unpack(cut(load(self._part(*FP4_CODES)).flatten(1), rows), 4, columns)
+
+
+class Nvfp4:
+    """ModelOpt multiplies by a scale for the whole matrix, and compressed-tensors divides."""
+
+    layout: Layout | None = NVFP4
+    _ARRANGEMENT = Arrangement(NVFP4, {"codes": packed(0, 16, 4), "scale": packed(64, 1, 8)})
+
+    def __init__(self, parts: dict[str, StoredTensor], shape: Shape) -> None:
+        self._codes, self._inputs = parts.get("weight_packed") or parts["weight"], shape[1]
+        self._scales, self._divides = parts["weight_scale"], "weight_global_scale" in parts
+        gain = parts.get("weight_global_scale") or parts.get("weight_scale_2")
+        if gain is None or math.prod(gain.shape) != 1 or self._inputs % 16:
+            raise ValueError(f"{self._codes.key} is NVFP4 without a single scale for it all")
+        self._gain = gain
+        _require(self._codes, (shape[0], self._inputs // 2))
+        _require(self._scales, (shape[0], self._inputs // 16))
+
+    def read(self, load: Load, rows: range, columns: range) -> Rows:
+        sections = tuple(
+            cut(load(each), rows).view(torch.uint8).unflatten(1, (self._inputs // 16, -1))
+            for each in (self._codes, self._scales)
+        )
+        gain = load(self._gain).float().view(1)
+        gains = (1 / gain if self._divides else gain).repeat(len(rows))
+        return Blocks(sections, self._ARRANGEMENT, self._inputs, gains=gains).columns(columns)
 
 
 class Compressed(QuantizedMatrix):
@@ -302,19 +331,25 @@ class Awq(Gptq):
 
 def quantized_matrix(
     parts: dict[str, StoredTensor], shape: Shape, scheme: Scheme
-) -> QuantizedMatrix | None:
+) -> QuantizedMatrix | Nvfp4 | None:
     """None if it is not stored as codes and scales."""
     kind: type[QuantizedMatrix]
     dtype = parts["weight"].dtype if "weight" in parts else None
     if len(shape) != 2 or dtype in FLOAT_TYPES:
         return None
-    if "qweight" in parts and scheme.method in ("awq", "gptq"):
+    codes, scales = (next(filter(None, map(parts.get, x)), None) for x in (FP4_CODES, SCALE_NAMES))
+    is_fp4 = codes and scales and codes.dtype == "uint8"
+    if is_fp4 and "weight_scale" in parts and parts["weight_scale"].dtype == "float8_e4m3fn":
+        return Nvfp4(parts, shape)
+    if is_fp4:
+        kind = Fp4
+    elif "qweight" in parts and scheme.method in ("awq", "gptq"):
         kind = Awq if scheme.method == "awq" else Gptq
     elif "weight_packed" in parts or (dtype == "int8" and "weight_scale" in parts):
         kind = Compressed
     elif dtype == "float8_e4m3fn":
         kind = Fp8
-    elif dtype in ("int8", "uint8") and parts.keys() & {"scale", "weight_scale_inv"}:
+    elif dtype == "int8" and parts.keys() & {"scale", "weight_scale_inv"}:
         kind = Fp4
     else:
         return None
@@ -323,6 +358,11 @@ def quantized_matrix(
     if kind is Fp8 and not rule.layout:
         rule = Rule("", Layout(8, 128, floating=True), 128)
     return kind(parts, shape, scheme, rule)
+
+
+def _as_scales(stored: Tensor) -> Tensor:
+    """Bytes are exponents."""
+    return stored.view(torch.float8_e8m0fnu) if stored.dtype == torch.uint8 else stored
 
 
 def cut(matrix: Tensor, *ranges: range) -> Tensor:

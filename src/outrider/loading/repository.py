@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from outrider.config.options import EngineOptions
 from outrider.loading.gguf.model import DRAFTER, GgufModel, models_among, with_tag
-from outrider.loading.origin import PART, Origin, is_on_disk, split_tag
+from outrider.loading.origin import ADAPTER_CONFIG, PART, Origin, is_on_disk, split_tag
 from outrider.validation import user_path
 
-MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json")
+MARKS_OF_A_FOLDER = ("config.json", "tokenizer_config.json", "tokenizer.json", ADAPTER_CONFIG)
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 WEIGHT_SUFFIXES = (".safetensors", ".bin")
 
 
@@ -16,22 +18,58 @@ class Repository:
     """Fetches the small files at once, and others only by name: a repository may hold several
     copies of the weights."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(self, name: str, revision: str | None = None, as_it_is: bool = False) -> None:
+        """The folder of an adapter stands for its base model with that adapter, unless it is to be
+        taken `as_it_is`."""
+        self.adapter: Repository | None = None
+        self.has_warned = False  # of settings that are ignored
+        self._open(name, revision)
+        if not as_it_is and (settings := self.read_json(ADAPTER_CONFIG)) is not None:
+            self.adapter = Repository(name, revision, as_it_is=True)
+            files = (*WEIGHT_FILES, *(f"{each}.index.json" for each in WEIGHT_FILES))
+            if not any(self.origin.read(file, 1) for file in files):
+                self._open_base(settings)
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> "Repository":
+        repository = cls(options.model, options.revision)
+        if options.lora:
+            if repository.adapter:
+                raise ValueError(f"lora: {options.model} has an adapter already; one is the limit")
+            repository.adapter = cls(options.lora, as_it_is=True)
+            if repository.adapter.read_json(ADAPTER_CONFIG) is None:
+                raise ValueError(f"lora: {options.lora} has no {ADAPTER_CONFIG}")
+        return repository
+
+    def _open_base(self, adapter_settings: dict[str, Any]) -> None:
+        own = self.name
+        try:
+            self._open(
+                adapter_settings.get("base_model_name_or_path") or "",
+                adapter_settings.get("revision"),
+            )
+        except ValueError as error:
+            raise ValueError(
+                f"{own} is an adapter, and its base model is not to be had: {error}. Give the base "
+                f"model, with lora set to {own}"
+            ) from None
+
+    def _open(self, name: str, revision: str | None) -> None:
         self.name = name
         self.gguf: GgufModel | None = None
-        self._location, tag = split_tag(name)
-        self.folder = user_path(self._location)
+        self.location, tag = split_tag(name)
+        self.folder = user_path(self.location)
         self.is_local = is_on_disk(name)
         if self.is_local:
             self.origin = Origin(str(self.folder.absolute()))
         else:
             from outrider.loading import hub
 
-            self.folder = hub.download_settings(self._location, revision)
-            self.origin = Origin(self._location, self.folder.name)
+            self.folder = hub.download_settings(self.location, revision)
+            self.origin = Origin(self.location, self.folder.name)
         if self.folder.is_file():
             if tag:
-                raise ValueError(f"{self._location} is one file, so it takes no tag (:{tag})")
+                raise ValueError(f"{self.location} is one file, so it takes no tag (:{tag})")
             self.gguf = GgufModel(self.origin, self.folder.name)
         elif file := self._choose_gguf(tag):
             self.gguf = GgufModel(self.origin, file)
@@ -65,7 +103,7 @@ class Repository:
         if not fitting:
             return None
         file = found[own if own in found else max(fitting, key=lambda name: name.rfind("-"))]
-        return str(folder / file) if self.is_local else f"{self._location}:{Path(file).name}"
+        return str(folder / file) if self.is_local else f"{self.location}:{Path(file).name}"
 
     def _models(self, folder: Path, tag: str | None, drafters: bool) -> dict[str, str]:
         """The hub is asked unless the one with this tag is here."""
@@ -75,7 +113,7 @@ class Repository:
             return models
         from outrider.loading import hub
 
-        return models_among(hub.list_files(self._location, self.origin.revision), drafters)
+        return models_among(hub.list_files(self.location, self.origin.revision), drafters)
 
     def _choose_gguf(self, tag: str | None) -> str | None:
         """With no tag, only where there is no other kind of model."""
@@ -90,8 +128,8 @@ class Repository:
         choices = ", ".join(sorted(models_among(found) or models)) or "none"
         problem = "several GGUF files" if found else "no GGUF file"
         raise ValueError(
-            f"{self._location} has {problem}{f' for {tag}' if tag else ''}; give "
-            f"{self._location}:TAG, where TAG is the end of one of these names: {choices}"
+            f"{self.location} has {problem}{f' for {tag}' if tag else ''}; give "
+            f"{self.location}:TAG, where TAG is the end of one of these names: {choices}"
         )
 
     def read_json(self, name: str) -> dict[str, Any] | None:

@@ -8,18 +8,19 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
+from outrider.loading.adapter import MergedMatrix
 from outrider.loading.files import Extent, Files
 from outrider.loading.gguf.blocks import is_block_type
 from outrider.loading.gguf.matrices import GgufTensor, SplitExpansion
 from outrider.loading.index import FLOAT_TYPES, Index, StoredTensor
 from outrider.loading.listing import TORCH_TYPES, list_file
-from outrider.loading.quantized import Load, QuantizedMatrix, cut, quantized_matrix
+from outrider.loading.quantized import Load, Nvfp4, QuantizedMatrix, cut, quantized_matrix
 from outrider.loading.rows import ReadRows, open_rows
 from outrider.loading.views import Shape, SomeRows, View
 from outrider.quant.layouts import Layout
 from outrider.quant.panels import Panels, panels_shape
 from outrider.quant.schemes import Scheme
-from outrider.quant.stored import Stored, columns_of, dense
+from outrider.quant.stored import Stored, columns_of, dense, is_finite
 
 
 class PlainTensor:
@@ -33,21 +34,29 @@ class PlainTensor:
 
 
 class PackedMatrix:
-    def __init__(self, stored: StoredTensor, order: StoredTensor | None) -> None:
-        self._stored, self._order = stored, order
+    def __init__(self, parts: dict[str, StoredTensor]) -> None:
+        self._stored = stored = parts["weight"]
+        self._beside = [parts.get("order"), parts.get("gains")]
         self.layout = stored.packing.layout if stored.packing else None
 
     def read(self, load: Load, rows: range, columns: range) -> Stored:
         format = self.layout or getattr(torch, str(self._stored.dtype))
         outputs, inputs = self._stored.shape
         data = load(self._stored).view(panels_shape(format, outputs, inputs))
-        whole = Panels(
-            data, format, (outputs, inputs), 0, load(self._order) if self._order else None
-        )
+        order, gains = (load(each) if each else None for each in self._beside)
+        whole = Panels(data, format, (outputs, inputs), 0, order, gains)
         return columns_of(whole[rows.start : rows.stop], columns)
 
 
-Form = PlainTensor | PackedMatrix | QuantizedMatrix | GgufTensor | SplitExpansion
+Form = (
+    PlainTensor
+    | PackedMatrix
+    | MergedMatrix
+    | QuantizedMatrix
+    | Nvfp4
+    | GgufTensor
+    | SplitExpansion
+)
 
 
 class Found(NamedTuple):
@@ -91,12 +100,14 @@ def _form(
             f"{name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
         )
     if stored.packing and stored.packing.in_panels:
-        return PackedMatrix(stored, parts.get("order"))
+        return PackedMatrix(parts)
     if is_block_type(stored.dtype):
         return GgufTensor(stored)
     if stored.dtype not in (TORCH_TYPES.values() if indices else FLOAT_TYPES):
         spelling = next((k for k, v in TORCH_TYPES.items() if v == stored.dtype), stored.dtype)
         raise ValueError(f"{name} has the unsupported type {spelling}")
+    if any(word.startswith("lora_") for word in parts):
+        return MergedMatrix(parts, shape)
     return PlainTensor(stored, shape)
 
 
@@ -119,7 +130,7 @@ class TensorReader:
         if (index := self._index) is None:
             return
         files = [file for file in index.files(names) if file not in self.files.paths]
-        paths = {file: path for file in files if (path := index.origin.fetch(file))}
+        paths = {file: path for file in files if (path := index.origin_of(file).fetch(file))}
         if missing := [file for file in files if file not in paths]:
             raise ValueError(f"{index.origin.name} lacks the shards {', '.join(missing)}")
         if unlisted := [file for file in paths if file not in index.marks]:
@@ -178,7 +189,13 @@ class TensorReader:
         if (found := find_tensor(self._index, name, shape, indices)) is None:
             raise ValueError(f"{name} is not in the shard where the checkpoint's index puts it")
         load = self.files.load
-        return found.view.read(lambda wanted: found.form.read(load, *wanted), shape, ranges)
+        tensor = found.view.read(lambda wanted: found.form.read(load, *wanted), shape, ranges)
+        if not is_finite(tensor):
+            key = next(iter(_parts(self._index, name).values())).key
+            raise ValueError(
+                f"{self._index.origin.name} is damaged: {key} has a NaN or an infinity"
+            )
+        return tensor
 
 
 def _complete(index: Index, files: list[str]) -> None:

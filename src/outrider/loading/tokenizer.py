@@ -1,12 +1,14 @@
 """A model's tokenizer, without the seconds that importing transformers takes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken
+from tokenizers import AddedToken, processors
 
 from outrider.loading.chat_template import Templates, choose_template, render
+from outrider.loading.ranks import read_tekken, read_tiktoken
 from outrider.loading.repository import Repository
 
 CONFIG = "tokenizer_config.json"
@@ -30,8 +32,6 @@ class TokenizersBackend:
         chat_template: Templates,
         **settings: Any,
     ) -> None:
-        backend.no_truncation()
-        backend.no_padding()
         self.backend_tokenizer, self.chat_template = backend, chat_template
         self.special_tokens_map, self._settings = roles, settings
         self.added_tokens_decoder = backend.get_added_tokens_decoder()
@@ -104,14 +104,43 @@ def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
         _add_tokens(backend, [], [AddedToken(text, special=True) for text in roles.values()], [])
         return TokenizersBackend(backend, roles, gguf.chat_template)
     config = repository.read_json(CONFIG) or {}
-    if (
-        (repository.folder / "tokenizer.json").is_file()
-        and not (trust_remote_code and "auto_map" in config)
-        and not any(map(config.get, OVERRIDING_KEYS))
-        and (own := _from_files(repository, config)) is not None
-    ):
-        return own
-    return load_with_transformers(repository, trust_remote_code)
+    is_its_own = (trust_remote_code and "auto_map" in config) or any(
+        map(config.get, OVERRIDING_KEYS)
+    )
+    if not is_its_own and (backend := _read_backend(repository, config)):
+        if (repository.folder / "tekken.json").is_file():
+            config = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True} | config
+        if (own := _from_files(backend, repository, config)) is not None:
+            return own
+    library = load_with_transformers(repository, trust_remote_code)
+    if backend := getattr(library, "backend_tokenizer", None):
+        _settle(backend, config, library.bos_token)
+    return library
+
+
+def _read_backend(repository: Repository, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
+    if (path := repository.folder / "tokenizer.json").is_file():
+        return tokenizers.Tokenizer.from_file(str(path))
+    if tekken := repository.read_json("tekken.json"):
+        return read_tekken(tekken)
+    if (repository.folder / "tiktoken.model").is_file() and "kimi" in str(config.get("auto_map")):
+        added = config.get("added_tokens_decoder", {})
+        return read_tiktoken(repository, {int(i): each["content"] for i, each in added.items()})
+    return None
+
+
+def _settle(backend: tokenizers.Tokenizer, config: dict[str, Any], bos: str | None) -> None:
+    """tokenizer.json may have training's padding, and lack the BOS that its config asks for."""
+    backend.no_truncation()
+    backend.no_padding()
+    first = backend.token_to_id(bos) if bos else None
+    if config.get("add_bos_token") and first is not None and backend.encode("").ids[:1] != [first]:
+        mark = {"id": "bos", "ids": [first], "tokens": [bos]}
+        steps = [
+            backend.post_processor,
+            processors.TemplateProcessing("bos $A", special_tokens=[mark]),
+        ]
+        backend.post_processor = processors.Sequence([each for each in steps if each is not None])
 
 
 def load_with_transformers(repository: Repository, trust_remote_code: bool) -> Any:
@@ -126,6 +155,11 @@ def load_with_transformers(repository: Repository, trust_remote_code: bool) -> A
     if (repository.folder / "tokenizer.json").is_file():
         # As the file says. A family's class would put its own way of splitting text in its place.
         return transformers.PreTrainedTokenizerFast.from_pretrained(repository.folder)
+    has_readers = all(map(find_spec, ("sentencepiece", "google", "google.protobuf")))
+    if (repository.folder / "tokenizer.model").is_file() and not has_readers:
+        raise ValueError(
+            "tokenizer.model needs two more packages: pip install 'outrider[sentencepiece]'"
+        )
     return transformers.AutoTokenizer.from_pretrained(repository.folder, trust_remote_code=False)
 
 
@@ -136,9 +170,9 @@ def gguf_roles(repository: Repository) -> dict[str, str]:
     return {role: text for role, index in ids.items() if (text := vocabulary.text(index))}
 
 
-def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBackend | None:
-    """What goes around a text is for tokenizer.json to say, whatever `add_bos_token` does."""
-    backend = tokenizers.Tokenizer.from_file(str(repository.folder / "tokenizer.json"))
+def _from_files(
+    backend: tokenizers.Tokenizer, repository: Repository, config: dict[str, Any]
+) -> TokenizersBackend | None:
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     added = backend.get_added_tokens_decoder()
     older: dict[str, Any] = {}
@@ -157,6 +191,7 @@ def _from_files(repository: Repository, config: dict[str, Any]) -> TokenizersBac
     in_order = [added[index] for index in sorted(added)]
     _add_tokens(backend, in_order, [*named.values()], _listed_tokens(config))
     roles = {role: token.content for role, token in named.items()}
+    _settle(backend, config, roles.get("bos_token"))
     settings = {k: v for k, v in config.items() if not (k.endswith("_token") or k in SPENT_KEYS)}
     listed = [token.content for token in _listed_tokens(config) or _listed_tokens(older)]
     settings |= {"extra_special_tokens": listed, "name_or_path": str(repository.folder)}

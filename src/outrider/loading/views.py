@@ -94,7 +94,7 @@ class Transposed(Change, frozen=True):
         return shape[::-1]
 
     def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
-        return dense(source(ranges[::-1])).mT
+        return dense(source(ranges[::-1])).transpose(0, -1)
 
 
 class Offset(Change, frozen=True):
@@ -106,6 +106,17 @@ class Offset(Change, frozen=True):
 
     def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
         return dense(source(ranges)).float() + self.amount  # 16 bits would lose a small weight
+
+
+class Scaled(Change, frozen=True):
+    factor: float
+
+    @property
+    def keeps_codes(self) -> bool:
+        return False
+
+    def read(self, source: Read, shape: Shape, ranges: Sequence[range]) -> Tensor:
+        return dense(source(ranges)).float() * self.factor
 
 
 class Mapped(Change, frozen=True):
@@ -120,7 +131,9 @@ class Mapped(Change, frozen=True):
         return getattr(dense(source(ranges)).double(), self.function)().float()
 
 
-AnyChange = SomeRows | RowsOfGroups | SomeColumns | Deinterleaved | Transposed | Offset | Mapped
+AnyChange = (
+    SomeRows | RowsOfGroups | SomeColumns | Deinterleaved | Transposed | Offset | Scaled | Mapped
+)
 
 
 class View(msgspec.Struct, frozen=True, array_like=True):

@@ -47,6 +47,9 @@ class Decoder:
     ends_with_norm = True
     routes_by_token = False
     embedding_scale = logit_scale = 1.0
+    logit_cap: float | None = None
+    # What is part of the embedding, and so is not done to a prompt that comes as embeddings
+    after_lookup: Callable[[Ops, Tensor], Tensor] | None = None
 
     def __init__(
         self,
@@ -58,6 +61,7 @@ class Decoder:
         self.config, self.peers, self.ropes = config, scope.peers, ropes
         self.vocab_size, self.width = sizes = config.vocab_size, config.hidden_size
         self.all_layers = range(config.num_hidden_layers)
+        self.last_cut = self.all_layers[-1]  # the layers from here on have to share a stage
         self.scopes = [scope.section(f"{self.prefix}layers.{index}.") for index in self.all_layers]
         self._layers = [make_layer(own, index) for index, own in enumerate(self.scopes)]
         self.embedding = self.lm_head = VocabularyMatrix(scope, self.embedding_name, *sizes)
@@ -111,7 +115,7 @@ class Decoder:
         if layers.start:
             x = carried.pop("hidden")
         else:
-            x = self.embedding.embed(ops, batch.tokens) if embedded is None else embedded
+            x = self.embed(ops, batch.tokens) if embedded is None else embedded
             x = x if self.embedding_scale == 1 else ops.scale(x, self.embedding_scale)
             x = ops.repeat(x, self.streams)
         for index in layers:
@@ -127,8 +131,13 @@ class Decoder:
         results = {name: carried[name] for name in map(aux_name, exports.aux_layers)}
         outputs = self.collapse(ops, ops.take_rows(x, batch.output_rows))
         head, norm = self.lm_head.shard.matrix, self.norm.norm if self.norm else None
-        results["logits"] = ops.linear(outputs, head, norm, scale=self.logit_scale)
+        logits = ops.linear(outputs, head, norm, scale=self.logit_scale)
+        results["logits"] = ops.soft_cap(logits, self.logit_cap) if self.logit_cap else logits
         return results | ({OUTPUT: x} if exports.output else {})
+
+    def embed(self, ops: Ops, tokens: Tensor) -> Tensor:
+        x = self.embedding.embed(ops, tokens)
+        return self.after_lookup(ops, x) if self.after_lookup else x
 
     def aux_state(self, ops: Ops, x: Tensor) -> Tensor:
         """The mean of the streams."""

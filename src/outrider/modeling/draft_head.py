@@ -20,6 +20,13 @@ class DraftHead(ABC):
     embedding: Linear  # these two may be the target's
     output: Linear
     logit_scale = 1.0
+    # If it reads the target's caches instead of its own: the first layer that it reads. All its
+    # drafts then have one position.
+    reads_from: int | None = None
+
+    @property
+    def ropes(self) -> list[Rope]:
+        return [self.rope]
 
     @property
     def borrowed(self) -> list[Weight]:

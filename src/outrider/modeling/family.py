@@ -25,9 +25,17 @@ class Family(msgspec.Struct, kw_only=True):
     architecture: ClassVar[str]
     # These three say which checkpoints are the family's, so a subclass does not inherit them.
     model_type: ClassVar[str]
-    wrappers: ClassVar[tuple[str, ...]] = ()  # multimodal model types whose text model it is
+    other_types: ClassVar[tuple[str, ...]] = ()  # with the same maths, as multimodal models have
     gguf_architectures: ClassVar[tuple[str, ...]] = ()
+
+    # These four are about config.json, and a subclass adds to its bases'.
+    aliases: ClassVar[dict[str, str]] = {}  # from another spelling of a key to the family's
+    defaults: ClassVar[Config] = {"tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+    assumed: ClassVar[Config] = {}  # keys that the maths takes to have these values
+    other_keys: ClassVar[str] = ""  # that `complete` reads, or that change nothing
+
     gguf_names: ClassVar[GgufNames] = {}
+    is_drafter: ClassVar[bool] = False  # it has only `declare_mtp`, for another family's model
     int8_cache_caveat: ClassVar[str | None] = None
 
     vocab_size: Positive
@@ -45,9 +53,14 @@ class Family(msgspec.Struct, kw_only=True):
         return None
 
     @classmethod
-    def standardize(cls, config: Config) -> Config:
-        """Mends a stored config before transformers fills in its defaults."""
+    def complete(cls, config: Config) -> Config:
+        """Adds what follows from other keys. `defaults` are in, but for those of RoPE."""
         return config
+
+    @classmethod
+    def doubt(cls, config: Config) -> str | None:
+        """About sizes that are worked out from the config alone."""
+        return None
 
     def adapt(self, index: Index) -> Index:
         """From the tensors that a checkpoint stores to those that the layers declare."""

@@ -2,18 +2,31 @@
 
 from outrider.layers.experts import ExpertShape, MixtureOfExperts
 from outrider.layers.scope import Scope
-from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.modeling.family import Config
 from outrider.models.deepseek_v3 import DeepseekV3
 from outrider.ops.types import Routing
 
-SOFTMAX, SIGMOID = 1, 2  # values of GGUF's expert_gating_func
+SOFTMAX, SIGMOID = GATING["softmax"], GATING["sigmoid"]
 
 
 class DeepseekV2(DeepseekV3, kw_only=True):
     model_type = "deepseek_v2"
     architecture = "DeepseekV2ForCausalLM"
     gguf_architectures = DeepseekV3.gguf_architectures
+    defaults = {
+        "max_position_embeddings": 2048,
+        "first_k_dense_replace": 0,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "norm_topk_prob": False,
+        "routed_scaling_factor": 1.0,
+        "topk_method": "greedy",
+        **dict.fromkeys(
+            ("num_experts_per_tok", "n_group", "topk_group", "num_nextn_predict_layers")
+        ),
+    }
+    assumed = {"scoring_func": "softmax", "norm_topk_prob": False}
 
     topk_method: str | None = None
 
@@ -33,7 +46,7 @@ class DeepseekV2(DeepseekV3, kw_only=True):
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
         config = super().from_gguf(gguf)
-        if gguf.count("expert_gating_func") > SOFTMAX or config["norm_topk_prob"]:
+        if config["norm_topk_prob"]:
             raise ValueError("its experts are routed neither as DeepSeek-V2's nor as V3's")
         return config | {
             "topk_method": "group_limited_greedy" if config["n_group"] > 1 else "greedy"

@@ -8,7 +8,7 @@ from outrider.layers.latent_attention import IndexShape, LatentAttention, Latent
 from outrider.layers.mlp import MLP
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
-from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.loading.gguf.names import DRAFT_NAMES, expert_names, shared_expert_names
 from outrider.modeling.block import GGUF_BLOCK, Block, BlockFamily, FeedForward
 from outrider.modeling.decoder import Decoder
@@ -22,7 +22,7 @@ from outrider.validation import Count, Positive
 class DeepseekV3(BlockFamily, kw_only=True):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
-    wrappers = ("kimi_k25",)
+    other_types = ("kimi_k2", "kimi_k25")
     gguf_architectures = ("deepseek2",)
     gguf_names = (
         GGUF_BLOCK
@@ -41,6 +41,28 @@ class DeepseekV3(BlockFamily, kw_only=True):
             "exp_probs_b.bias": "mlp.gate.e_score_correction_bias",
         }
     )
+    aliases = {"num_local_experts": "n_routed_experts", "num_experts": "n_routed_experts"}
+    defaults = {
+        "hidden_act": "silu",
+        "max_position_embeddings": 4096,
+        "rope_parameters": {"rope_theta": 1e4},
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1,
+    }
+    assumed = {"scoring_func": "sigmoid", "moe_layer_freq": 1}
+    other_keys = "num_key_value_heads head_dim qk_head_dim topk_method moe_router_dtype"
 
     hidden_act: Literal["silu", "swish"]
     rope_parameters: RopeSettings
@@ -124,8 +146,10 @@ class DeepseekV3(BlockFamily, kw_only=True):
             gguf.count(f"attention.{part}_length_mla") or gguf.get(f"attention.{part}_length")
             for part in ("key", "value")
         )
-        rotary, groups = gguf.get("rope.dimension_count", Count), gguf.count("expert_group_count")
-        return gguf.common() | {
+        rotary = gguf.get("rope.dimension_count", Count)
+        gguf.assume("expert_gating_func", 0, GATING["softmax"], GATING["sigmoid"])
+        config = gguf.common() | gguf.routing()
+        return config | {
             "num_key_value_heads": gguf.get("attention.head_count"),
             "q_lora_rank": gguf.count("attention.q_lora_rank") or None,
             "kv_lora_rank": gguf.get("attention.kv_lora_rank"),
@@ -133,12 +157,4 @@ class DeepseekV3(BlockFamily, kw_only=True):
             "qk_rope_head_dim": rotary,
             "v_head_dim": value,
             "first_k_dense_replace": gguf.count("leading_dense_block_count"),
-            "moe_intermediate_size": gguf.expert_width,
-            "n_routed_experts": gguf.count("expert_count") or 1,
-            "n_shared_experts": gguf.count("expert_shared_count"),
-            "num_experts_per_tok": gguf.count("expert_used_count") or 1,
-            "n_group": groups or 1,
-            "topk_group": gguf.count("expert_group_used_count") or groups or 1,
-            "norm_topk_prob": gguf.get("expert_weights_norm", bool, False),
-            "routed_scaling_factor": gguf.get("expert_weights_scale", float, 0.0) or 1.0,
         }

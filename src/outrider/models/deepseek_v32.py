@@ -20,6 +20,12 @@ class DeepseekV32(DeepseekV3, kw_only=True):
         "indexer.proj": "self_attn.indexer.weights_proj",
     }
     indexer_interleaves_rope: ClassVar[bool] = False
+    defaults = {
+        "max_position_embeddings": 163840,
+        "index_topk": 2048,
+        "num_nextn_predict_layers": None,
+    }
+    other_keys = "layer_types"
 
     index_topk: Positive | None = None
     index_n_heads: Positive = 64
@@ -47,10 +53,19 @@ class DeepseekV32(DeepseekV3, kw_only=True):
         return reuses
 
     @classmethod
+    def complete(cls, config: Config) -> Config:
+        dense, layers = config["first_k_dense_replace"], range(config["num_hidden_layers"])
+        usual = ["dense" if index < dense else "sparse" for index in layers]
+        return config | {"mlp_layer_types": config.get("mlp_layer_types") or usual}
+
+    @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
         config = super().from_gguf(gguf)
         layers = config["num_hidden_layers"]
         stored = [gguf.has_tensor(f"blk.{i}.indexer.attn_k.weight") for i in range(layers)]
+        if gguf.architecture == "glm-dsa" and config["max_position_embeddings"] >= 1 << 20:
+            # Early files of GLM-5.2 have an indexer in every layer, and only their context tells.
+            stored = [own and (index < 2 or index % 4 == 2) for index, own in enumerate(stored)]
         selects = gguf.get("attention.indexer.types", list[bool], stored)
         return config | {
             "index_n_heads": gguf.get("attention.indexer.head_count"),

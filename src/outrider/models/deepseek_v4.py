@@ -11,7 +11,10 @@ from outrider.layers.hyper import HyperConnection, HyperShape
 from outrider.layers.latent_attention import IndexShape
 from outrider.layers.rope import Rope, RopeSettings
 from outrider.layers.scope import Scope
+from outrider.loading.gguf.metadata import GATING, GgufMetadata
+from outrider.loading.gguf.names import DRAFT_NAMES, expert_names
 from outrider.loading.index import Index
+from outrider.loading.views import SomeColumns
 from outrider.modeling.decoder import OUTPUT, Decoder
 from outrider.modeling.draft_head import DraftHead
 from outrider.modeling.family import Config, Family
@@ -19,6 +22,10 @@ from outrider.ops.interface import Ops
 from outrider.ops.types import Activation, HeadPart, Routing
 from outrider.validation import Count, Positive
 
+HYPER_PARTS = ("fn", "base", "scale")
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+# By a layer's entry in compress_ratios. vLLM writes 1 for a layer with no compressor.
+LAYER_TYPES = {0: "sliding_attention", 1: "sliding_attention", 4: SPARSE, 128: HEAVY}
 # From what transformers saves to the released names
 RENAMES = {"embed_tokens.": "embed.", "hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm."}
 
@@ -26,6 +33,74 @@ RENAMES = {"embed_tokens.": "embed.", "hc_head.hc_": "hc_head_", ".attn.norm.": 
 class DeepseekV4(Family, kw_only=True):
     model_type = "deepseek_v4"
     architecture = "DeepseekV4ForCausalLM"
+    gguf_architectures = ("deepseek4",)
+    gguf_names = (
+        DRAFT_NAMES
+        | expert_names("ffn", *NUMBERED)
+        | {
+            f"ffn_{x}_shexp": f"ffn.shared_experts.{y}"
+            for x, y in zip(("gate", "up", "down"), NUMBERED)
+        }
+        | {f"hc_{x}_{y}.weight": f"hc_{x}_{y}" for x in ("attn", "ffn") for y in HYPER_PARTS}
+        | {f"output_hc_{each}.weight": f"hc_head_{each}" for each in HYPER_PARTS}
+        | {
+            f"{theirs}_compressor_{part}": f"{ours}.compressor.{name}"
+            for theirs, ours in (("attn", "attn"), ("indexer", "attn.indexer"))
+            for part, name in (
+                ("kv", "wkv"),
+                ("gate", "wgate"),
+                ("norm", "norm"),
+                ("ape.weight", "ape"),
+            )
+        }
+        | {
+            "attn_norm": "attn_norm",
+            "attn_sinks.weight": "attn.attn_sink",
+            "attn_q_a": "attn.wq_a",
+            "attn_q_a_norm": "attn.q_norm",
+            "attn_q_b": "attn.wq_b",
+            "attn_kv": "attn.wkv",
+            "attn_kv_a_norm": "attn.kv_norm",
+            "attn_output_a": "attn.wo_a",
+            "attn_output_b": "attn.wo_b",
+            "indexer.attn_q_b": "attn.indexer.wq_b",
+            "indexer.proj": "attn.indexer.weights_proj",
+            "ffn_norm": "ffn_norm",
+            "ffn_gate_tid2eid.weight": "ffn.gate.tid2eid",
+            "exp_probs_b.bias": "ffn.gate.bias",
+        }
+    )
+    aliases = {"num_local_experts": "n_routed_experts"}
+    defaults = {
+        "max_position_embeddings": 1048576,
+        "head_dim": 512,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "sliding_window": 128,
+        "compress_rope_theta": 160000.0,
+        "index_n_heads": 64,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "num_hash_layers": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "scoring_func": "sqrtsoftplus",
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 10.0,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+    }
+    assumed = {
+        "hidden_act": "silu",
+        "norm_topk_prob": True,
+        "attention_bias": False,
+        "mlp_bias": False,
+    }
+    other_keys = """compress_ratios compress_rate_csa compress_rate_hca compress_rope_theta
+        qk_rope_head_dim num_hash_layers num_key_value_heads topk_method intermediate_size"""
 
     num_attention_heads: Positive
     head_dim: Positive
@@ -64,10 +139,69 @@ class DeepseekV4(Family, kw_only=True):
         return Mtp(self, target)
 
     @classmethod
-    def standardize(cls, config: Config) -> Config:
-        if ratios := config.get("compress_ratios"):  # vLLM writes 1 for a layer with no compressor
-            return config | {"compress_ratios": [ratio if ratio > 1 else 0 for ratio in ratios]}
-        return config
+    def complete(cls, config: Config) -> Config:
+        layers, hashed = config["num_hidden_layers"], config["num_hash_layers"]
+        usual = [4 if index > 2 and index % 2 else 128 for index in range(layers)]
+        ratios = config.get("compress_ratios") or usual
+        if not LAYER_TYPES.keys() >= set(ratios):
+            raise ValueError(f"config.json: compress_ratios may only be 0, 4 or 128, not {ratios}")
+        kinds = config.get("layer_types") or [LAYER_TYPES[each] for each in ratios]
+        mlps = config.get("mlp_layer_types") or ["hash_moe"] * hashed + ["moe"] * layers
+        rates = dict(config.get("compress_rates") or {SPARSE: 4, HEAVY: 128})
+        for kind, key in ((SPARSE, "compress_rate_csa"), (HEAVY, "compress_rate_hca")):
+            rates[kind] = config.get(key) or rates[kind]
+        return config | {
+            "layer_types": kinds[:layers],
+            "mlp_layer_types": mlps[:layers],
+            "compress_rates": rates,
+            "rope_parameters": _ropes(config),
+        }
+
+    @classmethod
+    def doubt(cls, config: Config) -> str | None:
+        scheme = config.get("quantization_config") or {}
+        if scheme and not (config.get("expert_dtype") or scheme.get("quant_algo")):
+            return (
+                "config.json has no expert_dtype, so the experts are counted as FP8. DeepSeek's "
+                'own files have FP4, at about half the size: --hf-overrides \'{"expert_dtype": '
+                '"fp4"}\' counts that'
+            )
+        return None
+
+    @classmethod
+    def from_gguf(cls, gguf: GgufMetadata) -> Config:
+        limits = {*gguf.get("swiglu_clamp_exp", list[float])}
+        if len(limits | {*gguf.get("swiglu_clamp_shexp", list[float], [])}) != 1:
+            raise ValueError("its layers differ in swiglu_clamp, which is not supported")
+        gguf.assume("expert_gating_func", GATING["sqrtsoftplus"])
+        config = gguf.common() | gguf.routing(normalized=True)
+        return config | {
+            "head_dim": gguf.get("attention.key_length"),
+            "qk_rope_head_dim": gguf.get("rope.dimension_count"),
+            "q_lora_rank": gguf.get("attention.q_lora_rank"),
+            "o_groups": gguf.get("attention.output_group_count"),
+            "o_lora_rank": gguf.get("attention.output_lora_rank"),
+            "sliding_window": gguf.get("attention.sliding_window"),
+            "compress_ratios": gguf.get("attention.compress_ratios", list[Count]),
+            "compress_rope_theta": gguf.get("attention.compress_rope_freq_base", float),
+            "index_n_heads": gguf.get("attention.indexer.head_count"),
+            "index_head_dim": gguf.get("attention.indexer.key_length"),
+            "index_topk": gguf.get("attention.indexer.top_k"),
+            "num_hash_layers": gguf.get("hash_layer_count", Count),
+            "swiglu_limit": limits.pop(),
+            "hc_mult": gguf.get("hyper_connection.count"),
+            "hc_sinkhorn_iters": gguf.get("hyper_connection.sinkhorn_iterations"),
+            "hc_eps": gguf.get("hyper_connection.epsilon", float),
+        }
+
+    def adapt_gguf(self, index: Index) -> Index:
+        """The MTP layer comes in a file of its own, with its last mixer in the model's place."""
+        draft, width = rf"^model\.layers\.{self.num_hidden_layers}\.", self.hidden_size
+        names = {rf"{draft}shared_head\.": "mtp.0.", draft: "mtp.0.", "^lm_head": "head"}
+        if "model.layers.0.attn_norm.weight" not in index:
+            names["^hc_head_"] = "mtp.0.hc_head_"
+        halves = {"e_proj": SomeColumns(0, 2 * width), "h_proj": SomeColumns(width, 2 * width)}
+        return index.replaced(names).derived("eh_proj", halves)
 
     def adapt(self, index: Index) -> Index:
         def released_name(name: str) -> str:
@@ -120,12 +254,28 @@ class DeepseekV4(Family, kw_only=True):
         count, chosen = self.n_routed_experts, self.num_experts_per_tok
         sizes = (self.hidden_size, self.moe_intermediate_size, count)
         activation = Activation(limit=self.swiglu_limit)
-        shape = ExpertShape(*sizes, activation, NUMBERED, self.n_shared_experts * sizes[1])
+        shape = ExpertShape(*sizes, activation, NUMBERED, shared=self.n_shared_experts * sizes[1])
         routing = Routing(chosen, self.scoring_func, True, self.routed_scaling_factor)
         if self.mlp_layer_types[layer : layer + 1] == ["hash_moe"]:
             table = scope.table("gate.tid2eid", self.vocab_size, chosen, below=count)
             return MixtureOfExperts(scope, shape, routing, table=table)
         return MixtureOfExperts(scope, shape, routing, scope.table("gate.bias", count))
+
+
+def _ropes(config: Config) -> Config:
+    """Only the compressed layers are stretched, and with no gain."""
+    rope = config["rope_parameters"]
+    flat = {key: value for key, value in rope.items() if key not in ("main", "compress")}
+    if rope.keys() == {"main", "compress"}:
+        return rope
+    rotary = config.get("qk_rope_head_dim")
+    usual = rotary / config["head_dim"] if rotary else 1 / 8
+    share = {"partial_rotary_factor": config.get("partial_rotary_factor") or usual}
+    gain = {"attention_factor": 1.0} if flat.get("rope_type") == "yarn" else {}
+    return {
+        "main": {"rope_theta": config.get("rope_theta") or flat.get("rope_theta", 1e4)} | share,
+        "compress": gain | flat | {"rope_theta": config["compress_rope_theta"]} | share,
+    }
 
 
 class DeepseekV4Layer:

@@ -17,39 +17,52 @@ from outrider.loading.views import Mapped
 from outrider.modeling.block import Block, Mixer
 from outrider.modeling.decoder import Decoder
 from outrider.modeling.family import Config
-from outrider.models.deepseek_v32 import DeepseekV32
+from outrider.models.glm_moe_dsa import GlmMoeDsa
+from outrider.models.kimi_linear import KDA_NAMES, kda_settings, unfused_kda
 from outrider.ops.interface import Ops
 from outrider.ops.types import Activation
 from outrider.validation import Count, Positive
 
 
-class Glm5Next(DeepseekV32, kw_only=True):
+class Glm5Next(GlmMoeDsa, kw_only=True):
     """Its draft layer is DeepSeek's, with one stream."""
 
     model_type = "glm5_next_text"
     architecture = "Glm5NextForConditionalGeneration"
-    wrappers = ("glm5_next",)
+    other_types = ("glm5_next",)
     gguf_architectures = ("glm5-next", "glm5next")
     gguf_names = (
-        DeepseekV32.gguf_names
-        | {f"ssm_conv1d_{each}": f"self_attn.{each}_conv1d" for each in "qkv"}
-        | {f"ssm_{each}": f"self_attn.{each}_proj" for each in ("f_a", "f_b", "g_a", "g_b")}
+        GlmMoeDsa.gguf_names
+        | KDA_NAMES
         | {
             f"hc_{x}_{y}.weight": f"hc_{x}_{y}"
             for x in ("attn", "ffn")
             for y in ("fn", "base", "scale")
         }
         | {
-            "attn_k": "self_attn.k_proj",
-            "attn_v": "self_attn.v_proj",
-            "ssm_beta": "self_attn.b_proj",
-            "ssm_a": "self_attn.decay_rate.weight",
-            "ssm_dt.bias": "self_attn.dt_bias",
-            "ssm_norm": "self_attn.o_norm",
             "indexer_compressor_gate": "self_attn.indexer.index_kpool_compress_gate",
             "indexer_compressor_ape.weight": "self_attn.indexer.index_kpool_compress_ape",
         }
     )
+    defaults = {
+        "max_position_embeddings": 1048576,
+        "rope_parameters": None,
+        "q_lora_rank": 1536,
+        "qk_nope_head_dim": 256,
+        "qk_rope_head_dim": 0,
+        "n_routed_experts": 288,
+        "swiglu_limit": 10.0,
+        "linear_num_heads": 64,
+        "linear_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "linear_lower_bound": -5.0,
+        "index_kpool": 16,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+    }
+    assumed = {"mla_use_nope": True, "mhc": True, "index_kpool_compress": True}
+    other_keys = "linear_attn_config"
 
     rope_parameters: RopeSettings | None = None  # type: ignore[assignment]
     qk_rope_head_dim: Literal[0] = 0
@@ -110,6 +123,17 @@ class Glm5Next(DeepseekV32, kw_only=True):
         return index.with_experts_apart(self.n_routed_experts, self.moe_intermediate_size)
 
     @classmethod
+    def complete(cls, config: Config) -> Config:
+        layers = range(config["num_hidden_layers"])
+        kinds = config.get("layer_types") or ["linear" if n % 4 < 3 else "full" for n in layers]
+        kinds = ["linear_attention" if "linear" in each else "indexed_attention" for each in kinds]
+        config = super().complete(config) | kda_settings(config) | {"layer_types": kinds}
+        linear = config.get("linear_attn_config")
+        if linear and linear.get("safe_gate", True) and config["linear_lower_bound"] is None:
+            config["linear_lower_bound"] = -5.0
+        return config
+
+    @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
         config = super().from_gguf(gguf)
         layers, dense = config["num_hidden_layers"], config["first_k_dense_replace"]
@@ -138,6 +162,7 @@ class Glm5Next(DeepseekV32, kw_only=True):
         }
 
     def adapt_gguf(self, index: Index) -> Index:
+        index = unfused_kda(index, self.linear_num_heads * self.linear_head_dim)
         return index.changed("decay_rate", Mapped("neg"))
 
 

@@ -21,6 +21,12 @@ class Granite(Llama, kw_only=True):
     model_type = "granite"
     architecture = "GraniteForCausalLM"
     gguf_architectures = ("granite",)
+    defaults = {
+        "embedding_multiplier": 1.0,
+        "attention_multiplier": 1.0,
+        "residual_multiplier": 1.0,
+        "logits_scaling": 1.0,
+    }
 
     embedding_multiplier: Factor
     attention_multiplier: Factor

@@ -17,6 +17,7 @@ class GraniteMoe(Granite, kw_only=True):
     architecture = "GraniteMoeForCausalLM"
     gguf_architectures = ("granitemoe",)
     gguf_names = Granite.gguf_names | expert_names("block_sparse_moe", *PROJECTIONS)
+    defaults = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
     num_local_experts: Positive
     num_experts_per_tok: Positive

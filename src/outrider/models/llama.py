@@ -26,14 +26,22 @@ FUNCTIONS: dict[str, Function] = {
 class Llama(BlockFamily, kw_only=True):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
-    gguf_architectures: ClassVar[tuple[str, ...]] = ("llama",)
+    gguf_architectures = ("llama",)
     gguf_names = GGUF_BLOCK | {
+        "attn_qkv": "self_attn.qkv_proj",
         "attn_k": "self_attn.k_proj",
         "attn_v": "self_attn.v_proj",
         "attn_q_norm": "self_attn.q_norm",
         "attn_k_norm": "self_attn.k_norm",
     }
     gguf_interleaves_rope: ClassVar[bool] = True
+    gguf_varying: ClassVar[tuple[str, ...]] = ()  # sizes that differ among layers
+    defaults = {
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rope_parameters": {"rope_theta": 1e4},
+    }
+    assumed = {"rope_interleaved": False}
 
     hidden_act: Literal["silu", "swish", "gelu", "gelu_pytorch_tanh", "relu2"]
     intermediate_size: Positive
@@ -74,10 +82,15 @@ class Llama(BlockFamily, kw_only=True):
         return MLP(layer / "mlp", *sizes, self.mlp_bias, self.activation)
 
     @classmethod
+    def complete(cls, config: Config) -> Config:
+        heads = config["num_attention_heads"]
+        if cls.model_type in ("llama", "mistral") and not config.get("head_dim"):
+            config["head_dim"] = config["hidden_size"] // heads  # their KV stores' keys spell it
+        return config | {"num_key_value_heads": config.get("num_key_value_heads") or heads}
+
+    @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
-        config = gguf.common()
-        if "llama_4_scaling_beta" in config["rope_parameters"]:
-            raise ValueError("attention.temperature_scale (Ministral 3) is not supported")
+        config = gguf.common(*cls.gguf_varying)
         usual = config["hidden_size"] // config["num_attention_heads"]
         size = gguf.get("attention.key_length", default=usual)
         rotary = gguf.get("rope.dimension_count", default=size)
@@ -89,7 +102,19 @@ class Llama(BlockFamily, kw_only=True):
         }
 
     def adapt_gguf(self, index: Index) -> Index:
-        if not self.gguf_interleaves_rope:
-            return index
+        index = self.unfused(index)
+        return self.deinterleaved(index) if self.gguf_interleaves_rope else index
+
+    def unfused(self, index: Index) -> Index:
+        """The converter may have stacked a layer's queries, keys and values."""
+        for name in [each for each in index.tensors if each.endswith("self_attn.qkv_proj.weight")]:
+            shape = self.attention_shape(min(int(name.split(".")[2]), self.num_hidden_layers - 1))
+            keys, values = (shape.kv_heads * x for x in (shape.head_size, shape.value_size or 0))
+            queries = index.tensors[name].shape[0] - keys - (values or keys)
+            rows = {"q_proj": queries, "k_proj": keys, "v_proj": values or keys}
+            index = index.split(name.removesuffix(".weight"), 1, **rows)
+        return index
+
+    def deinterleaved(self, index: Index) -> Index:
         index = index.changed("q_proj", Deinterleaved(self.num_attention_heads))
         return index.changed("k_proj", Deinterleaved(self.num_key_value_heads))

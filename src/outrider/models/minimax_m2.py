@@ -5,7 +5,7 @@ from dataclasses import replace
 from outrider.layers.attention import AttentionShape
 from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
 from outrider.layers.scope import Scope
-from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.loading.gguf.names import expert_names
 from outrider.modeling.block import FeedForward
 from outrider.modeling.family import Config
@@ -24,6 +24,24 @@ class MiniMaxM2(Llama, kw_only=True):
         | {"exp_probs_b.bias": "block_sparse_moe.e_score_correction_bias"}
     )
     gguf_interleaves_rope = False
+    aliases = {"num_experts": "num_local_experts"}
+    defaults = {
+        "max_position_embeddings": 196608,
+        "rope_parameters": {"rope_theta": 5e6},
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "num_local_experts": 256,
+        "num_experts_per_tok": 8,
+    }
+    assumed = {
+        "scoring_func": "sigmoid",
+        "use_routing_bias": True,
+        "use_qk_norm": True,
+        "qk_norm_type": "per_layer",
+        "shared_intermediate_size": 0,
+    }
+    other_keys = """rotary_dim attn_type_list use_mtp num_mtp_modules mtp_transformer_layers
+        mlp_intermediate_size shared_moe_mode"""
 
     num_local_experts: Positive
     num_experts_per_tok: Positive
@@ -42,5 +60,15 @@ class MiniMaxM2(Llama, kw_only=True):
         )
 
     @classmethod
+    def complete(cls, config: Config) -> Config:
+        if not all(config.get("attn_type_list") or ()):
+            raise ValueError("config.json: attn_type_list has linear attention, as M2 has not")
+        if rotary := config.get("rotary_dim"):
+            share = {"partial_rotary_factor": rotary / config["head_dim"]}
+            config["rope_parameters"] = share | config["rope_parameters"]
+        return super().complete(config)
+
+    @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
+        gguf.assume("expert_gating_func", GATING["sigmoid"])
         return super().from_gguf(gguf) | gguf.experts()

@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window, in all layers or in some."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Literal
 
 from outrider.layers.attention import AttentionShape
 from outrider.loading.gguf.metadata import GgufMetadata
@@ -13,7 +13,9 @@ from outrider.validation import Positive
 class Mistral(Llama, kw_only=True):
     model_type = "mistral"
     architecture = "MistralForCausalLM"
-    gguf_architectures: ClassVar[tuple[str, ...]] = ("llama", "mistral3")
+    gguf_architectures = ("llama", "mistral3")
+    other_types = ("ministral",)
+    defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
     sliding_window: Positive | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None

@@ -16,6 +16,14 @@ class Mixtral(Mistral, kw_only=True):
     architecture = "MixtralForCausalLM"
     gguf_architectures = Mistral.gguf_architectures
     gguf_names = Mistral.gguf_names | expert_names("block_sparse_moe", *NUMBERED)
+    aliases = {"num_experts": "num_local_experts"}
+    defaults = {
+        "rms_norm_eps": 1e-5,
+        "rope_parameters": {"rope_theta": 1e6},
+        "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
 
     num_local_experts: Positive
     num_experts_per_tok: Positive

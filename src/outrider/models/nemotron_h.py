@@ -24,6 +24,8 @@ from outrider.ops.types import Activation, Routing
 from outrider.validation import Positive
 
 Kind = Literal["linear_attention", "full_attention", "mlp", "moe"]
+OTHER_NAMES = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
+OTHER_NAMES |= {"mamba": "linear_attention", "attention": "full_attention"}
 RELU2 = Activation("relu2", gated=False)
 MTP_NAMES = MtpNames(
     "layers.0.enorm", "layers.0.hnorm", "layers.0.eh_proj", "layers.1.final_layernorm"
@@ -48,6 +50,7 @@ class NemotronH(Family, kw_only=True):
         | {
             "attn_norm": "norm",
             "post_attention_norm": "second_norm",  # the draft layer's two are one block there
+            "attn_qkv": "mixer.qkv_proj",
             "attn_q": "mixer.q_proj",
             "attn_k": "mixer.k_proj",
             "attn_v": "mixer.v_proj",
@@ -66,6 +69,46 @@ class NemotronH(Family, kw_only=True):
             "ssm_out": "mixer.out_proj",
         }
     )
+    aliases = {
+        "layer_norm_epsilon": "rms_norm_eps",
+        "layer_types": "layers_block_type",
+        "attention_head_dim": "head_dim",
+        "num_local_experts": "n_routed_experts",
+        "mamba_n_groups": "n_groups",
+        "mamba_d_conv": "conv_kernel",
+        "mamba_conv_bias": "use_conv_bias",
+        "mamba_dt_limit": "time_step_limit",
+    }
+    defaults = {
+        "num_hidden_layers": None,  # the layers' kinds tell
+        "max_position_embeddings": 4096,
+        "rms_norm_eps": 1e-5,
+        "mamba_num_heads": 128,
+        "mamba_head_dim": 64,
+        "ssm_state_size": 128,
+        "n_groups": 8,
+        "conv_kernel": 4,
+        "mamba_hidden_act": "silu",
+        "use_bias": False,
+        "use_conv_bias": True,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "mlp_hidden_act": "relu2",
+        "mlp_bias": False,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 7688,
+        "moe_shared_expert_intermediate_size": 7688,
+        "moe_latent_size": None,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.0,
+    }
+    assumed = {"attention_bias": False, "mamba_proj_bias": False, "n_shared_experts": 1}
+    other_keys = """hybrid_override_pattern mtp_hybrid_override_pattern time_step_limit chunk_size
+        time_step_min time_step_max time_step_floor time_step_rank expand norm_eps use_mamba_kernels
+        rescale_prenorm_residual residual_in_fp32 mamba_ssm_cache_dtype moe_shared_expert_overlap"""
 
     layers_block_type: list[Kind]
     mtp_layers_block_type: list[Kind]
@@ -143,18 +186,18 @@ class NemotronH(Family, kw_only=True):
         return Mtp(target, "mtp.", rope, lambda rope, own: DraftLayer(self, rope, own), MTP_NAMES)
 
     @classmethod
-    def standardize(cls, config: Config) -> Config:
+    def complete(cls, config: Config) -> Config:
         low, high = config.get("time_step_limit") or (0, None)
         if low > 0 or (isinstance(high, int | float) and high < 1e30):
             raise ValueError(f"config.json: a time_step_limit of {[low, high]} is not supported")
-        kinds = config.get("layers_block_type") or config.get("hybrid_override_pattern")
-        implied = {
-            "rms_norm_eps": config.get("layer_norm_epsilon", kinds and 1e-5),
-            "head_dim": config.get("head_dim") or config.get("attention_head_dim"),
+        kinds = config.get("layers_block_type") or config["hybrid_override_pattern"]
+        drafting = config.get("mtp_layers_block_type") or config.get("mtp_hybrid_override_pattern")
+        return config | {
+            "num_hidden_layers": len(kinds),
+            "num_key_value_heads": config["num_key_value_heads"] or config["num_attention_heads"],
+            "layers_block_type": [OTHER_NAMES.get(each, each) for each in kinds],
+            "mtp_layers_block_type": [OTHER_NAMES.get(each, each) for each in drafting or "*E"],
         }
-        idle = ("time_step_limit", "rope_theta", "partial_rotary_factor", "rope_parameters")
-        kept = {key: value for key, value in config.items() if key not in idle}
-        return kept | {key: value for key, value in implied.items() if value}
 
     def adapt(self, index: Index) -> Index:
         keys, values = (
@@ -184,9 +227,11 @@ class NemotronH(Family, kw_only=True):
             )
             for n in range(config["num_hidden_layers"])
         ]
+        gguf.count("rope.dimension_count")  # it has no RoPE all the same
+        config |= gguf.routing()
         return config | {
             "layers_block_type": kinds,
-            "layer_norm_epsilon": config["rms_norm_eps"],
+            "n_shared_experts": None,
             "head_dim": gguf.get("attention.key_length"),
             "mamba_num_heads": heads,
             "mamba_head_dim": gguf.get("ssm.inner_size") // heads,
@@ -195,25 +240,22 @@ class NemotronH(Family, kw_only=True):
             "conv_kernel": gguf.get("ssm.conv_kernel"),
             "use_conv_bias": gguf.has_tensor(".ssm_conv1d.bias"),
             "mlp_bias": gguf.has_tensor(".ffn_down.bias"),
-            "n_routed_experts": gguf.count("expert_count") or 1,
-            "num_experts_per_tok": gguf.largest("expert_used_count") or 1,
-            "moe_intermediate_size": gguf.expert_width,
             "moe_shared_expert_intermediate_size": gguf.count("expert_shared_feed_forward_length")
             or 1,
             "moe_latent_size": gguf.count("moe_latent_size") or None,
-            "n_group": gguf.count("expert_group_count") or 1,
-            "topk_group": gguf.count("expert_group_used_count") or 1,
-            "norm_topk_prob": gguf.get("expert_weights_norm", bool, False),
-            "routed_scaling_factor": gguf.get("expert_weights_scale", float, 0.0) or 1.0,
         }
 
     def adapt_gguf(self, index: Index) -> Index:
+        queries, keys = (
+            x * self.head_dim for x in (self.num_attention_heads, self.num_key_value_heads)
+        )
+        index = index.split("qkv_proj", q_proj=queries, k_proj=keys, v_proj=keys)
         draft = rf"^model\.layers\.{self.num_hidden_layers}\."
         index = index.replaced(
             {
                 rf"{draft}second_norm": "mtp.layers.1.norm",
                 rf"{draft}shared_head\.norm": "mtp.layers.1.final_layernorm",
-                rf"{draft}(?=[eh]?norm|eh_proj|mixer\.[qkvo]_proj)": "mtp.layers.0.",
+                rf"{draft}(?=[eh]?norm|eh_proj|mixer\.[qkvo]+_proj)": "mtp.layers.0.",
                 rf"{draft}(?=mixer|ffn_)": "mtp.layers.1.",
                 draft: "mtp.",
             }

@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from outrider.layers.attention import AttentionShape
-from outrider.models.mistral import Mistral
+from outrider.models.qwen2 import Qwen
 
 
-class Qwen3(Mistral, kw_only=True):
+class Qwen3(Qwen, kw_only=True):
     model_type = "qwen3"
     architecture = "Qwen3ForCausalLM"
-    gguf_architectures = ("qwen3",)
-    gguf_interleaves_rope = False
+    other_types = ("qwen3_vl", "qwen3_vl_text")
+    gguf_architectures = ("qwen3", "qwen3vl")
+    defaults = {"head_dim": 128}
 
     def attention_shape(self, index: int) -> AttentionShape:
         return replace(super().attention_shape(index), qk_norm="each head")

@@ -1,5 +1,6 @@
 """Qwen3.5, 3.6 and 3.8: Gated DeltaNet in most layers, and gated attention in the rest."""
 
+import re
 from dataclasses import replace
 from typing import ClassVar, Literal
 
@@ -10,7 +11,7 @@ from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.gguf.names import DRAFT_NAMES
 from outrider.loading.index import Index
-from outrider.loading.views import Mapped, Offset
+from outrider.loading.views import Mapped
 from outrider.modeling.block import Block, Mixer
 from outrider.modeling.decoder import Decoder
 from outrider.modeling.draft_head import DraftHead
@@ -25,8 +26,8 @@ MTP_NAMES = MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"
 class Qwen3_5(Llama, kw_only=True):
     model_type = "qwen3_5_text"
     architecture = "Qwen3_5ForCausalLM"
-    wrappers: ClassVar[tuple[str, ...]] = ("qwen3_5",)
-    gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen35",)
+    other_types = ("qwen3_5",)
+    gguf_architectures = ("qwen35",)
     gguf_names = (
         Llama.gguf_names
         | DRAFT_NAMES
@@ -50,6 +51,21 @@ class Qwen3_5(Llama, kw_only=True):
         *("input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "model.norm"),
         *("pre_fc_norm_embedding", "pre_fc_norm_hidden", "mtp.norm"),
     )
+    attends: ClassVar[str] = "full_attention"  # its name for the other layers
+    defaults = {
+        "max_position_embeddings": 32768,
+        "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25},
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+    }
+    assumed = {"mtp_use_dedicated_embeddings": False, "use_sliding_window": False}
+    other_keys = "full_attention_interval mtp_num_hidden_layers mamba_ssm_dtype mlp_only_layers"
 
     hidden_act: Literal["silu", "swish"]
     layer_types: list[Literal["linear_attention", "full_attention", "indexed_attention"]]
@@ -63,7 +79,7 @@ class Qwen3_5(Llama, kw_only=True):
     attn_output_gate: Literal[True] = True
 
     def attention_shape(self, index: int) -> AttentionShape:
-        return replace(super().attention_shape(index), qk_norm="each head", gated=True)
+        return replace(super().attention_shape(index), qk_norm="each head", gate="each channel")
 
     def mixer(self, layer: Scope, rope: Rope, index: int) -> Mixer:
         if self.layer_types[index : index + 1] != ["linear_attention"]:
@@ -101,9 +117,16 @@ class Qwen3_5(Llama, kw_only=True):
 
     def adapt_safetensors(self, index: Index) -> Index:
         index = index.replaced({r"\.A_log$": ".decay_rate.weight", r"^model\.mtp\.": "mtp."})
-        for norm in self.centered_norms:
-            index = index.changed(norm, Offset(1))
-        return index.changed("decay_rate", Mapped("exp"))
+        return index.centered(*self.centered_norms).changed("decay_rate", Mapped("exp"))
+
+    @classmethod
+    def complete(cls, config: Config) -> Config:
+        every, layers = config["full_attention_interval"], range(config["num_hidden_layers"])
+        usual = ["linear_attention" if (n + 1) % every else "full_attention" for n in layers]
+        kinds = [
+            x.replace("full_attention", cls.attends) for x in config.get("layer_types") or usual
+        ]
+        return super().complete(config) | {"layer_types": kinds}
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:
@@ -122,6 +145,10 @@ class Qwen3_5(Llama, kw_only=True):
         }
 
     def adapt_gguf(self, index: Index) -> Index:
+        kinds = [*self.layer_types, "full_attention"]  # with the draft layer
+        attending = "|".join(str(n) for n, kind in enumerate(kinds) if kind != "linear_attention")
+        fused = re.compile(rf"(\.(?:{attending}))\.linear_attn\.in_proj_qkv\.")
+        index = self.unfused(index.renamed(lambda name: fused.sub(r"\1.self_attn.qkv_proj.", name)))
         draft = rf"^model\.layers\.{self.num_hidden_layers}\."
         around = {rf"{draft}{old}\.": f"mtp.{new}." for old, new in zip(DEEPSEEK_NAMES, MTP_NAMES)}
         copies = {rf"{draft}(?=embed_tokens|shared_head|hyper_connection_mixer)": "mtp."}

@@ -1,7 +1,5 @@
 """Qwen3.5 and 3.6 with experts, and a gated one that every token uses."""
 
-from typing import ClassVar
-
 from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GgufMetadata
@@ -17,14 +15,20 @@ from outrider.validation import Count, Positive
 class Qwen3_5Moe(Qwen3_5, kw_only=True):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
-    wrappers: ClassVar[tuple[str, ...]] = ("qwen3_5_moe",)
-    gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen35moe",)
+    other_types = ("qwen3_5_moe",)
+    gguf_architectures = ("qwen35moe",)
     gguf_names = (
         Qwen3_5.gguf_names
         | expert_names("mlp", *PROJECTIONS)
         | shared_expert_names("mlp.shared_expert")
         | {"ffn_gate_inp_shexp": "mlp.shared_expert_gate"}
     )
+    defaults = {
+        "num_key_value_heads": 2,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "shared_expert_intermediate_size": 512,
+    }
 
     intermediate_size: Count = 0  # no layer is dense
     num_experts: Positive

@@ -18,6 +18,7 @@ class Qwen3Next(Qwen3_5Moe, kw_only=True):
         "ssm_in": "linear_attn.in_proj_qkvz",
         "ssm_ba": "linear_attn.in_proj_ba",
     }
+    defaults = {"num_experts": 512, "num_experts_per_tok": 10, "decoder_sparse_step": 1}
 
     decoder_sparse_step: Positive
     mlp_only_layers: list[int]
@@ -38,6 +39,10 @@ class Qwen3Next(Qwen3_5Moe, kw_only=True):
             "in_proj_qkvz", groups, q_proj=key, k_proj=key, v_proj=values, in_proj_z=values
         )
         return super().adapt(index.split("in_proj_ba", groups, in_proj_b=heads, in_proj_a=heads))
+
+    @classmethod
+    def complete(cls, config: Config) -> Config:
+        return super().complete(config) | {"mlp_only_layers": config.get("mlp_only_layers") or []}
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:

@@ -15,7 +15,7 @@ from outrider.layers.latent_attention import IndexShape
 from outrider.layers.ngram_embedding import NgramEmbedding, NgramShape
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope
-from outrider.layers.selective_attention import SelectiveAttention
+from outrider.layers.selective_attention import MeanIndexer, SelectiveAttention
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.index import Index
 from outrider.loading.views import SomeColumns
@@ -47,7 +47,7 @@ GATES = {
 class Qwen4Exp(Qwen3_5Moe, kw_only=True):
     model_type = "qwen4_exp_text"
     architecture = "Qwen4ExpForCausalLM"
-    wrappers = ("qwen4_exp",)
+    other_types = ("qwen4_exp",)
     gguf_architectures = ("qwen4exp",)
     gguf_names = (
         Qwen3_5Moe.gguf_names
@@ -68,6 +68,22 @@ class Qwen4Exp(Qwen3_5Moe, kw_only=True):
         *Qwen3_5Moe.centered_norms,
         *("hc_norm", "q_layernorm", "k_layernorm", "norm_key", "norm_query", "norm_conv"),
     )
+    attends = "indexed_attention"
+    defaults = {
+        "rope_parameters": {"rope_theta": 1e4},
+        "num_experts": 512,
+        "num_experts_per_tok": 10,
+        "hc_count": 4,
+        "hc_lowrank": 320,
+        "ple_conv_kernel_size": 4,
+        "ngram_size": 3,
+        "heads_per_ngram": 8,
+        "ngram_vocab_size_base": 20_000_000,
+        "make_ngram_vocab_size_divisible_by": 128,
+        "split_ngram_parts": 512,
+        "eos_token_id": None,
+    }
+    other_keys = "number_of_conv_states seed"
 
     hc_count: Positive
     hc_lowrank: Positive
@@ -100,8 +116,11 @@ class Qwen4Exp(Qwen3_5Moe, kw_only=True):
 
     def attention(self, layer: Scope, rope: Rope, index: int, inputs: int) -> SelfAttention:
         sizes = (self.indexer_n_heads, self.indexer_head_dim, self.indexer_budget)
-        indexer = IndexShape(*sizes, reuses=False, pool=self.indexer_compress_ratio)
-        return SelectiveAttention(layer / "self_attn", rope, self.attention_shape(index), indexer)
+        picking = IndexShape(*sizes, reuses=False, pool=self.indexer_compress_ratio)
+        scope, shape = layer / "self_attn", self.attention_shape(index)
+        return SelectiveAttention(
+            scope, rope, shape, MeanIndexer(scope / "indexer", rope, picking, shape)
+        )
 
     def gated_residual(self, scope: Scope, writes: bool = True) -> GatedResidual:
         sizes = (self.hidden_size, self.hc_count, self.hc_lowrank)
@@ -140,6 +159,13 @@ class Qwen4Exp(Qwen3_5Moe, kw_only=True):
                 tensors[f"{name}_scale"] = scale
                 tensors.pop(f"{table}.weight_scale", None)
         return super().adapt_safetensors(replace(index, tensors=tensors))
+
+    @classmethod
+    def complete(cls, config: Config) -> Config:
+        return super().complete(config) | {
+            "ple_layer_ids": sorted(set(config.get("ple_layer_ids") or ())),
+            "ple_embed_dim": config.get("ple_embed_dim") or config["hidden_size"],
+        }
 
     @classmethod
     def from_gguf(cls, gguf: GgufMetadata) -> Config:

@@ -78,8 +78,8 @@ def sixteen_bits_or_float32(weights: torch.dtype) -> torch.dtype:
 
 def row_width(softmax: Softmax, recent: RowStorage | None, entries: RowStorage | None) -> int:
     """Checks the arguments of `attend_rows`, and returns the width of the rows."""
-    if softmax.soft_cap is not None:
-        raise ValueError("attend_rows does not support a soft_cap")
+    if softmax.soft_cap is not None or softmax.chunked:
+        raise ValueError("attend_rows does not support a soft_cap or chunks")
     if recent and not softmax.window:
         raise ValueError("attend_rows needs a window to read `recent`")
     [width] = {cache.width for cache in (recent, entries) if cache}
@@ -314,9 +314,11 @@ class Ops(ABC):
         batch: Batch,
         bias: Tensor | None = None,
         table: Tensor | None = None,
+        gains: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights. `bias` sways the choice but not the weights, and
-        ties go to the lower expert. A `table` names the experts by token id instead."""
+        ties go to the lower expert. A `table` names the experts by token id instead. `gains`
+        multiply each expert's final weight."""
 
     @abstractmethod
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
@@ -378,15 +380,27 @@ class Ops(ABC):
 
     @abstractmethod
     def select_top(
-        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: RowStorage,
+        count: int,
+        batch: Batch,
+        block: int = 0,
     ) -> Tensor:
         """The entries with the highest sum over heads of weight * relu(query . key), ascending and
-        padded with -1. Ties go to the earlier entry."""
+        padded with -1. Ties go to the earlier entry.
+
+        With `block`, there is one head, the entries are the runs of that many keys before the
+        token's own run, and each scores its highest query . key.
+        """
 
     @abstractmethod
-    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
+    def ungroup(
+        self, selected: Tensor, ratio: int, batch: Batch, own_apart: bool = False
+    ) -> Tensor:
         """From selected entries of `ratio` tokens each to those tokens, followed by the ones that
-        are in no entry yet, and padded with -1."""
+        are in no entry yet, and padded with -1. With `own_apart`, the token itself never is."""
 
     @abstractmethod
     def attend_rows(

@@ -20,7 +20,7 @@ SCALE_DTYPE = torch.bfloat16  # of an int8 cache
 # the released models this puts the two in separate groups.
 SCALE_GROUP = 64
 
-Function = Literal["identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
+Function = Literal["identity", "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "quick_gelu"]
 
 
 class Matrix:
@@ -57,14 +57,32 @@ class RowStorage:
         return [self.data] if self.scales is None else [self.data, self.scales]
 
 
-class Activation(NamedTuple):
-    """What follows a product. If gated, the matrix has its gate rows and then its up rows, and the
-    result is function(min(gate, limit)) * clamp(up, -limit, limit). The identity is limited on both
-    sides, so that it gives the second factor alone."""
+class Curve(NamedTuple):
+    """function(min(x, limit)), but for these:
 
-    function: Function = "silu"
+    identity   clamp(x, -limit, limit)
+    plus_one   that, plus 1
+    soft_cap   limit * tanh(x / limit)
+    situ       that, times sigmoid(x)
+    """
+
+    function: Function | Literal["plus_one", "soft_cap", "situ"] = "identity"
+    limit: float = math.inf
+
+
+class Activation(NamedTuple):
+    """What follows a product: a curve. If gated, the matrix has its gate rows and then its up
+    rows, and the result is the product of a curve on each."""
+
+    function: Function | Literal["plus_one", "soft_cap", "situ"] = "silu"
     gated: bool = True
     limit: float = math.inf
+    up: Curve | None = None  # if it is not the identity with the same limit
+
+    @property
+    def curves(self) -> list[Curve]:
+        both = (Curve(self.function, self.limit), self.up or Curve(limit=self.limit))
+        return [Curve(function, float(limit)) for function, limit in both[: 1 + self.gated]]
 
 
 SWIGLU = Activation()
@@ -84,6 +102,7 @@ class Softmax(NamedTuple):
     window: int | None = None  # it sees only this many, itself included
     sinks: Tensor | None = None  # a logit for each query head, which takes weight but has no value
     soft_cap: float | None = None  # on the scaled scores
+    chunked: bool = False  # the window begins at a multiple of its size, and ends at the query
 
 
 class Attended(NamedTuple):

@@ -48,7 +48,7 @@ class Part(NamedTuple):
 def pack_model(options: EngineOptions, output: Path, rounding: Rounding | None = None) -> int:
     """Returns the bytes written."""
     with staged(output) as folder:
-        repository = Repository(options.model, options.revision)
+        repository = Repository.of(options)
         source = open_model(repository, options)
         overrides = _overrides(repository, options, source)
         write_settings(repository, options, overrides, folder)
@@ -84,7 +84,8 @@ def _overrides(repository: Repository, options: EngineOptions, source: ModelSour
     earlier, stored = read_manifest(repository), stored_config(repository)
     kept = {key: stored.get(key, x) for key, x in earlier.overrides.items()} if earlier else {}
     tied = {"tie_word_embeddings": source.config.get("tie_word_embeddings", False)}
-    return kept | (options.hf_overrides or {}) | tied
+    grown = {"vocab_size": source.config["vocab_size"]} if repository.adapter else {}
+    return kept | (options.hf_overrides or {}) | tied | grown
 
 
 def _parts(source: ModelSource) -> list[Part]:
@@ -114,15 +115,16 @@ def _write(
     reader.fetch(names)
     reader.expect(names)
     for weight in part.weights:
-        rest, orders = weight.shapes(), {}
+        rest, beside = weight.shapes(), {}
         # A weight's matrices lie end to end, so that one op can read them all in place.
         for name, matrix in weight.matrices(reader, ops, precision):
             writer.add(part.file, name, panels := ops.interleave(replaced.get(name, matrix)))
-            if panels.order is not None:
-                orders[name.removesuffix("weight") + "order"] = panels.order
+            for word, tensor in (("order", panels.order), ("gains", panels.gains)):
+                if tensor is not None:
+                    beside[name.removesuffix("weight") + word] = tensor
             del rest[name]
         small = {name: reader.read_any(name, shape) for name, shape in rest.items()}
-        for name, tensor in (small | orders).items():
+        for name, tensor in (small | beside).items():
             writer.add(part.file, name, tensor)
         advance(weight.packed_bytes(precision))
     release_freed()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outrider.config.options import EngineOptions
-from outrider.engine.tokenizer import has_tokenizer
+from outrider.engine.tokenizer import has_tokenizer, tokenizer_files
 from outrider.loading.gguf.model import GgufModel
 from outrider.loading.repository import Repository
 from outrider.loading.tokenizer import gguf_roles
@@ -29,7 +29,7 @@ def write_settings(
     _write_json(folder / "config.json", stored_config(repository) | ends | overrides)
     generation = "generation_config.json"
     _write_json(folder / generation, repository.read_json(generation) or {})
-    words = Repository(options.tokenizer) if options.tokenizer else repository
+    words = tokenizer_files(repository, options)
     if options.tokenizer and not has_tokenizer(words):
         raise ValueError(f"{words.name} has no tokenizer.json")
     if not words.gguf:

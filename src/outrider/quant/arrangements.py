@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from outrider.quant.layouts import RUN_INPUTS, Layout
+from outrider.quant.layouts import FP4, RUN_INPUTS, Layout
 
 Places = NDArray[np.int64]  # [value, bit]: the number of that bit in the block, lowest first
 
@@ -89,7 +89,7 @@ def spread_out(layout: Layout, only: str | None = None) -> Arrangement:
 
 def _is_exponent(layout: Layout, field: str) -> bool:
     """FP4's scales are spread out as bfloat16."""
-    return field == "scale" and layout.fields[field][1] == 8
+    return field == "scale" and layout == FP4
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from outrider.quant.arrangements import (
 )
 from outrider.quant.codebooks import levels_of
 from outrider.quant.layouts import Layout
-from outrider.quant.quantized import Quantized
+from outrider.quant.quantized import Quantized, fp4_values
 
 WEIGHTS_AT_A_TIME = 1 << 20  # bounds the temporaries
 
@@ -27,6 +27,7 @@ class Blocks:
     inputs: int
     lead: int = 0  # columns of the first block that come before the inputs
     order: Tensor | None = None  # as in `Quantized`
+    gains: Tensor | None = None  # float32 [outputs], for NVFP4
 
     @classmethod
     def of(cls, weight: "Quantized | Blocks") -> "Blocks":
@@ -41,13 +42,16 @@ class Blocks:
         return cls(sections, spread_out(weight.layout), weight.inputs, order=weight.order)
 
     def __getitem__(self, rows: Tensor | slice) -> "Blocks":
-        return replace(self, sections=tuple(each[rows] for each in self.sections))
+        gains = None if self.gains is None else self.gains[rows]
+        return replace(self, sections=tuple(each[rows] for each in self.sections), gains=gains)
 
     def to(self, device: torch.device) -> "Blocks":
         """A copy, which lets go of the file."""
-        order = None if self.order is None else self.order.to(device, copy=True)
+        order, gains = (
+            x if x is None else x.to(device, copy=True) for x in (self.order, self.gains)
+        )
         sections = tuple(each.to(device, copy=True) for each in self.sections)
-        return replace(self, sections=sections, order=order)
+        return replace(self, sections=sections, order=order, gains=gains)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -65,7 +69,7 @@ class Blocks:
             return self.unpacked().columns(taken)
         kept = self.layout.blocks_over(range(start, start + len(taken)))
         sections = tuple(each[:, kept.start : kept.stop] for each in self.sections)
-        return Blocks(sections, self.arrangement, len(taken), start % size)
+        return Blocks(sections, self.arrangement, len(taken), start % size, gains=self.gains)
 
     def words(self) -> Tensor:
         """int32 [outputs, blocks, words], in the kernels' arrangement."""
@@ -74,11 +78,11 @@ class Blocks:
 
     def factors(self) -> tuple[Tensor, Tensor | None]:
         """The scales and any offsets, as [outputs, blocks]."""
-        return self._field("scale"), self._field("offset") if self.layout.has_offsets else None
+        return self.field("scale"), self.field("offset") if self.layout.has_offsets else None
 
     def unpacked(self) -> Quantized:
         """Only for a layout without a name."""
-        layout, codes, (scales, offsets) = self.layout, self._field("codes"), self.factors()
+        layout, codes, (scales, offsets) = self.layout, self.field("codes"), self.factors()
         return Quantized(
             codes, scales, layout.bits, self.inputs, layout.floating, offsets, self.order
         )
@@ -93,7 +97,7 @@ class Blocks:
         rows = max(1, WEIGHTS_AT_A_TIME // self.inputs)
         return [self[start : start + rows] for start in range(0, self.shape[0], rows)]
 
-    def _field(self, name: str) -> Tensor:
+    def field(self, name: str) -> Tensor:
         return torch.cat([part._values(name).flatten(1) for part in self._pieces()])
 
     def _values(self, field: str) -> Tensor:
@@ -102,12 +106,15 @@ class Blocks:
         moves = moves_between(self.arrangement, spread_out(self.layout, field))
         data = rearranged(self.sections, moves).view(torch.uint8)[..., : count * size]
         if count == 1:
-            return data.view({8: torch.bfloat16, 16: torch.float16, 32: torch.float32}[bits])
+            byte = torch.bfloat16 if size == 2 else torch.float8_e4m3fn
+            return data.view({8: byte, 16: torch.float16, 32: torch.float32}[bits])
         return data.view(torch.int16) if size == 2 else data
 
     def _weights(self) -> Tensor:
         layout, values = self.layout, {name: self._values(name) for name in self.layout.fields}
         levels, scales, offsets = values["codes"], values["scale"].float(), values.get("offset")
+        if self.gains is not None:
+            return (fp4_values(levels) * (scales * self.gains[:, None, None])).flatten(1)
         if layout.has_codebook:
             levels = levels_of(layout, levels, values.get("flags"))
         if kind := layout.superblock:

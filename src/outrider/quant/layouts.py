@@ -62,7 +62,7 @@ class Layout(NamedTuple):
     group_size: int
     has_offsets: bool = False
     floating: bool = False  # FP8 (E4M3), or FP4 (E2M1) with scales that are powers of two
-    name: str = ""  # ggml's, of a type that the fields above do not describe
+    name: str = ""  # of a type that the fields above do not describe
 
     @classmethod
     def of_superblock(cls, name: str) -> "Layout":
@@ -105,6 +105,8 @@ class Layout(NamedTuple):
 
     def runnable(self) -> "Layout | None":
         """The cheapest layout that backends run and that holds this one's values, if any does."""
+        if self.name:
+            return self
         for bits, size in FLOATING_LAYOUTS if self.floating else INTEGER_LAYOUTS:
             holds = bits == self.bits if self.floating else bits >= self.bits
             if holds and self.group_size % size == 0:
@@ -119,3 +121,5 @@ class Layout(NamedTuple):
 
 
 FP4 = Layout(4, 32, floating=True)
+# Its scales are FP8, and each row also has a float32 gain, which is kept outside the blocks.
+NVFP4 = Layout(4, 16, floating=True, name="NVFP4")

@@ -53,8 +53,9 @@ class Panels:
     data: Tensor  # uint8 [panels, blocks, bytes]
     format: Format
     shape: tuple[int, int]
-    lead: int = 0  # these two as in `Blocks`
+    lead: int = 0  # these three as in `Blocks`
     order: Tensor | None = None
+    gains: Tensor | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "Panels | Tensor | Blocks":
         if isinstance(rows, Tensor):
@@ -62,7 +63,8 @@ class Panels:
         start, stop, _ = rows.indices(self.shape[0])
         first, skipped = divmod(start, LANES)
         shape = (stop - first * LANES, self.shape[1])
-        part = replace(self, data=self.data[first : -(-stop // LANES)], shape=shape)
+        gains = None if self.gains is None else self.gains[first * LANES : stop]
+        part = replace(self, data=self.data[first : -(-stop // LANES)], shape=shape, gains=gains)
         return part.by_rows()[skipped:] if skipped else part
 
     def columns(self, taken: range) -> "Panels | Tensor | Quantized | Blocks":
@@ -72,7 +74,7 @@ class Panels:
         keeps_blocks = isinstance(self.format, Layout) and self.format.name
         if self.order is None and (keeps_blocks or start % size == 0):
             data = self.data[:, start // size : -(-(start + len(taken)) // size)]
-            return Panels(data, self.format, (self.shape[0], len(taken)), start % size)
+            return replace(self, data=data, shape=(self.shape[0], len(taken)), lead=start % size)
         whole = self.by_rows()
         if isinstance(whole, Tensor):
             return whole[:, taken.start : taken.stop]
@@ -88,4 +90,4 @@ class Panels:
         rows = torch.cat(pieces, dim=3).flatten(0, 1)[:outputs]
         if isinstance(self.format, torch.dtype):
             return rows.flatten(1).view(self.format)[:, :inputs]
-        return Blocks((rows,), for_kernels(self.format), inputs, self.lead, self.order)
+        return Blocks((rows,), for_kernels(self.format), inputs, self.lead, self.order, self.gains)

@@ -86,12 +86,16 @@ class Quantized:
             return self.codes.float() - 2 ** (self.bits - 1)
         if self.bits == 8:
             return self.codes.view(torch.float8_e4m3fn).float()
-        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=self.codes.device)
-        return torch.cat([sizes, -sizes])[self.codes.int()]
+        return fp4_values(self.codes)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
         offsets = None if self.offsets is None else change(self.offsets)
         return replace(self, codes=change(self.codes), scales=change(self.scales), offsets=offsets)
+
+
+def fp4_values(codes: Tensor) -> Tensor:
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=codes.device)
+    return torch.cat([sizes, -sizes])[codes.int()]
 
 
 def from_groups(codes: Tensor, scales: Tensor, layout: Layout, offsets: Tensor | None) -> Quantized:

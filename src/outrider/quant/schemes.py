@@ -1,17 +1,26 @@
 """`quantization_config`: how a checkpoint's weights were quantised, and whether they can run."""
 
+import fnmatch
 import functools
 import re
 from typing import Any
 
 import msgspec
 
-from outrider.quant.layouts import FP4, Layout
+from outrider.quant.layouts import FP4, NVFP4, Layout
 from outrider.validation import Positive, parse
 
 SOURCE = "config.json: quantization_config"
 WHOLE_ROW = 1 << 30  # the group size of a scale that serves every input
 COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+FLOAT_FORMATS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
+FP8_TENSOR = Layout(8, WHOLE_ROW, floating=True)
+# By ModelOpt's `quant_algo`. Whatever it says of activations, they are not rounded so here.
+MODELOPT_LAYOUTS = {
+    **dict.fromkeys(("NVFP4", "W4A16_NVFP4", "W4A8_NVFP4_FP8"), NVFP4),
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN"), FP8_TENSOR),
+    "MXFP8": Layout(8, 32, floating=True),
+}
 
 _compiled = functools.cache(re.compile)  # a scheme may have more rules than `re` remembers
 
@@ -31,13 +40,20 @@ class Scheme(msgspec.Struct):
     zero_shift: int = 0  # GPTQ's first format stores each zero point less one
     reordered: bool = False  # a group's inputs are not adjacent
     shifted_by_word: tuple[int, ...] = ()  # bits at which `zero_shift` was taken off whole words
+    # Modules that are named in full, which goes before the rules. A first expert stands for all.
+    named: dict[str, Layout | None] = {}
 
-    def rule(self, name: str) -> Rule | None:
-        module = name.removesuffix(".weight")
-        return next((rule for rule in self.rules if _compiled(rule.modules).match(module)), None)
+    def rule(self, *spellings: str) -> Rule | None:
+        modules = [name.removesuffix(".weight") for name in spellings]
+        for module in modules:
+            first = re.sub(r"\.experts\.\d+\.", ".experts.0.", module)
+            for name in (first, re.sub(r"(?<=\.experts)\.0\..*", "", first)):
+                if name in self.named:
+                    return Rule("", self.named[name])
+        return next((x for x in self.rules if any(map(_compiled(x.modules).match, modules))), None)
 
-    def planned_layout(self, name: str) -> Layout | None:
-        rule = self.rule(name)
+    def planned_layout(self, *spellings: str) -> Layout | None:
+        rule = self.rule(*spellings)
         return rule.layout.runnable() if rule and rule.layout else None
 
 
@@ -45,8 +61,17 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
     settings = config.get("quantization_config")
     if not settings:
         return Scheme()
-    method = parse(settings, _Method, SOURCE).quant_method
-    match method:
+    kind = parse(settings, _Method, SOURCE)
+    match method := "modelopt" if kind.quant_algo else kind.quant_method:
+        case "modelopt":
+            rest = (
+                read_scheme(config | {"quantization_config": settings | {"quant_algo": None}})
+                if kind.quant_method == "fp8"
+                else Scheme()
+            )
+            return parse(settings, _ModelOpt, SOURCE).scheme(rest)
+        case "mxfp4":
+            return Scheme("mxfp4", [Rule(r".*\.experts\.", FP4)])
         case "fp8":
             return parse(settings, _Fp8, SOURCE).scheme(config.get("expert_dtype") == "fp4")
         case "awq":
@@ -55,7 +80,9 @@ def read_scheme(config: dict[str, Any]) -> Scheme:
             return parse(settings, _Gptq, SOURCE).scheme()
         case "compressed-tensors":
             return parse(settings, _Compressed, SOURCE).scheme()
-    raise _unsupported(f"the method {method!r}", "awq, gptq, compressed-tensors or fp8")
+    raise _unsupported(
+        f"the method {method!r}", "awq, gptq, compressed-tensors, modelopt, fp8 or mxfp4"
+    )
 
 
 def _unsupported(what: str, supported: str) -> ValueError:
@@ -76,6 +103,38 @@ def _left_alone(parts_of_names: list[str] | None) -> list[Rule]:
 
 class _Method(msgspec.Struct):
     quant_method: str | None = None
+    quant_algo: str | None = None
+
+
+class _Algorithm(msgspec.Struct):
+    quant_algo: str | None = None
+    group_size: int | None = None
+
+    def layout(self) -> Layout:
+        if (layout := MODELOPT_LAYOUTS.get(str(self.quant_algo).upper())) is None:
+            raise _unsupported(f"the quant_algo {self.quant_algo!r}", ", ".join(MODELOPT_LAYOUTS))
+        if layout == NVFP4 and self.group_size not in (None, NVFP4.group_size):
+            raise _unsupported(f"NVFP4 in groups of {self.group_size}", "groups of 16")
+        return layout
+
+
+class _ModelOpt(_Algorithm):
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None  # its name in hf_quant_config.json
+    quantized_layers: dict[str, _Algorithm] = {}
+
+    def scheme(self, rest: Scheme) -> Scheme:
+        """`rest` is how the checkpoint was quantised before ModelOpt came to it."""
+        if self.quant_algo == "MIXED_PRECISION":
+            layers = self.quantized_layers.items()
+            named = {
+                x: each.layout() for x, each in layers if not re.search(r"\.experts\.[1-9]", x)
+            }
+            return Scheme("modelopt", rest.rules, named=dict(named))
+        excluded = self.exclude_modules or self.ignore or []
+        patterns = "|".join(fnmatch.translate(each) for each in excluded if "*" in each)
+        rules = [Rule(patterns or "(?!)", None), Rule("", self.layout())]
+        return Scheme("modelopt", rules, named=dict.fromkeys(x for x in excluded if "*" not in x))
 
 
 class _Fp8(msgspec.Struct):
@@ -86,7 +145,10 @@ class _Fp8(msgspec.Struct):
         rows, columns = self.weight_block_size or (128, 128)
         rules = _left_alone(self.modules_to_not_convert)
         rules += [Rule(r".*\.experts\.", FP4)] * has_fp4_experts
-        return Scheme("fp8", [*rules, Rule("", Layout(8, columns, floating=True), rows)])
+        named = dict.fromkeys(self.modules_to_not_convert or ())
+        return Scheme(
+            "fp8", [*rules, Rule("", Layout(8, columns, floating=True), rows)], named=named
+        )
 
 
 class _Awq(msgspec.Struct):
@@ -213,17 +275,23 @@ class _Compressed(msgspec.Struct):
                 layout = Layout(
                     weights.num_bits, columns, not weights.symmetric, weights.type == "float"
                 )
+                if layout == NVFP4._replace(name=""):
+                    layout = NVFP4
                 rules.append(Rule(_pattern(group.targets), layout, rows))
                 reordered |= weights.actorder in (True, "group", "dynamic")
-        return Scheme("compressed-tensors", rules, reordered=reordered)
+        named = dict.fromkeys(x for x in self.ignore or () if not x.startswith("re:"))
+        return Scheme("compressed-tensors", rules, reordered=reordered, named=named)
 
 
 def _check(weights: _Weights, stored: str | None) -> None:
-    if stored not in (None, "dense", "mixed-precision", *COMPRESSED_FORMATS):
-        raise _unsupported(f"the format {stored!r}", f"one of {', '.join(COMPRESSED_FORMATS)}")
+    formats = (*COMPRESSED_FORMATS, *FLOAT_FORMATS)
+    if stored not in (None, "dense", "mixed-precision", *formats):
+        raise _unsupported(f"the format {stored!r}", f"one of {', '.join(formats)}")
     is_integer = weights.type == "int" and 1 <= weights.num_bits <= 8
-    if not (is_integer or (weights.type, weights.num_bits) == ("float", 8)):
-        raise _unsupported(f"{weights.num_bits}-bit {weights.type}", "up to 8-bit int, or FP8")
+    is_fp4 = weights.num_bits == 4 and weights.group_size in (16, 32)
+    if not (is_integer or (weights.type == "float" and (weights.num_bits == 8 or is_fp4))):
+        supported = "up to 8-bit int, FP8, NVFP4 or MXFP4"
+        raise _unsupported(f"{weights.num_bits}-bit {weights.type}", supported)
 
 
 def _pattern(targets: list[str]) -> str:

@@ -15,6 +15,8 @@ from outrider.quant.quantized import Quantized
 Rows = Tensor | Quantized | Blocks
 Stored = Rows | Panels
 
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+
 
 def format_of(weight: Stored) -> Format:
     if isinstance(weight, Panels):
@@ -44,6 +46,13 @@ def alike(first: Stored, second: Stored) -> bool:
     return a is b if a is None or b is None else torch.equal(a, b)
 
 
+def gains_of(parts: Sequence[Stored]) -> Tensor | None:
+    """Of parts that are `alike`, for all their rows."""
+    found = [each.gains for each in parts if isinstance(each, Blocks | Panels)]
+    gains = [each for each in found if each is not None]
+    return torch.cat(gains) if gains else None
+
+
 def concatenate(parts: Sequence[Stored]) -> Rows:
     """Stacks the rows of parts that are `alike`."""
     rows = [by_rows(part) for part in parts]
@@ -52,7 +61,7 @@ def concatenate(parts: Sequence[Stored]) -> Rows:
     if floats := [each for each in rows if isinstance(each, Tensor)]:
         return torch.cat(floats)
     blocks = [Blocks.of(each) for each in rows if not isinstance(each, Tensor)]
-    first = blocks[0]
+    first = replace(blocks[0], gains=gains_of(blocks))
     if all(each.arrangement is first.arrangement for each in blocks):
         return replace(first, sections=tuple(map(torch.cat, zip(*(x.sections for x in blocks)))))
     words = torch.cat([each.words() for each in blocks]).view(torch.uint8)
@@ -63,3 +72,21 @@ def columns_of(weight: Stored, taken: range) -> Stored:
     if isinstance(weight, Tensor):
         return weight[:, taken.start : taken.stop]
     return weight.columns(taken)
+
+
+def is_finite(weight: Stored) -> bool:
+    """Quantising would hide a NaN. Blocks and panels pass, as looking would slow their loading."""
+    if isinstance(weight, Quantized):
+        is_fp8 = weight.floating and weight.bits == 8
+        return is_finite(weight.scales) and not (is_fp8 and _reaches(weight.codes, 0x7F))
+    if not (isinstance(weight, Tensor) and weight.is_floating_point() and weight.numel()):
+        return True
+    infinity = torch.tensor(torch.inf, dtype=weight.dtype).view(INTEGERS[weight.itemsize])
+    return not _reaches(weight, int(infinity))
+
+
+def _reaches(floats: Tensor, size: int) -> bool:
+    """Whether the bits of any, without the sign, make that much. NumPy does this quickest."""
+    signed = floats.view(INTEGERS[floats.itemsize]).numpy()
+    negative = int(signed.view(f"u{floats.itemsize}").max()) - (1 << 8 * floats.itemsize - 1)
+    return max(int(signed.max()), negative) >= size

@@ -1,14 +1,25 @@
 """Which family a checkpoint is of, and its config."""
 
-from contextlib import suppress
+import logging
 
-from outrider.loading.config import complete_config, merge_config, read_config
-from outrider.loading.defaults import with_defaults
+import msgspec
+
+from outrider.loading.config import read_config
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.repository import Repository
 from outrider.modeling.family import Config, Family
+from outrider.modeling.settings import completed, unknown_keys
 from outrider.models import families
 from outrider.validation import parse
+
+logger = logging.getLogger("outrider")
+
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config")  # in a multimodal model's
+GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ChatModel")
+# These change how their text model reads a prompt.
+REFUSED_WRAPPERS = ("paligemma", "shieldgemma2")
+SIZES = {"vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"}
+SIZES |= {"num_hidden_layers", "num_attention_heads"}
 
 
 def parse_family(config: Config) -> Family:
@@ -16,7 +27,7 @@ def parse_family(config: Config) -> Family:
 
 
 def stored_config(repository: Repository) -> Config:
-    """A GGUF file's metadata, as a config.json."""
+    """The text model's. A GGUF file's metadata is given as a config.json."""
     if not (gguf := repository.gguf):
         return _text_model(read_config(repository))
     try:
@@ -31,23 +42,60 @@ def resolve_config(repository: Repository, overrides: Config) -> Config:
     family = _family_of(stored | overrides)
     overrides = overrides | (overrides.get("text_config") or {})  # as a wrapper's are written
     overrides.pop("text_config", None)
-    stored, overrides = family.standardize(stored), family.standardize(overrides)
-    # An override may be spelt otherwise than the key that it replaces, which transformers knows.
-    if not overrides and (config := with_defaults(merge_config(stored, {}), family.model_type)):
-        with suppress(ValueError):
-            parse_family(config)
-            return config
-    return complete_config(stored, overrides, family.model_type)
+    config = completed(family, _left_out_sizes(family, stored | overrides) | stored, overrides)
+    unknown = unknown_keys(family, config)
+    if gguf := repository.gguf:
+        unknown = gguf.metadata.unread() + [key for key in unknown if key in overrides]
+    if unknown and not repository.has_warned:
+        repository.has_warned = True
+        logger.warning(
+            "%s has settings that %s models are not known to have, and they are ignored: %s. If "
+            "one changes the maths, the text will be wrong",
+            repository.name,
+            family.model_type,
+            ", ".join(unknown),
+        )
+    return config
+
+
+def _left_out_sizes(family: type[Family], config: Config) -> Config:
+    """A wrapper's config omits sizes that equal transformers' defaults. The tensors check them."""
+    required = {each.name for each in msgspec.structs.fields(family) if each.required}
+    if not (missing := SIZES & required - config.keys() - family.defaults.keys()):
+        return {}
+    from transformers import CONFIG_MAPPING  # takes a second, and most models never need it
+
+    if family.model_type not in CONFIG_MAPPING:
+        return {}
+    usual = CONFIG_MAPPING[family.model_type]()
+    return {key: getattr(usual, key) for key in missing if hasattr(usual, key)}
 
 
 def _text_model(stored: Config) -> Config:
+    text = next((stored[key] for key in TEXT_CONFIGS if isinstance(stored.get(key), dict)), None)
+    if text is None or stored.get("model_type") in REFUSED_WRAPPERS:
+        return stored
+    family = _of_type(stored.get("model_type")) or _of_type(text.get("model_type"))
+    if family is None:
+        return stored
+    if family.is_drafter:  # whose own settings are the outer ones
+        text = {key: value for key, value in stored.items() if value is not text} | text
+    # Either may say that they are tied, whatever the other's default.
+    tied = [each[key] for each in (stored, text) if (key := "tie_word_embeddings") in each]
+    text = text | ({"tie_word_embeddings": any(tied)} if tied else {})
+    return text | {
+        "architectures": [family.architecture],
+        "text_type": text.get("model_type"),
+        "dtype": next(filter(None, map((stored | text).get, ("dtype", "torch_dtype"))), None),
+        "quantization_config": text.get("quantization_config") or stored.get("quantization_config"),
+    }
+
+
+def _of_type(model_type: object) -> type[Family] | None:
     for family in families().values():
-        if stored.get("model_type") in vars(family).get("wrappers", ()):
-            text = stored.get("text_config", stored) | {"architectures": [family.architecture]}
-            text |= {"tie_word_embeddings": True} if stored.get("tie_word_embeddings") else {}
-            scheme = text.get("quantization_config") or stored.get("quantization_config")
-            return text | {"quantization_config": scheme}
-    return stored
+        if model_type in (family.model_type, *vars(family).get("other_types", ())):
+            return family
+    return None
 
 
 def _family_of(config: Config) -> type[Family]:
@@ -56,8 +104,15 @@ def _family_of(config: Config) -> type[Family]:
     for architecture in architectures:
         if architecture in known:
             return known[architecture]
-    if not architectures and config.get("model_type") in families():
-        return families()[config["model_type"]]
+    if family := _of_type(config.get("model_type")):
+        # Trainers rename the class. One that comes with code of its own may be another model.
+        has_code = any(key.startswith("AutoModel") for key in config.get("auto_map") or ())
+        if all(
+            name.lower().endswith(family.architecture.lower())
+            or (name.endswith(GENERATORS) and not has_code)
+            for name in architectures
+        ):
+            return family
     raise ValueError(
         f"unsupported architecture {', '.join(architectures) or '(unnamed)'} with model_type "
         f"{config.get('model_type')!r}; these are supported: {', '.join(known)}"

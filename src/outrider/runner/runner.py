@@ -190,7 +190,7 @@ class ModelRunner(Runner):
 
     def _embed(self, spans: list[Span], batch: Batch) -> Tensor:
         """Takes the embeddings out of the spans, as no later stage needs them."""
-        row, embedded = 0, self.model.embedding.embed(self.ops, batch.tokens)
+        row, embedded = 0, self.model.embed(self.ops, batch.tokens)
         for span in spans:
             if span.embeddings:
                 given = torch.frombuffer(span.embeddings, dtype=torch.float32)

@@ -1,5 +1,6 @@
 """A checkpoint that has been found and checked, in a form that can be sent to a stage."""
 
+import logging
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Self
@@ -13,8 +14,11 @@ from outrider.distributed.parallel import NO_PEERS, Peers
 from outrider.layers.precision import Precision, layout_key
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Weight
-from outrider.loading.index import Index
+from outrider.loading.adapter import with_adapter
+from outrider.loading.index import ADAPTER_FILES, Index, StoredTensor
 from outrider.loading.listing import index_tensors, main_dtype
+from outrider.loading.naming import spellings, text_name, unread_files
+from outrider.loading.origin import Origin
 from outrider.loading.packed import Manifest, checksum_of, read_manifest
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader, find_tensor
@@ -24,9 +28,8 @@ from outrider.quant.layouts import Layout
 from outrider.quant.schemes import Scheme, read_scheme
 from outrider.runner.families import parse_family, resolve_config
 
-# How multimodal checkpoints name their text model, and what stands beside it
-TEXT_PREFIXES = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
-VISION_PREFIXES = ("vision_tower.", "mm_projector.", "visual.", "model.visual.")
+logger = logging.getLogger("outrider")
+
 # RoPE's frequencies follow from the config, and the cache has scales of its own.
 SPARE_SUFFIXES = (
     ".rotary_emb.inv_freq",
@@ -56,6 +59,7 @@ class WeightSource(msgspec.Struct, frozen=True):
 
 class ModelSource(WeightSource, frozen=True):
     config: Config
+    doubt: str | None = None  # about its size, if only its config has been read
 
     def declare(self, peers: Peers = NO_PEERS, context: int = 0) -> Decoder:
         return parse_family(self.config).declare(Scope("", peers, context))
@@ -66,7 +70,11 @@ def describe_model(repository: Repository, options: EngineOptions) -> ModelSourc
     if manifest := read_manifest(repository):
         return _from_manifest(manifest, repository, options)[0]
     source = _from_config(repository, options)
-    return _with_tensors(source, repository, options)[0] if repository.gguf else source
+    if repository.gguf:
+        return _with_tensors(source, repository, options)[0]
+    if doubt := parse_family(source.config).doubt(source.config):
+        source = replace(source, doubt=doubt)
+    return source
 
 
 def open_model(repository: Repository, options: EngineOptions) -> ModelSource:
@@ -90,7 +98,7 @@ def _from_config(repository: Repository, options: EngineOptions) -> ModelSource:
     config = resolve_config(repository, options.hf_overrides or {})
     scheme, model = read_scheme(config), parse_family(config).declare(Scope())
     dtype = (config.get("dtype") or "bfloat16") if options.dtype == "auto" else options.dtype
-    layouts = planned_layouts(scheme, model.weights(model.all_layers))
+    layouts = planned_layouts(scheme, model.config, model.weights(model.all_layers))
     precision = Precision(dtype, options.quantization, layouts, scheme.reordered)
     return ModelSource(None, precision, config)
 
@@ -98,6 +106,7 @@ def _from_config(repository: Repository, options: EngineOptions) -> ModelSource:
 def _from_manifest(
     manifest: Manifest, repository: Repository, options: EngineOptions
 ) -> tuple[ModelSource, list[Weight]]:
+    _refuse_adapter(repository, "a packed model")
     config, stored = manifest.config, repository.folder / "config.json"
     is_edited = not stored.is_file() or checksum_of(stored.read_bytes()) != manifest.config_checksum
     if options.hf_overrides or is_edited:
@@ -116,9 +125,31 @@ def _from_manifest(
     return ModelSource(index, precision, config), model.weights(model.all_layers)
 
 
-def planned_layouts(scheme: Scheme, weights: Iterable[Weight]) -> dict[str, Layout]:
-    names = (name for weight in weights for name in weight.projections())
-    return {layout_key(name): layout for name in names if (layout := scheme.planned_layout(name))}
+def planned_layouts(scheme: Scheme, family: Family, weights: Iterable[Weight]) -> dict[str, Layout]:
+    """A scheme names modules as the checkpoint does. Those that it names in full are put through
+    the family's renaming, to see what becomes of them."""
+    if scheme.method is None:
+        return {}
+    keys = [f"{module}.weight" for module in scheme.named]
+    named = Index(Origin(""), {key: StoredTensor("", key) for key in keys}, {})
+    named = family.adapt(family.adapt_safetensors(named.renamed(text_name)))
+    layouts = {}
+    for weight in weights:
+        for name in weight.projections() or (name for name in weight.shapes() if "lm_head" in name):
+            stored = named.tensors.get(named.view(name).source)
+            if stored or weight.projections():
+                layouts[layout_key(name)] = scheme.planned_layout(
+                    *[stored.key] if stored else spellings(name)
+                )
+    return {key: layout for key, layout in layouts.items() if layout}
+
+
+def _refuse_adapter(repository: Repository, kind: str) -> None:
+    if repository.adapter:
+        raise ValueError(
+            f"the adapter {repository.adapter.name} cannot be merged into {kind}; give the model's "
+            "16-bit safetensors, and set quantization"
+        )
 
 
 def _with_tensors(
@@ -133,6 +164,10 @@ def _with_tensors(
             f"{repository.name} has no quantised tensors, though its config.json says "
             f"{index.scheme.method}; remove the quantization_config"
         )
+    embedding = index.tensors.get(f"{model.embedding_name}.weight")
+    if embedding and embedding.file in ADAPTER_FILES:  # it may have added tokens
+        source = replace(source, config=source.config | {"vocab_size": embedding.shape[0]})
+        model = source.declare()
     if family.tie_word_embeddings and not _stays_tied(model, index, _is_alone(options)):
         source = replace(source, config=source.config | {"tie_word_embeddings": False})
         model = source.declare()
@@ -146,10 +181,17 @@ def _with_tensors(
 def open_index(repository: Repository, family: Family, scheme: Scheme) -> Index:
     """A checkpoint's tensors, as the family declares them."""
     if repository.gguf:
+        _refuse_adapter(repository, "a GGUF file")
         return family.adapt(family.adapt_gguf(repository.gguf.index(family.gguf_names)))
-    index = index_tensors(repository, scheme).renamed(
-        lambda name: None if name.startswith(VISION_PREFIXES) else TEXT_PREFIXES.sub("", name)
-    )
+    index = index_tensors(repository, scheme)
+    if unread := unread_files(repository.folder, index):
+        logger.warning("%s has weights that are not loaded: %s", repository.name, _some(unread))
+    index = index.renamed(text_name)
+    if adapter := repository.adapter:
+        try:
+            index = with_adapter(index, adapter, text_name)
+        except ValueError as error:
+            raise ValueError(f"the adapter {adapter.name}: {error}") from None
     return family.adapt(family.adapt_safetensors(index))
 
 
@@ -226,7 +268,9 @@ def check_tensors(
             raise ValueError(f"{owner}: {error}") from None
         is_quantized_elsewhere = form is None and len(index.parts(name)) > 1
         planned = (
-            index.scheme.planned_layout(index.view(name).source) if is_quantized_elsewhere else None
+            index.scheme.planned_layout(_stored_name(index, name))
+            if is_quantized_elsewhere
+            else None
         )
         layout = form.layout if form else planned
         is_routed = form and name != layout_key(name)
@@ -235,6 +279,10 @@ def check_tensors(
         if layout:
             layouts[layout_key(name)] = layout
     return layouts
+
+
+def _stored_name(index: Index, name: str) -> str:
+    return index.tensors[next(iter(index.parts(name).values()))].key.rpartition(".")[0]
 
 
 def _some(names: Collection[str], shown: int = 5) -> str:

@@ -1,5 +1,6 @@
 """Samples every output row of a step, and checks each span's drafts against the samples."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -58,6 +59,13 @@ class Slot:
                 self.dead_ends[position] = str(error)
 
 
+NO_TOKEN = -1
+NOT_FINITE = (
+    "the model's logits are not finite: its weights are damaged, or its activations overflow "
+    "(try another dtype or kv_cache_dtype)"
+)
+
+
 class Samples:
     """A token for each output row. The host does not wait for them until it asks for results."""
 
@@ -87,6 +95,8 @@ class Sampler:
 
     def draw(self, spans: list[Span], logits: Tensor) -> Samples:
         """Edits `logits` in place."""
+        # NumPy's small operations cost a fraction of PyTorch's. Both pass a NaN on.
+        peaks = logits.numpy().max(1) if logits.is_cpu else logits.amax(1)
         draws: list[Draw] = []
         raw: list[np.ndarray | None] = []
         for span in spans:
@@ -101,7 +111,9 @@ class Sampler:
                 draws.append(slot.draw(position, logits.shape[1]))
 
         def judge(tokens: list[int]) -> list[SpanResult]:
-            samples = iter(tokens)
+            samples = (
+                x if math.isfinite(peak) else NO_TOKEN for x, peak in zip(tokens, peaks.tolist())
+            )
             return [
                 self._result(span, [next(samples) for _ in range(span.num_outputs)], rows)
                 for span, rows in zip(spans, raw)
@@ -120,6 +132,9 @@ class Sampler:
         slot, result = self._slots[span.slot], SpanResult([])
         params = slot.request.params
         for row, position in enumerate(_predicted_positions(span)):
+            if samples[row] == NO_TOKEN:
+                result.error = NOT_FINITE
+                break
             if position < slot.request.prompt_length:
                 assert raw is not None and params.prompt_logprobs is not None
                 given = int(slot.history[position])

@@ -10,12 +10,13 @@ from outrider.config.options import EngineOptions
 from outrider.config.speculative import SpeculativeConfig
 from outrider.kv_transfer.config_key import config_key
 from outrider.layers.precision import Precision
-from outrider.loading.config import complete_config
 from outrider.loading.index import Index
 from outrider.loading.listing import index_tensors, main_dtype
 from outrider.loading.repository import Repository
 from outrider.loading.tensors import TensorReader
 from outrider.modeling.decoder import Decoder, Exports
+from outrider.modeling.settings import completed
+from outrider.models import families
 from outrider.quant.schemes import read_scheme
 from outrider.runner.source import WeightSource, check_tensors, fetch_if_alone
 from outrider.speculation.eagle3_head import Eagle3Config, Eagle3Head
@@ -94,12 +95,7 @@ def _read(
     _check_kind(settings)
     is_speculators = "transformer_layer_config" in stored
     layer = stored["transformer_layer_config"] if is_speculators else stored
-    if "kv_lora_rank" in layer:  # its MLP is dense, whatever the keys copied from its target say
-        layer = complete_config(layer, {"first_k_dense_replace": 10**6}, "deepseek_v3")
-    else:
-        layer = complete_config(
-            layer, {}, "qwen3" if layer.get("model_type") == "qwen3" else "llama"
-        )
+    layer = _layer_config(layer)
     index = None if options.load_format == "dummy" else _index(repository, stored)
     has_fc = settings.get("use_aux_hidden_state", True)
     layers = len(target.all_layers)
@@ -127,6 +123,19 @@ def _read(
     dtype = stored_dtype if options.dtype == "auto" else options.dtype
     precision = Precision(dtype, wanted.quantization or options.quantization, layouts)
     return WeightSource(index, precision), config, target_ids
+
+
+def _layer_config(layer: dict[str, Any]) -> dict[str, Any]:
+    if "kv_lora_rank" in layer:  # its MLP is dense, whatever the keys copied from its target say
+        dense = {"moe_intermediate_size": 2048, "first_k_dense_replace": 10**6}
+        return completed(families()["deepseek_v3"], dense | layer, {"first_k_dense_replace": 10**6})
+    kind = "qwen3" if layer.get("model_type") == "qwen3" else "llama"
+    types, window = layer.get("layer_types"), {}
+    slides = types[0] == "sliding_attention" if types else layer.get("use_sliding_window")
+    if slides and layer.get("sliding_window"):
+        kind = "mistral" if kind == "llama" else kind
+        window = {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}
+    return completed(families()[kind], layer, window)
 
 
 def _check_kind(settings: dict[str, Any]) -> None:

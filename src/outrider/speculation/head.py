@@ -53,7 +53,7 @@ class HeadMethod(DraftMethod, frozen=True):
     ) -> Drafter:
         return RemoteDrafter(first_order=1 if config.adaptive else config.num_speculative_tokens)
 
-    def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes:
+    def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes | None:
         return digest(target, own["head"], self.exports.aux_layers)
 
     def on_this_machine(self, model: str) -> Self:
@@ -97,6 +97,7 @@ class HeadDrafter(DraftWorker):
     ) -> None:
         self.runner = Runner(source, head.scope.weights, {HEAD_LAYER: head.scope.caches}, options)
         self.head, self.borrowed, self._settings = head, head.borrowed, settings
+        self.reads_from = head.reads_from
         self._vocab_size, self._target_ids = vocab_size, target_ids
         self._slots: dict[int, Slot] = {}
 
@@ -109,7 +110,9 @@ class HeadDrafter(DraftWorker):
 
     def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
         runner, ids = self.runner, self._target_ids
-        runner.prepare(replace(capacity, window=0), [self.head.rope], self.head.input_widths)
+        if self.head.reads_from is None:
+            capacity = replace(capacity, window=0)
+        runner.prepare(capacity, self.head.ropes, self.head.input_widths)
         self._absorb, self._draft = map(runner.capture, (self.head.absorb, self.head.draft))
         self._ops, self._batches = runner.ops, runner.batches
         self._target_columns = torch.tensor(ids, device=self._ops.device) if ids else None
@@ -216,7 +219,7 @@ class HeadDrafter(DraftWorker):
             _array(tokens),
             _array(outputs["state"]),
             next_rows.slots,
-            next_rows.positions + 1,
+            next_rows.positions + int(self.head.reads_from is None),
             next_rows.picks + 1,
         )
 
@@ -225,6 +228,8 @@ class HeadDrafter(DraftWorker):
         if not any(self._slots[chain.slot].reads_history for chain in chains):
             return
         tokens, positions = next_rows.tokens.tolist(), next_rows.positions.tolist()
+        if self.head.reads_from is not None:
+            positions = [each + depth for each in positions]
         for chain, token, position, row in zip(chains, tokens, positions, logits):
             if (slot := self._slots[chain.slot]).reads_history:
                 slot.write(Span(chain.slot, position + 1, [token], 0, 0, []))

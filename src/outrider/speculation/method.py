@@ -37,6 +37,7 @@ class DraftWorker(ABC):
 
     runner: Runner
     borrowed: Sequence[Weight] = ()  # of the target's
+    reads_from: int | None = None  # the first of the target's layers whose cache it reads
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Multi-token prediction: the draft layer that a model was trained with. Its family declares it."""
+"""Multi-token prediction: the drafter that a model was trained with. Its family declares it."""
 
 from typing import Self
 
@@ -6,13 +6,16 @@ from msgspec.structs import replace
 
 from outrider.config.options import EngineOptions
 from outrider.config.speculative import SpeculativeConfig
+from outrider.core.batch import Capacity
+from outrider.kv_transfer.identity import Fingerprints
 from outrider.layers.precision import Precision
 from outrider.layers.weights import Weight
 from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder, Exports
 from outrider.modeling.draft_head import DraftHead
+from outrider.modeling.family import Config, Family
 from outrider.quant.schemes import read_scheme
-from outrider.runner.families import stored_config
+from outrider.runner.families import parse_family, resolve_config, stored_config
 from outrider.runner.source import (
     ModelSource,
     WeightSource,
@@ -28,23 +31,27 @@ class Mtp(HeadMethod, frozen=True, tag="mtp"):
     """Of several draft layers, the first serves for every step."""
 
     is_beside: bool = False  # it was found in a file beside its model's
+    own: Config | None = None  # if it is a model of its own, which reads the target's caches
 
     @classmethod
     def open(cls, config: SpeculativeConfig, target: Target) -> Self:
         try:
-            own, is_beside = _find(config, target)
+            source, is_beside, own = _find(config, target)
         except ValueError as error:
             raise ValueError(f"speculative_config: {error}") from None
-        precision = own.precision
+        precision = source.precision
         precision = replace(precision, quantization=config.quantization or precision.quantization)
-        return cls(replace(own, precision=precision), is_beside)
+        return cls(replace(source, precision=precision), is_beside, own)
 
     @property
     def exports(self) -> Exports:
         return Exports(output=True)
 
     def declare(self, target: Decoder, options: EngineOptions) -> DraftWorker:
-        return HeadDrafter(self.source, _declare(target), target.vocab_size, options)
+        return HeadDrafter(self.source, _declare(target, self.own), target.vocab_size, options)
+
+    def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes | None:
+        return None if self.own else super().store_id(target, own, capacity)
 
     def on_this_machine(self, model: str) -> Self:
         name = Repository(model).drafter_beside() if self.is_beside else model
@@ -69,21 +76,22 @@ def stored_draft_layer(
             return None
         layouts = check_tensors("the MTP layer", scope.weights, index, scope.spare_prefixes)
     elif precision.layouts:  # it is only being sized up
-        layouts = planned_layouts(read_scheme(source.config), scope.weights)
+        layouts = planned_layouts(read_scheme(source.config), model.config, scope.weights)
     return WeightSource(
         index, replace(precision, layouts=precision.layouts | layouts)
     ), scope.weights
 
 
-def _find(config: SpeculativeConfig, target: Target) -> tuple[WeightSource, bool]:
+def _find(config: SpeculativeConfig, target: Target) -> tuple[WeightSource, bool, Config | None]:
     """In the model that the config names, or in the target, or else beside that."""
-    source, options, prefix = target.source, target.options, _declare(target.model).scope.prefix
+    source, options, model = target.source, target.options, target.model
     name, revision = config.model, config.revision
     if name is None:
-        if found := stored_draft_layer(source, target.model):
-            return found[0], False
-        repository, revision = Repository(options.model, options.revision), options.revision
+        if found := stored_draft_layer(source, model):
+            return found[0], False, None
+        repository, revision = Repository.of(options), options.revision
         if (name := repository.drafter_beside()) is None:
+            prefix = _declare(model).scope.prefix
             is_denied = source.config.get("num_nextn_predict_layers") == 0
             raise ValueError(
                 (
@@ -93,22 +101,38 @@ def _find(config: SpeculativeConfig, target: Target) -> tuple[WeightSource, bool
                 )
                 + "; if one comes apart from it, give that as 'model'"
             )
-    if not (found := stored_draft_layer(_apart(Repository(name, revision), target), target.model)):
-        raise ValueError(f"{name} has no MTP layer ({prefix}*)")
-    return found[0], config.model is None
+    repository = Repository(name, revision)
+    own = resolve_config(repository, {})
+    if (family := parse_family(own)).is_drafter:
+        return _whole(repository, family, own, target), config.model is None, own
+    if not (found := stored_draft_layer(_apart(repository, model.config, target), model)):
+        raise ValueError(f"{name} has no MTP layer ({_declare(model).scope.prefix}*)")
+    return found[0], config.model is None, None
 
 
-def _apart(repository: Repository, target: Target) -> ModelSource:
-    """Another checkpoint of the target's family, which may be in another format."""
+def _whole(repository: Repository, family: Family, config: Config, target: Target) -> WeightSource:
+    """A checkpoint that is nothing but a drafter."""
+    scope, source = _declare(target.model, config).scope, _apart(repository, family, target)
+    if (index := source.index) is None:
+        return WeightSource(None, source.precision)
+    layouts = check_tensors(repository.name, scope.weights, index, scope.spare_prefixes)
+    return WeightSource(index, replace(source.precision, layouts=layouts))
+
+
+def _apart(repository: Repository, family: Family, target: Target) -> ModelSource:
+    """It may be in another format than the target."""
     config = {} if repository.gguf else stored_config(repository)
     scheme, own = read_scheme(config), target.source.precision
     precision = Precision(own.dtype_name, own.quantization, reordered=scheme.reordered)
-    is_listed = target.will_run or repository.gguf
-    index = open_index(repository, target.model.config, scheme) if is_listed else None
+    is_listed = repository.gguf or (target.will_run and target.source.index)
+    index = open_index(repository, family, scheme) if is_listed else None
     return ModelSource(index, precision, config)
 
 
-def _declare(target: Decoder) -> DraftHead:
-    if head := target.config.declare_mtp(target):
+def _declare(target: Decoder, own: Config | None = None) -> DraftHead:
+    if head := (parse_family(own) if own else target.config).declare_mtp(target):
         return head
-    raise ValueError(f"{target.config.model_type} models have no MTP layer")
+    raise ValueError(
+        f"{target.config.model_type} models have no MTP layer that Outrider runs; if the "
+        "drafter is a model of its own, give that as 'model'"
+    )

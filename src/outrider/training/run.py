@@ -51,7 +51,7 @@ class TrainingRun:
     def __init__(
         self, options: EngineOptions, output: Path, prompts: list[list[int]] | None, budget: Budget
     ) -> None:
-        self._source = open_model(Repository(options.model, options.revision), options)
+        self._source = open_model(Repository.of(options), options)
         self._options = _sized_for_training(options, self._source)
         self._output, self._budget = output, budget
         self._prompts = prompts and self._usable(prompts)

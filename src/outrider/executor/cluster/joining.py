@@ -16,7 +16,7 @@ import torch
 from outrider.config.options import EngineOptions
 from outrider.distributed.rendezvous import is_loopback, resolve, sign
 from outrider.executor.cluster.machine import Placement
-from outrider.loading.origin import MANIFEST, sampled_digest
+from outrider.loading.origin import ADAPTER_CONFIG, MANIFEST, sampled_digest
 from outrider.loading.repository import Repository
 from outrider.speculation.methods import METHODS
 
@@ -31,6 +31,7 @@ NO_LINK = "Node 0's store was reached, but %s. Nodes must reach each other on an
 OWN_OPTIONS = (
     "model",
     "tokenizer",
+    "lora",
     "revision",
     "device",
     "backend",
@@ -107,7 +108,10 @@ def identify(options: EngineOptions) -> Identity:
     }
     shared = {k: v for k, v in msgspec.to_builtins(options).items() if k not in OWN_OPTIONS}
     shared["pipeline_parallel_size"] = options.num_stages
-    files = _describe(Repository(options.model, options.revision), "")
+    repository = Repository.of(options)
+    files = _describe(repository, "")
+    if adapter := repository.adapter:
+        files |= _describe(adapter, "adapter's ")
     if config := options.speculation():
         # Each node has its own path to the drafter, and only draft heads run on other nodes.
         shared["speculative_config"] = msgspec.to_builtins(config) | {"model": None}
@@ -117,7 +121,9 @@ def identify(options: EngineOptions) -> Identity:
 
 
 def _describe(repository: Repository, prefix: str) -> dict[str, str]:
-    config = msgspec.json.encode(repository.read_json("config.json"), order="sorted")
+    config = msgspec.json.encode(
+        repository.read_json(ADAPTER_CONFIG) or repository.read_json("config.json"), order="sorted"
+    )
     found = {"config.json": hashlib.sha256(config).hexdigest()}
     if not repository.is_local:
         found["revision"] = repository.folder.name

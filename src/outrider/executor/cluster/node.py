@@ -34,7 +34,7 @@ RETRY_SECONDS, ANSWER_SECONDS = 0.2, 10
 
 def serve_as_node(options: EngineOptions) -> None:
     """Checks the plan first: node 0 would refuse a bad one without ever listening for nodes."""
-    plan_model(describe_model(Repository(options.model, options.revision), options), options)
+    plan_model(describe_model(Repository.of(options), options), options)
     Node(options).serve()
 
 
@@ -48,7 +48,7 @@ class Node:
         self._secret = joining.read_secret(options)
         self._master = joining.master_address(options), options.master_port or 0
         self._identity = joining.identify(options)
-        parts = Repository(options.model, options.revision).local_gguf_parts()
+        parts = Repository.of(options).local_gguf_parts()
         self._model = str(parts[0]) if parts else options.model
         self._placements = msgspec.Raw(msgspec.msgpack.encode(find_placements(options)))
         self._host = Host(self._secret, self._pass_on)

@@ -13,6 +13,7 @@ from outrider.quant.blocks import Blocks
 from outrider.quant.layouts import FP4, GROUP_SIZES, Layout
 
 FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+PLAIN_NAMES = FLOAT_NAMES | {"I32": "int32"}
 WEIGHTS_AT_A_TIME = 1 << 18  # keeps the temporaries in the processor's cache
 
 
@@ -157,7 +158,7 @@ def is_block_type(dtype: str | None) -> bool:
 @functools.cache
 def block_size(dtype: str) -> tuple[int, int]:
     """In weights and in bytes."""
-    if dtype in FLOAT_NAMES.values():
+    if dtype in PLAIN_NAMES.values():
         return 1, getattr(torch, dtype).itemsize
     return _ggml().GGML_QUANT_SIZES[_ggml().GGMLQuantizationType[dtype]]
 
@@ -170,8 +171,8 @@ def stored_bytes(dtype: str, shape: tuple[int, ...]) -> int:
 def type_name(number: int, key: str, width: int) -> str:
     """Refuses a type that cannot be read."""
     name = _type_names().get(number, f"number {number}")
-    if name in FLOAT_NAMES:
-        return FLOAT_NAMES[name]
+    if name in PLAIN_NAMES:
+        return PLAIN_NAMES[name]
     if not (is_block_type(name) and _can_read(name)):
         raise ValueError(f"{key} has the type {name}, which is not supported; try Q4_K_M or Q8_0")
     if width % block_size(name)[0]:

@@ -50,7 +50,7 @@ class GgufModel:
         types = {each.dtype for each in self._tensors.values()}
         if "bfloat16" in types:
             return "bfloat16"
-        return "float32" if types <= {"float32", "float64"} else "float16"
+        return "float32" if types <= {"float32", "float64", "int32"} else "float16"
 
     def index(self, names: GgufNames) -> Index:
         tensors, views = declared_tensors(self._tensors, names)

@@ -56,9 +56,9 @@ def declared_tensors(
             tensors[f"{prefix}{name}.{kind}"] = tensor
         elif (stack := names.get(f"{stem}_exps")) and number.isdigit():  # early files of Mixtral
             tensors[f"{prefix}{stack[0].format(number)}.{kind}"] = tensor
-        elif name and len(tensor.shape) == 3:
+        elif name and (kind, len(tensor.shape)) in (("weight", 3), ("bias", 2)):
             tensors[prefix + local] = tensor
-            (count, rows, _), parts = tensor.shape, len(name)
+            (count, rows, *_), parts = tensor.shape, len(name)
             for expert, part in product(range(count), range(parts)):
                 some = (SomeRows(part * rows // parts, rows),) if parts > 1 else ()
                 declared = f"{prefix}{name[part].format(expert)}.{kind}"

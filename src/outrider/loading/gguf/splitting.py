@@ -49,7 +49,7 @@ _BY_NAMES = {
     "tekken pixtral": Splitting(
         (_cased_words(ONE_DIGIT, trailing="/"),), whole_words=True, adds_bos=True
     ),
-    "gpt-4o minimax-m2 kanana2": Splitting((_cased_words(THREE_DIGITS, f"{SUFFIX}?", "/"),)),
+    "gpt-4o llama4 minimax-m2 kanana2": Splitting((_cased_words(THREE_DIGITS, f"{SUFFIX}?", "/"),)),
     "kimi-k2": Splitting(
         (r"\p{Han}+|" + _cased_words(THREE_DIGITS, f"{SUFFIX}?", but=r"&&[^\p{Han}]"),)
     ),

@@ -25,10 +25,21 @@ TEMPLATE_KEY = "tokenizer.chat_template"
 # A file names one end-of-sequence token, where its model's generation config named several.
 ENDS_OF_TEXT = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|end|>", "[EOS]", "[EOT]"),
+    *("<|end|>", "[EOS]", "[EOT]", "<end_of_turn>", "<turn|>", "<|eot|>", "<|eom|>"),
+    *("<|return|>", "<|call|>"),
 )
 NEXT_SPEAKERS = ("<|user|>", "<|observation|>")  # with which GLM ends its turn
 NEVER_STRIPPING = ("<unk>", "<s>", "<|endoftext|>")
+
+
+UNIQUE = "\U0010fffd"  # a private character, which tells apart tokens of one spelling
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_ALPHABET = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def in_byte_alphabet(data: bytes) -> str:
+    """As byte-level vocabularies spell them."""
+    return data.decode("latin-1").translate(_BYTE_ALPHABET)
 
 
 class Vocabulary(msgspec.Struct):
@@ -58,7 +69,9 @@ class Vocabulary(msgspec.Struct):
     @property
     def end_ids(self) -> list[int]:
         named = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
-        ends = (*ENDS_OF_TEXT, *NEXT_SPEAKERS)
+        ends = {*ENDS_OF_TEXT, *NEXT_SPEAKERS}
+        if "<|return|>" in self.tokens:  # gpt-oss goes on after the end of its thought
+            ends.remove("<|end|>")
         spelled = {index for index in self._of_type(CONTROL) if self.tokens[index] in ends}
         given = (index for index in named | spelled if index is not None)
         return sorted(index for index in given if self.text(index) or not self.tokens)
@@ -67,19 +80,50 @@ class Vocabulary(msgspec.Struct):
         return self.tokens[index] if index is not None and 0 <= index < len(self.tokens) else None
 
     def tokenizer(self) -> Tokenizer:
-        ids = {token: index for index, token in enumerate(self.tokens)}
+        ids, texts = self._spellings()
         if self.model == "gpt2":
             tokenizer, adds_bos = self._byte_level(ids)
         elif self.model == "llama":
-            tokenizer, adds_bos = self._sentencepiece(ids), True
+            tokenizer, adds_bos = self._sentencepiece(ids, self._implied_merges(ids)), True
+        elif self.model == "gemma4":
+            tokenizer, adds_bos = self._sentencepiece(ids, self._listed_merges(ids)), True
+            tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
         else:
             raise ValueError(f"its kind, {self.model!r}, is not supported; set tokenizer")
         for kinds, special in (((UNKNOWN, CONTROL, UNUSED), True), ((USER_DEFINED,), False)):
-            texts = filter(None, (self.tokens[index] for index in self._of_type(*kinds)))
-            tokenizer.add_tokens([self._added(text, special) for text in texts])
+            tokenizer.add_tokens([self._added(texts[i], special) for i in self._of_type(*kinds)])
+        tokenizer.decoder = self._decoder(texts)
         adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
         tokenizer.post_processor = self._framing(adds_bos)
         return tokenizer
+
+    def _spellings(self) -> tuple[dict[str, int], list[str]]:
+        """Tokens may be empty, or have the text of a later one, which is then the one that a text
+        is encoded to. The library needs each to have a text of its own."""
+        ids, texts = {}, list(self.tokens)
+        for index in reversed(range(len(texts))):
+            if not texts[index] or texts[index] in ids:
+                texts[index] += f"{UNIQUE}{index}"
+            ids[texts[index]] = index
+        return ids, texts
+
+    def _decoder(self, texts: list[str]) -> Any:
+        steps = [decoders.Replace(Regex(rf"{UNIQUE}\d+"), "")] * (texts != self.tokens)
+        if self.model != "gpt2":
+            steps += [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+            return decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * self.add_space_prefix])
+        # An added token is plain text, even if all its letters are in the byte alphabet.
+        alphabet = set(pre_tokenizers.ByteLevel.alphabet())
+        for text in (self.tokens[index] for index in self._of_type(CONTROL, USER_DEFINED)):
+            if not text.isascii() and alphabet.issuperset(text):
+                whole = Regex(rf"\A{re.escape(text)}\z")
+                steps.append(decoders.Replace(whole, in_byte_alphabet(text.encode())))
+        return decoders.Sequence([*steps, decoders.ByteLevel()]) if steps else decoders.ByteLevel()
+
+    def _listed_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """Without those that name a token which the vocabulary lacks."""
+        pairs = ((each[0] + a, b) for each in self.merges for a, _, b in [each[1:].partition(" ")])
+        return [(a, b) for a, b in pairs if a in ids and b in ids and a + b in ids]
 
     def _added(self, text: str, special: bool) -> AddedToken:
         strips = self.strips_after_added and text not in NEVER_STRIPPING
@@ -91,24 +135,25 @@ class Vocabulary(msgspec.Struct):
     def _byte_level(self, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
         if (splitting := SPLITTINGS.get(self.pre)) is None:
             raise ValueError(f"its pre-tokenizer {self.pre!r} is not supported; set tokenizer")
-        merges = [(left, right) for left, _, right in (m.partition(" ") for m in self.merges)]
+        merges = self._listed_merges(ids)
         tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
         splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, splitting.adds_bos
 
-    def _sentencepiece(self, ids: dict[str, int]) -> Tokenizer:
-        """It joins whichever two neighbours make the best-scoring token, and so lists no merges."""
+    def _implied_merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
+        """SentencePiece joins whichever two neighbours make the best-scoring token."""
         ranked = self._of_type(NORMAL)
         ranked.sort(key=lambda index: -self.scores[index] if self.scores else 0)
-        merges = [
+        return [
             (token[:cut], token[cut:])
             for token in map(self.tokens.__getitem__, ranked)
             for cut in range(1, len(token))
             if token[:cut] in ids and token[cut:] in ids
         ]
+
+    def _sentencepiece(self, ids: dict[str, int], merges: list[tuple[str, str]]) -> Tokenizer:
         unknown = self.text(self.unknown_token_id or 0)
         tokenizer = Tokenizer(
             models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
@@ -117,8 +162,6 @@ class Vocabulary(msgspec.Struct):
         tokenizer.normalizer = normalizers.Sequence(
             [*[normalizers.Prepend(SPACE)] * lead, normalizers.Replace(" ", SPACE)]
         )
-        steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * lead])
         return tokenizer
 
     def _framing(self, adds_bos: bool) -> Any:

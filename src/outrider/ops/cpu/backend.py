@@ -180,12 +180,13 @@ class CpuOps(Ops):
         batch: Batch,
         bias: Tensor | None = None,
         table: Tensor | None = None,
+        gains: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         choices, weights = (self._allocate(logits, routing.chosen) for _ in range(2))
         grouping = (routing.groups, routing.groups_kept, routing.ranked_by)
         rule = (routing.scoring, *grouping, routing.normalize, float(routing.scale))
         inputs = (self._rows_of(logits), batch.tokens, logits)
-        self._issue("route", *inputs, *rule, bias, table, choices, weights)
+        self._issue("route", *inputs, *rule, bias, table, gains, choices, weights)
         return choices, weights
 
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
@@ -238,15 +239,23 @@ class CpuOps(Ops):
         self._issue("compress", self._layout(batch), states, *recipe, entries)
 
     def select_top(
-        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: RowStorage,
+        count: int,
+        batch: Batch,
+        block: int = 0,
     ) -> Tensor:
         out = self._allocate(queries, count)
-        self._issue("select_top", self._layout(batch), queries, weights, keys, out)
+        self._issue("select_top", self._layout(batch), queries, weights, keys, block, out)
         return out
 
-    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
-        width = (selected.shape[1] + 1) * ratio - 1
-        return self._map_rows("ungroup", selected, width, batch.positions, ratio)
+    def ungroup(
+        self, selected: Tensor, ratio: int, batch: Batch, own_apart: bool = False
+    ) -> Tensor:
+        width = (selected.shape[1] + 1) * ratio - (not own_apart)
+        return self._map_rows("ungroup", selected, width, batch.positions, ratio, own_apart)
 
     def attend_rows(
         self,

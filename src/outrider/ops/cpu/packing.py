@@ -14,13 +14,13 @@ from torch.nn.functional import pad
 
 from outrider.ops.cpu import _native
 from outrider.ops.pages import Arena
-from outrider.ops.types import Activation, Matrix, Stack
+from outrider.ops.types import Activation, Curve, Matrix, Stack
 from outrider.quant.arrangements import Moves, for_kernels, moves_between
 from outrider.quant.blocks import Blocks
 from outrider.quant.codebooks import codebook
 from outrider.quant.layouts import Layout
 from outrider.quant.panels import FLOAT_GROUP, Format, Panels, group_size, item_widths, panels_shape
-from outrider.quant.stored import Stored, concatenate, format_of
+from outrider.quant.stored import Stored, concatenate, format_of, gains_of
 
 TILE = _native.TILE
 
@@ -51,7 +51,8 @@ class Packer:
     def matrix(
         self, parts: Sequence[Stored], bias: Tensor | None, activation: Activation | None
     ) -> CpuMatrix:
-        function, gated, limit = activation or ("identity", False, math.inf)
+        curve, *second_curve = activation.curves if activation else [Curve()]
+        gated, gains = bool(second_curve), gains_of(parts)
         rows = sum(part.shape[0] for part in parts)
         outputs = rows // 2 if gated else rows
         if not gated:
@@ -62,14 +63,20 @@ class Packer:
                 parts = [parts[0][:outputs], parts[0][outputs:]]
             first, second = (self._joined([part]) for part in parts)
             halves = (first.data, second.data)
-        if bias is not None:  # one for each lane of each panel
-            spare = (1 if gated else 2) * len(halves[0]) * TILE - outputs
-            bias = pad(bias.view(-1, outputs), (0, spare)).flatten()
+        spare = (1 if gated else 2) * len(halves[0]) * TILE - outputs
+        by_lane = [
+            None if each is None else pad(each.view(-1, outputs), (0, spare)).flatten()
+            for each in (bias, gains)
+        ]
         layout = first.format if isinstance(first.format, Layout) else None
         table = _tables(layout) if layout and layout.has_codebook else None
-        arrays = [None if x is None else x.numpy() for x in (*halves, bias, first.order, table)]
+        arrays = [None if x is None else x.numpy() for x in (*halves, *by_lane, first.order, table)]
         shape = (outputs, first.shape[1], first.lead, group_size(first.format))
-        finish = (bool(layout and layout.has_offsets), function, gated, float(limit))
+        finish = (
+            bool(layout and layout.has_offsets),
+            tuple(curve),
+            tuple(second_curve[0]) if gated else None,
+        )
         return CpuMatrix(_native.Matrix(*arrays, kernel_name(first.format), *shape, *finish))
 
     def interleave(self, weight: Stored, out: Tensor) -> Panels:
@@ -88,7 +95,7 @@ class Packer:
             moves = moves_between(blocks.arrangement, for_kernels(blocks.layout))
         data = out.view(panels_shape(format, outputs, lead + inputs))
         self._issue("interleave", [x.numpy() for x in sections], *moves, _items(format), data)
-        return Panels(data, format, (outputs, inputs), lead, order)
+        return Panels(data, format, (outputs, inputs), lead, order, gains_of([weight]))
 
     def _joined(self, parts: Sequence[Stored]) -> Panels:
         if any(part.shape[0] % TILE for part in parts[:-1]):  # two would share a panel

@@ -101,6 +101,7 @@ def attend(
         *(*describe_step(batch), softmax.scale * LOG2_E, softmax.sinks),
         SOFT_CAP=softmax.soft_cap * LOG2_E if softmax.soft_cap else None,
         WINDOW=softmax.window,
+        CHUNKED=softmax.chunked,
         BLOCK_SIZE=batch.block_size // shard.size,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -165,7 +166,7 @@ def _store_heads(x, out, scales, row, HEADS: tl.constexpr, SIZE: tl.constexpr, L
 @triton.jit(do_not_specialize=["num_spans"])
 def _attend(
     queries, cache, scales, shard, out, log_weights, step, num_spans, scale, sinks,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
@@ -187,6 +188,8 @@ def _attend(
     q = tl.load(queries + heads[:, None] * SIZE + dims, live[:, None] & (dims < SIZE), 0.0)
 
     oldest = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0)
+    if CHUNKED:
+        oldest = first_position - first_position % WINDOW
     # From here on, a context counts only the positions that this rank holds.
     oldest, total = held_before(shard, oldest), held_before(shard, first_position + count)
     each = tl.cdiv(total - oldest, splits * KEYS) * KEYS
@@ -204,7 +207,9 @@ def _attend(
         values = tl.load(addresses + KV_HEADS * SIZE, stored, 0.0)
         key_positions = row_held_at(shard, context)[None, :]
         visible = key_positions <= own_positions
-        if WINDOW is not None:
+        if CHUNKED:
+            visible &= key_positions >= own_positions - own_positions % WINDOW
+        elif WINDOW is not None:
             visible &= key_positions > own_positions - WINDOW
         scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee") * scale
         if scales is not None:  # codes multiply exactly, and their scales apply to the products

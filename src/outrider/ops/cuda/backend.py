@@ -111,9 +111,15 @@ class CudaOps(Ops):
         return attention.attend(queries, cache, batch, softmax, shard, self.programs)
 
     def select_top(
-        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: RowStorage,
+        count: int,
+        batch: Batch,
+        block: int = 0,
     ) -> Tensor:
-        return indexer.select_top(queries, weights, keys, count, batch, self.programs)
+        return indexer.select_top(queries, weights, keys, count, batch, block, self.programs)
 
     def attend_rows(
         self,

@@ -43,6 +43,8 @@ def activate(x, FUNCTION: tl.constexpr):
         x = tl.maximum(x, 0.0) * tl.maximum(x, 0.0)
     elif FUNCTION == "sigmoid":
         x = tl.sigmoid(x)
+    elif FUNCTION == "quick_gelu":
+        x = x * tl.sigmoid(1.702 * x)
     elif FUNCTION == "tanh":  # near zero the difference cancels, so the Taylor series takes over
         square = x * x
         series = 1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315)))

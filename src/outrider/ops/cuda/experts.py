@@ -17,6 +17,7 @@ def route(
     batch: Batch,
     bias: Tensor | None = None,
     table: Tensor | None = None,
+    gains: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Padding chooses expert -1, so that no weights are read for it."""
     tokens, experts = logits.shape
@@ -24,7 +25,7 @@ def route(
     launch(
         _route,
         (tokens,),
-        *(logits, bias, table, batch.tokens, batch.kv_slots),
+        *(logits, bias, table, gains, batch.tokens, batch.kv_slots),
         *(choices, weights, float(routing.scale)),
         SCORING=routing.scoring,
         NORMALIZE=routing.normalize,
@@ -68,7 +69,7 @@ def list_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
 
 @triton.jit
 def _route(
-    logits, bias, table, token_ids, kv_slots, choices, weights, scale,
+    logits, bias, table, gains, token_ids, kv_slots, choices, weights, scale,
     SCORING: tl.constexpr, NORMALIZE: tl.constexpr, CHOSEN: tl.constexpr,
     GROUPS: tl.constexpr, MEMBERS: tl.constexpr, GROUPS_KEPT: tl.constexpr, RANKED_BY: tl.constexpr,
 ):  # fmt: skip
@@ -102,6 +103,8 @@ def _route(
             shares = tl.where(places == place, share, shares)
         if NORMALIZE:
             shares /= tl.sum(shares, axis=0) + 1e-20
+        if gains is not None:
+            shares *= tl.load(gains + picks, places < CHOSEN, 0.0)
     tl.store(choices + token * CHOSEN + places, picks, places < CHOSEN)
     tl.store(weights + token * CHOSEN + places, shares * scale, places < CHOSEN)
 

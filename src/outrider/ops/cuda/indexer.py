@@ -28,25 +28,27 @@ def select_top(
     keys: RowStorage,
     count: int,
     batch: Batch,
+    block: int,
     programs: int,
 ) -> Tensor:
     """`programs` is how many it takes to fill the device."""
     tokens, heads = len(queries), queries.shape[1] // keys.width
-    longest = batch.block_tables.shape[1] * batch.block_size // keys.ratio
+    longest = batch.block_tables.shape[1] * batch.block_size // (block or keys.ratio)
     stride = max(1, triton.cdiv(longest, 16)) * 16
     scores = queries.new_empty(SCRATCH_SCORES, dtype=torch.int32)
     selected = queries.new_empty(tokens, count, dtype=torch.float32)
     dims, chunk = max(16, triton.next_power_of_2(keys.width)), triton.next_power_of_2(stride)
     itemsize = operand_dtype(keys.data).itemsize
+    tile_heads = max(16, triton.next_power_of_2(heads))
+    sizes = {"BLOCK": block} if block else {"HEADS": heads, "TILE_HEADS": tile_heads}
     for first in range(0, tokens, SCRATCH_SCORES // stride):
         some = min(tokens - first, SCRATCH_SCORES // stride)
         launch(
-            _score,
+            _score_blocks if block else _score,
             (some, triton.cdiv(programs, some)),
             *(scores, stride, first, queries, weights, describe_rows(keys), *describe_step(batch)),
             COUNT=count,
-            HEADS=heads,
-            TILE_HEADS=max(16, triton.next_power_of_2(heads)),
+            **sizes,
             KEYS=max(16, min(64, KEY_TILE_BYTES // (dims * itemsize))),
             DIMS=dims,
             num_warps=2 * itemsize,  # float32 products stay in registers, off the tensor cores
@@ -56,28 +58,32 @@ def select_top(
             (some,),
             *(scores, stride, first, selected, batch.positions),
             COUNT=count,
-            RATIO=keys.ratio,
+            RATIO=block or keys.ratio,
+            LEAD=int(not block),
             CHUNK=min(CHUNK, chunk),
             num_warps=8,
         )
     return selected
 
 
-def ungroup(selected: Tensor, ratio: int, batch: Batch) -> Tensor:
-    tokens, count = selected.shape
-    out = selected.new_empty(tokens, (count + 1) * ratio - 1)
-    launch(_ungroup, (tokens,), selected, batch.positions, out, COUNT=count, RATIO=ratio)
+def ungroup(selected: Tensor, ratio: int, batch: Batch, own_apart: bool = False) -> Tensor:
+    (tokens, count), lead = selected.shape, int(not own_apart)
+    out = selected.new_empty(tokens, (count + 1) * ratio - lead)
+    launch(_ungroup, (tokens,), selected, batch.positions, out, COUNT=count, RATIO=ratio, LEAD=lead)
     return out
 
 
 @triton.jit
-def _ungroup(selected, positions, out, COUNT: tl.constexpr, RATIO: tl.constexpr):
-    WIDTH: tl.constexpr = (COUNT + 1) * RATIO - 1
+def _ungroup(
+    selected, positions, out, COUNT: tl.constexpr, RATIO: tl.constexpr, LEAD: tl.constexpr
+):
+    WIDTH: tl.constexpr = (COUNT + 1) * RATIO - LEAD
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(WIDTH))
     end, groups = tl.load(positions + token) + 1, columns // RATIO
-    taken = tl.minimum(COUNT, end // RATIO)
+    whole = (end - 1 + LEAD) // RATIO
+    taken = tl.minimum(COUNT, whole)
     entries = tl.load(selected + token * COUNT + groups, groups < taken, 0.0).to(tl.int32)
-    tokens = tl.where(groups < taken, entries, end // RATIO) * RATIO + columns % RATIO
+    tokens = tl.where(groups < taken, entries, whole) * RATIO + columns % RATIO
     tokens = tl.where((groups <= taken) & (tokens < end), tokens, -1)
     tl.store(out + token * WIDTH + columns, tokens.to(tl.float32), columns < WIDTH)
 
@@ -102,19 +108,47 @@ def _score(
         rows = entry_rows(keys, step, slot, entries, entries < visible)
         tile = load_rows(keys, rows, entries < visible, 0, keys.WIDTH, DIMS)
         dots = tl.dot(tile, q.to(tile.dtype), input_precision="ieee")
-        bits = tl.sum(tl.maximum(dots, 0.0) * gains, axis=1).to(tl.int32, bitcast=True)
-        ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # and -0 ties with 0
+        ordered = _ordered(tl.sum(tl.maximum(dots, 0.0) * gains, axis=1))
         tl.store(scores + tl.program_id(0) * stride + entries, ordered, entries < visible)
+
+
+@triton.jit(do_not_specialize=["first_token", "num_spans"])
+def _score_blocks(
+    scores, stride, first_token, queries, weights, keys, step, num_spans,
+    COUNT: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    token = first_token + tl.program_id(0)
+    visible = tl.load(step.positions + token) // BLOCK
+    if visible <= COUNT:
+        return
+    slot, _, _ = find_span(step, num_spans, token)
+    dims = tl.arange(0, DIMS)[None, :]
+    q = tl.load(queries + token.to(tl.int64) * keys.WIDTH + dims, dims < keys.WIDTH, 0.0)
+    for block in range(tl.program_id(1), visible, tl.num_programs(1)):
+        best = tl.full((KEYS,), float("-inf"), tl.float32)
+        for start in range(0, BLOCK, KEYS):
+            within = start + tl.arange(0, KEYS)
+            rows = entry_rows(keys, step, slot, block * BLOCK + within, within < BLOCK)
+            tile = load_rows(keys, rows, within < BLOCK, 0, keys.WIDTH, DIMS)
+            dots = tl.sum(tile.to(tl.float32) * q, axis=1)
+            best = tl.where(within < BLOCK, tl.maximum(best, dots), best)
+        tl.store(scores + tl.program_id(0) * stride + block, tl.max(_ordered(best), axis=0))
+
+
+@triton.jit
+def _ordered(scores):
+    bits = scores.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # and -0 ties with 0
 
 
 @triton.jit(do_not_specialize=["first_token"])
 def _select(
     scores, stride, first_token, selected, positions,
-    COUNT: tl.constexpr, RATIO: tl.constexpr, CHUNK: tl.constexpr,
+    COUNT: tl.constexpr, RATIO: tl.constexpr, LEAD: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     token = first_token + tl.program_id(0)
     row, out = scores + tl.program_id(0) * stride, selected + token.to(tl.int64) * COUNT
-    visible = (tl.load(positions + token) + 1) // RATIO
+    visible = (tl.load(positions + token) + LEAD) // RATIO
     if visible <= COUNT:
         places = tl.arange(0, triton.next_power_of_2(COUNT))
         tl.store(out + places, tl.where(places < visible, places, -1), places < COUNT)

@@ -147,11 +147,11 @@ def _multiply(x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
 
 @triton.jit(do_not_specialize=["num_pairs"])
 def _stream(
-    x, values, scales, offsets, codebook, orders, listed, starts, bias, scale, residual, out,
-    num_pairs,
+    x, values, scales, offsets, codebook, gains, orders, listed, starts, bias, scale, residual,
+    out, num_pairs,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     PACKING: tl.constexpr, EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
-    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):  # fmt: skip
     tile, rows = tl.program_id(0), tl.arange(0, ROWS)
@@ -177,20 +177,20 @@ def _stream(
             inputs = tl.load(orders + expert * INPUTS + inputs, inside, 0)
         activations = tl.load(sources + inputs, inside & live, 0.0)
         weights = load_tile(
-            values, scales, offsets, codebook, outputs, start,
+            values, scales, offsets, codebook, gains, outputs, start,
             INPUTS, BITS, GROUP, FLOATING, PACKING, TILE_INPUTS,
         )  # fmt: skip
         total = tl.dot(weights.to(activations.dtype), activations, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + outputs)[:, None]
     y = tl.trans(total)
-    _finish(y, scale, residual, out, pairs, num_pairs, column, OUTPUTS, FUNCTION, GATED, LIMIT)
+    _finish(y, scale, residual, out, pairs, num_pairs, column, OUTPUTS, CURVES)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _finish_product(
     product, bias, scale, residual, out, num_rows,
-    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -200,23 +200,21 @@ def _finish_product(
     y = tl.load(product + rows[:, None] * OUTPUTS + outputs, inside, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)
-    _finish(y, scale, residual, out, rows, num_rows, first_output, OUTPUTS, FUNCTION, GATED, LIMIT)
+    _finish(y, scale, residual, out, rows, num_rows, first_output, OUTPUTS, CURVES)
 
 
 @triton.jit
 def _finish(
     y, scale, residual, out, rows, num_rows, first_output,
-    OUTPUTS: tl.constexpr, FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr,
+    OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
 ):  # fmt: skip
     """Stores residual + scale * activation(y), for one tile of a product."""
-    FACTORS: tl.constexpr = 2 if GATED else 1
-    if GATED:
-        y, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-    if LIMIT is not None:
-        y = saturate(y, LIMIT) if FUNCTION == "identity" else tl.minimum(y, LIMIT)
-    y = activate(y, FUNCTION)
-    if GATED:
-        y *= up if LIMIT is None else saturate(up, LIMIT)
+    FACTORS: tl.constexpr = 1 if CURVES[2] is None else 2
+    if FACTORS == 2:
+        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
+        y = _curved(gate, CURVES[0], CURVES[1]) * _curved(up, CURVES[2], CURVES[3])
+    else:
+        y = _curved(y, CURVES[0], CURVES[1])
     if scale is not None:
         y *= scale
     first_column = tl.multiple_of(first_output // FACTORS, y.shape[1])
@@ -226,3 +224,18 @@ def _finish(
     if residual is not None:
         y += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
     tl.store(out + offsets, y, inside)
+
+
+@triton.jit
+def _curved(x, FUNCTION: tl.constexpr, LIMIT: tl.constexpr):
+    if FUNCTION == "soft_cap":
+        x = LIMIT * activate(x / LIMIT, "tanh")
+    elif FUNCTION == "situ":
+        x = LIMIT * activate(x / LIMIT, "tanh") * tl.sigmoid(x)
+    elif FUNCTION == "identity":
+        x = x if LIMIT is None else saturate(x, LIMIT)
+    elif FUNCTION == "plus_one":
+        x = (x if LIMIT is None else saturate(x, LIMIT)) + 1
+    else:
+        x = activate(x if LIMIT is None else tl.minimum(x, LIMIT), FUNCTION)
+    return x

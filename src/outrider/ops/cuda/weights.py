@@ -20,10 +20,10 @@ from torch.nn.functional import pad
 from outrider.ops.cuda.blocks import Packing, field_words, load_blocks, packing_of
 from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.rows import gather
-from outrider.ops.types import Activation, Matrix, Stack
+from outrider.ops.types import Activation, Curve, Matrix, Stack
 from outrider.quant.blocks import Blocks
 from outrider.quant.codebooks import codebook
-from outrider.quant.layouts import FP4, Layout
+from outrider.quant.layouts import FP4, NVFP4, Layout
 from outrider.quant.stored import Rows
 
 
@@ -42,6 +42,7 @@ class CudaMatrix(Matrix):
     packing: Packing | None = None  # if it keeps its blocks
     codebook: Tensor | None = None
     lead: int = 0  # columns that come before the inputs
+    gains: Tensor | None = None  # a factor on each row
 
     def lined_up(self, x: Tensor) -> Tensor:
         """Rows of inputs, with a zero for each leading column."""
@@ -59,7 +60,7 @@ class CudaMatrix(Matrix):
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         """The first arguments of `load_tile`."""
-        return self.values, self.scales, self.offsets, self.codebook
+        return self.values, self.scales, self.offsets, self.codebook, self.gains
 
     @property
     def layout(self) -> dict[str, object]:
@@ -70,8 +71,9 @@ class CudaMatrix(Matrix):
     @property
     def finish(self) -> dict[str, object]:
         """The constants of `linear._finish`."""
-        function, gated, limit = self.activation or ("identity", False, math.inf)
-        return {"FUNCTION": function, "GATED": gated, "LIMIT": None if math.isinf(limit) else limit}
+        curves = self.activation.curves if self.activation else [Curve()]
+        given = [x for name, limit in curves for x in (name, None if math.isinf(limit) else limit)]
+        return {"CURVES": (*given, None, None)[:4]}
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,12 @@ def pack(
     layout = weight.layout
     sizes = (weight.inputs, layout.bits, layout.group_size, layout.floating)
     order = None if weight.order is None else weight.order.to(device, copy=True)
+    if layout == NVFP4:
+        blocks = Blocks.of(weight)
+        assert blocks.gains is not None
+        values, scales = _nibbles(blocks.field("codes")), blocks.field("scale").view(torch.uint8)
+        matrix = CudaMatrix(arrange(values), arrange(scales), bias, activation, *sizes)
+        return replace(matrix, lead=blocks.lead, gains=arrange(blocks.gains))
     if layout.name or layout.bits not in (4, 8):
         blocks = Blocks.of(weight)
         values, (scales, offsets) = blocks.words()[..., : field_words(layout)], blocks.factors()
@@ -110,11 +118,15 @@ def pack(
         plain = weight.unpacked() if isinstance(weight, Blocks) else weight
         values, scales, offsets, kept = plain.codes, plain.scales, plain.offsets, ()
         if layout.bits == 4:
-            values = values[:, 0::2] | values[:, 1::2] << 4
+            values = _nibbles(values)
         if layout == FP4:
             scales = (scales.view(torch.int16) >> 7).to(torch.uint8)  # their exponents
     values, offsets = arrange(values.flatten(1)), None if offsets is None else arrange(offsets)
     return CudaMatrix(values, arrange(scales), bias, activation, *sizes, offsets, order, *kept)
+
+
+def _nibbles(codes: Tensor) -> Tensor:
+    return codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 @functools.cache
@@ -147,7 +159,7 @@ def stack(matrices: Sequence[Matrix]) -> Stack:
     order = join("order", lambda: torch.arange(first.inputs, device=values.device).int())
     bias = join("bias", lambda: torch.zeros(len(first.values), device=values.device))
     joined = replace(first, values=values, scales=scales, bias=bias, offsets=offsets, order=order)
-    return CudaStack(joined, len(members), len(first.values))
+    return CudaStack(replace(joined, gains=join("gains")), len(members), len(first.values))
 
 
 def embed(tokens: Tensor, table: Matrix) -> Tensor:
@@ -176,7 +188,7 @@ def dequantize(matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = 
 
 @triton.jit
 def load_tile(
-    values, scales, offsets, codebook, rows, start,
+    values, scales, offsets, codebook, gains, rows, start,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     PACKING: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -197,7 +209,9 @@ def load_tile(
             codes = tl.interleave(codes & 15, codes >> 4)
         levels = _minifloats(codes, BITS) if FLOATING else _integers(codes, BITS)
         steps = _load_columns(scales, rows, start // GROUP, GROUPS, COLUMNS // GROUP)
-        if FLOATING and BITS == 4:
+        if gains is not None:  # NVFP4
+            steps = _minifloats(steps.to(tl.int32), 8) * tl.load(gains + rows)[:, None]
+        elif FLOATING and BITS == 4:
             steps = (steps.to(tl.int32) << 23).to(tl.float32, bitcast=True)
         grouped = tl.reshape(levels, (rows.shape[0], COLUMNS // GROUP, GROUP))
         grouped *= steps.to(tl.float32)[:, :, None]
@@ -234,7 +248,7 @@ def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexp
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _dequantize(
-    values, scales, offsets, codebook, indices, out, num_rows,
+    values, scales, offsets, codebook, gains, indices, out, num_rows,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     PACKING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -244,7 +258,7 @@ def _dequantize(
     if indices is not None:
         taken = tl.load(indices + taken)
     tile = load_tile(
-        values, scales, offsets, codebook, taken, start,
+        values, scales, offsets, codebook, gains, taken, start,
         INPUTS, BITS, GROUP, FLOATING, PACKING, COLUMNS,
     )  # fmt: skip
     columns = start + tl.arange(0, COLUMNS)[None, :]

@@ -163,7 +163,8 @@ class ReferenceOps(Ops):
             grouped = queries[begin:end].unflatten(1, (heads, -1, size))
             dots = torch.einsum("qhgd,khd->qhgk", grouped, keys).flatten(1, 2)
             age = positions[:, None, None] - context[shard.holds(kv_slots)]
-            weights, log_sum = formulas.weigh(dots, softmax, hidden=(age < 0) | (age >= window))
+            reach = positions[:, None, None] % window if softmax.chunked else window - 1
+            weights, log_sum = formulas.weigh(dots, softmax, hidden=(age < 0) | (age > reach))
             weights = weights.unflatten(1, (heads, -1))
             outputs.append(torch.einsum("qhgk,khd->qhgd", weights, values).flatten(1))
             log_sums.append(log_sum)
@@ -176,6 +177,7 @@ class ReferenceOps(Ops):
         batch: Batch,
         bias: Tensor | None = None,
         table: Tensor | None = None,
+        gains: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         match routing.scoring:
             case "softmax":
@@ -191,7 +193,7 @@ class ReferenceOps(Ops):
         weights = scores.gather(1, choices)
         if routing.normalize:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-        return choices.float(), weights * routing.scale
+        return choices.float(), weights * routing.scale * (1 if gains is None else gains[choices])
 
     def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
         assert isinstance(stack, ReferenceStack)
@@ -245,21 +247,32 @@ class ReferenceOps(Ops):
             write_rows(entries, token.last(entries, 1), entry[None])
 
     def select_top(
-        self, queries: Tensor, weights: Tensor | None, keys: RowStorage, count: int, batch: Batch
+        self,
+        queries: Tensor,
+        weights: Tensor | None,
+        keys: RowStorage,
+        count: int,
+        batch: Batch,
+        block: int = 0,
     ) -> Tensor:
         selected = queries.new_full((len(queries), count), -1)
         for token in each_token(batch):
             dots = queries[token.row].view(-1, keys.width) @ read_rows(keys, token.last(keys)).T
             scores = dots.relu().sum(0) if weights is None else weights[token.row] @ dots.relu()
+            if block:
+                scores = dots[0, : token.position // block * block].view(-1, block).amax(1)
             best = formulas.top(scores, count).sort().values
             selected[token.row, : len(best)] = best
         return selected
 
-    def ungroup(self, selected: Tensor, ratio: int, batch: Batch) -> Tensor:
-        out = selected.new_full((len(selected), (selected.shape[1] + 1) * ratio - 1), -1)
+    def ungroup(
+        self, selected: Tensor, ratio: int, batch: Batch, own_apart: bool = False
+    ) -> Tensor:
+        lead = not own_apart
+        out = selected.new_full((len(selected), (selected.shape[1] + 1) * ratio - lead), -1)
         for row, entries, position in zip(out, selected.long().tolist(), batch.positions.tolist()):
             tokens = [each * ratio + i for each in entries if each >= 0 for i in range(ratio)]
-            tokens += range((position + 1) // ratio * ratio, position + 1)
+            tokens += range((position + lead) // ratio * ratio, position + 1)
             row[: len(tokens)] = row.new_tensor(tokens)
         return out
 

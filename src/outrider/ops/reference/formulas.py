@@ -7,7 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outrider.ops.types import Activation, HeadPart, HyperMix, Norm, Rotation, Routing, Softmax
+from outrider.ops.types import (
+    Activation,
+    Curve,
+    HeadPart,
+    HyperMix,
+    Norm,
+    Rotation,
+    Routing,
+    Softmax,
+)
 
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
@@ -16,16 +25,24 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda x: x.relu().square(),
     "sigmoid": torch.sigmoid,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
     "tanh": torch.tanh,
     "signed_root": lambda x: x.sign() * x.abs().clamp(min=1e-6).sqrt(),
 }
 
 
 def activated(y: Tensor, activation: Activation) -> Tensor:
-    function, gated, limit = activation
-    gate, *up = y.chunk(1 + gated, dim=-1)
-    y = FUNCTIONS[function](gate.clamp(-limit if function == "identity" else None, limit))
-    return y * up[0].clamp(-limit, limit) if gated else y
+    gate, *up = map(_curved, y.chunk(1 + activation.gated, dim=-1), activation.curves)
+    return gate * up[0] if up else gate
+
+
+def _curved(x: Tensor, curve: Curve) -> Tensor:
+    function, limit = curve
+    if function in ("soft_cap", "situ"):
+        return limit * (x / limit).tanh() * (x.sigmoid() if function == "situ" else 1)
+    if function in ("identity", "plus_one"):
+        return x.clamp(-limit, limit) + (function == "plus_one")
+    return FUNCTIONS[function](x.clamp(max=limit))
 
 
 def normalize(x: Tensor, norm: Norm | None, bias: Tensor | None = None) -> Tensor:
