@@ -126,7 +126,7 @@ struct QuantizedInput {
       store(codes + i, rounded);
       sums = sums + rounded;
     }
-    scale = bound / 127;
+    scale = bound / 127 + 0 * sum(sums);  // so that a NaN is passed on, not hidden
     correction = -Offset * int32_t(sum(sums));
     total = sum(sums) * scale;
   }

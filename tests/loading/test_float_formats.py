@@ -115,7 +115,9 @@ def assert_runs_as_stored(folder, exact, tmp_path):
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 @pytest.mark.parametrize("kind", [*FORMATS, "NVFP4", "FP8", "MXFP8"])
 def test_a_format(tmp_path, family, kind):
-    exact = tiny_models.make(family, tmp_path / "exact", num_hidden_layers=3, moe_intermediate_size=64)
+    exact = tiny_models.make(
+        family, tmp_path / "exact", num_hidden_layers=3, moe_intermediate_size=64
+    )
     assert_runs_as_stored(make(kind, exact, tmp_path / "stored"), exact, tmp_path)
 
 

@@ -3,13 +3,17 @@
 import shutil
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from outrider import SamplingParams
+from outrider.loading.gguf.metadata import GgufMetadata
+from outrider.models.glm_moe_dsa import GlmMoeDsa
 from support import tiny_models, tiny_published
 from support.helpers import as_prompts
 from support.packing import pack
@@ -37,8 +41,10 @@ def test_logprobs_agree_with_llama_cpp(files, family, caplog):
     tokens = theirs["tokens"].tolist()
     expected = torch.tensor(theirs["logprobs"])
     ours = logprobs(files / family / "whole", tokens)
-    assert_close(ours, logprobs(files / family / "source", tokens), atol=1e-5, rtol=0)
-    assert_close(ours, expected, atol=1e-4, rtol=0)
+    rounding = 1e-4 if family == "kimi_k3" else 1e-5  # its converter multiplies norms into scores
+    assert_close(ours, logprobs(files / family / "source", tokens), atol=rounding, rtol=0)
+    # llama.cpp looks GELU up in a table of float16, whose inputs and outputs are good to 5e-4.
+    assert_close(ours, expected, atol=1e-2 if "gemma" in family else 1e-4, rtol=0)
     if (fused := files / family / "fused").exists():
         assert torch.equal(logprobs(fused, tokens), ours)
     assert not caplog.messages
@@ -75,3 +81,24 @@ def test_the_mtp_layer_beside_a_file(files, draft_logits, tmp_path):
     with pytest.raises(ValueError, match="no MTP layer"):
         drafted(alone, draft_logits)
     assert torch.equal(drafted(alone, draft_logits, model=str(layer)), expected)
+
+
+def test_gemmas_assistant(files, draft_logits):
+    ours, expected = (
+        drafted(files / "gemma4_text" / x, draft_logits, model=str(files / "gemma4_assistant" / x))
+        for x in ("whole", "source")
+    )
+    assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("context", "indexing"), [(1 << 20, [0, 1, 2, 6, 10]), (202752, range(12))]
+)
+def test_glm_5_2_in_a_file_that_has_an_indexer_in_every_layer(files, context, indexing):
+    fields = gguf.GGUFReader(files / "glm_moe_dsa/whole/tiny-F32.gguf").fields
+    metadata = {key: each.contents() for key, each in fields.items() if "indexer.types" not in key}
+    metadata |= {"glm-dsa.block_count": 12, "glm-dsa.context_length": context}
+    names = ["token_embd.weight", *(f"blk.{n}.indexer.attn_k.weight" for n in range(12))]
+    tensors = dict.fromkeys(names, SimpleNamespace(shape=(96, 32)))
+    kinds = GlmMoeDsa.from_gguf(GgufMetadata(metadata, tensors, list))["indexer_types"]
+    assert [index for index, each in enumerate(kinds) if each == "full"] == list(indexing)

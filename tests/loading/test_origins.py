@@ -6,6 +6,8 @@ import re
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -55,6 +57,8 @@ class Hub(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             siblings = [{"rfilename": name} for name in files]
             body = json.dumps({"id": "a/model", "sha": COMMIT, "siblings": siblings}).encode()
+        elif name.endswith("safetensors") and self.server.troubles:
+            status, body = self.server.troubles.pop(), b""
         elif name not in files:
             status, body, headers["X-Error-Code"] = 404, b"", "EntryNotFound"
         else:
@@ -79,6 +83,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.troubles = []  # the next answers for weights
         server.downloads, address = [], f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -119,6 +124,27 @@ def test_a_node_downloads_only_its_shards(hub, sharded):
     )
     opened("a/model")
     assert hub.downloads == [LATE, EARLY]
+
+
+def test_a_busy_hub_is_asked_again_and_a_refusal_is_named(hub, sharded, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None))
+    hub.folder, hub.troubles = sharded, [429, 503]
+    opened("a/model", nnodes=2)
+    assert not hub.troubles
+    hub.troubles = [403] * 99
+    for nodes in (1, 2):
+        with pytest.raises(ValueError, match=r"the hub did not provide .*403"):
+            opened("a/model", nodes)
+
+
+def test_a_cached_model_starts_when_the_hubs_client_cannot(hub, sharded, monkeypatch):
+    """As with a SOCKS proxy whose package is missing."""
+    hub.folder = sharded
+    expected = weight_bytes(opened("a/model"))
+    monkeypatch.setattr(hf_api, "get_session", Mock(side_effect=ImportError("needs socksio")))
+    assert weight_bytes(opened("a/model")) == expected
+    with pytest.raises(ValueError, match="needs socksio"):
+        opened("a/other")
 
 
 def test_a_tag_downloads_one_model_and_a_plan_none(hub, llama, tmp_path):

@@ -6,20 +6,24 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from support import tiny_models
+from support import tiny_models, tiny_published
 from support.helpers import NGRAM
 from support.oracle import scores
 from support.packing import pack
 from support.same_text import check
 
 VARIANTS = {"gemma4_edge": ("gemma4_text", tiny_models.GEMMA4_EDGE)}
-every_family = pytest.mark.parametrize("family", [*tiny_models.EVERY_FAMILY, *VARIANTS])
+every_family = pytest.mark.parametrize("family", [*tiny_models.EVERY_FAMILY, *VARIANTS, "kimi_k3"])
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     @functools.cache
     def make(name):
+        if name == "kimi_k3":
+            return tiny_published.make(
+                name, tmp_path_factory.mktemp(name), vocab_size=tiny_models.VOCAB
+            )
         family, overrides = VARIANTS.get(name, (name, {}))
         return tiny_models.make(family, tmp_path_factory.mktemp(name), **overrides)
 

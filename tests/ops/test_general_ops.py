@@ -16,7 +16,7 @@ from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
 from outrider.ops import create_backend
 from outrider.ops.shard import WHOLE, Shard
-from outrider.ops.types import Activation, Function, Softmax
+from outrider.ops.types import Activation, Curve, Function, Routing, Softmax
 from support.kernel_checks import assert_attended_matches, assert_matches, moved, random_norm
 
 reference = create_backend("reference", "cpu", torch.get_num_threads())
@@ -28,12 +28,17 @@ DEFINITIONS = {
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "relu2": lambda x: functional.relu(x) ** 2,
     "sigmoid": functional.sigmoid,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
 ACTIVATIONS = [
     Activation(function, gated, limit)
     for function in get_args(Function)
     for gated, limit in [(False, math.inf), (True, 0.8)]
-] + [Activation("gelu", False, 1)]
+] + [
+    Activation("gelu", False, 1),
+    Activation("quick_gelu", limit=0.8, up=Curve("plus_one", 0.8)),
+    Activation("situ", limit=1.5, up=Curve("soft_cap", 2.5)),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +73,14 @@ def test_ungroup(ops):
     ]
 
 
+def test_gains_follow_normalisation(ops):
+    batch = BatchBuilder(Capacity(3, 1, 1, 9, 4, 36), {}, ops.device).full
+    logits, gains = torch.randn(3, 8), torch.rand(8)
+    found = call(ops, "route", logits, Routing(2, "softmax", True), batch, None, None, gains)
+    choices, weights = (each.cpu() for each in found)
+    assert_close(weights, logits.gather(1, choices.long()).softmax(1) * gains[choices.long()])
+
+
 def test_soft_cap_is_accurate_at_every_size(ops):
     x = torch.logspace(-6, 4, 999) * torch.tensor([[1], [-1]])
     expected = (30 * (x.double() / 30).tanh()).float()
@@ -93,11 +106,18 @@ def test_norms(ops):
     assert_matches(call(ops, "layer_norm", x, norm, bias), expected)
 
 
+def curved(x, function, limit):
+    match function:
+        case "identity" | "plus_one":
+            return x.clamp(-limit, limit) + (function == "plus_one")
+        case "soft_cap" | "situ":
+            return limit * (x / limit).tanh() * (x.sigmoid() if function == "situ" else 1)
+    return DEFINITIONS[function](x.clamp(max=limit))
+
+
 def activated(y, activation):
-    function, gated, limit = activation
-    gate, up = y.chunk(2, dim=-1) if gated else (y, None)
-    y = DEFINITIONS[function](gate.clamp(-limit if function == "identity" else None, limit))
-    return y * up.clamp(-limit, limit) if gated else y
+    parts = y.chunk(len(activation.curves), dim=-1)
+    return math.prod(curved(x, *curve) for x, curve in zip(parts, activation.curves))
 
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS], ids=str)
@@ -117,7 +137,7 @@ def test_a_product_with_only_a_scale(ops):
     assert_matches(call(ops, "linear", x, ops.pack(weight), None, None, 2), 2 * x @ weight.T)
 
 
-@pytest.mark.parametrize("activation", [None, *ACTIVATIONS[2:6]], ids=str)
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS[2:6], *ACTIVATIONS[-2:]], ids=str)
 def test_routed_linear_with_biases(ops, activation):
     x, weights, biases = torch.randn(5, 40), torch.randn(3, 42, 40) / 6, torch.randn(3, 42)
     biases[1] = 0
@@ -180,6 +200,16 @@ def test_sinks_and_soft_cap(ops, tokens, start, window, ranks):
     if ranks > 1:
         actual *= torch.stack([each.log_sum_exp for each in results]).softmax(0)[..., None]
     assert_matches(actual.sum(0), defined_attention(qkv, softmax)[start:])
+
+
+@pytest.mark.parametrize(("tokens", "start"), [(70, 0), (91, 89), (91, 90)])
+def test_chunks(ops, tokens, start):
+    qkv, softmax = random_qkv(tokens), Softmax(1, 30, torch.randn(HEADS), 4, chunked=True)
+    cache, queries = filled(ops, qkv, 16)
+    batch = step(ops, start, tokens - start, 16)
+    actual = call(ops, "attend", queries[start:], cache, batch, softmax).values
+    expected = torch.cat([defined_attention(chunk, softmax) for chunk in qkv.split(30)])
+    assert_matches(actual, expected[start:].flatten(1))
 
 
 def test_soft_cap_applies_after_an_int8_caches_scales(ops):

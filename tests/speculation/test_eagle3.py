@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from outrider import SamplingParams
 from support import tiny_models
 from support.helpers import as_prompts, complete, cpu_llm, eagle3, edit_json
-from support.tiny_heads import Head, load_with_speculators, speculators_chain
+from support.tiny_heads import LAYER, Head, load_with_speculators, speculators_chain
 
 PROMPT = tiny_models.prompt(90)
 
@@ -74,6 +74,20 @@ def test_draft_logits_match_the_speculators_library(llama, tmp_path, draft_logit
     assert_close(
         ours, speculators_chain(oracle, target, [*PROMPT, first], drafts), atol=1e-4, rtol=0
     )
+
+
+def test_a_head_with_a_sliding_window(llama, tmp_path, draft_logits):
+    """Only its first draft: in training, the window does not move on with the later ones."""
+    layer = LAYER | {"layer_types": ["sliding_attention"], "sliding_window": 20}
+    head, target = Head(), tiny_models.load(llama)
+    edit_json(head.save(tmp_path) / "config.json", transformer_layer_config=layer)
+    with cpu_llm(llama, speculative_config=eagle3(tmp_path)) as llm:
+        first = complete(llm, PROMPT, SamplingParams(temperature=0)).token_ids[0]
+    [expected] = speculators_chain(
+        load_with_speculators(tmp_path, target), target, [*PROMPT, first], [1]
+    )
+    assert_close(draft_logits[0], expected, atol=1e-4, rtol=0)
+    assert not torch.allclose(expected, head.chain(target, [*PROMPT, first], 1)[0], atol=0.01)
 
 
 # A random head agrees with its target only through the noise that they share.

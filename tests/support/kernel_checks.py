@@ -8,8 +8,10 @@ import torch
 from outrider.core.batch import BatchBuilder, Capacity
 from outrider.core.spans import Span
 from outrider.loading.gguf.blocks import NATIVE, read_blocks
+from outrider.loading.quantized import Nvfp4
 from outrider.ops.interface import PlainKV
 from outrider.ops.types import Norm, RowStorage
+from outrider.quant.blocks import Blocks
 from outrider.quant.quantized import Quantized
 from random_blocks import random_blocks
 
@@ -65,6 +67,13 @@ def quantized(outputs, inputs, bits, group, floating=False, offsets=False, order
     shifts = (torch.randn(outputs, groups) / inputs**0.5).half() if offsets else None
     order = torch.randperm(inputs, dtype=torch.int32) if ordered else None
     return Quantized(codes, scales, bits, inputs, floating, shifts, order)
+
+
+def nvfp4(outputs, inputs):
+    codes = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    steps = (torch.rand(outputs, inputs // 16) * 400).to(torch.float8_e4m3fn).view(torch.uint8)
+    sections, gains = (codes.unflatten(1, (-1, 8)), steps[..., None]), torch.rand(outputs) / 600
+    return Blocks(sections, Nvfp4.ARRANGEMENT, inputs, gains=gains / inputs**0.5)
 
 
 def ggml_blocks(kind, outputs, inputs, start=0):

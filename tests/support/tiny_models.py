@@ -310,12 +310,12 @@ def build(family, seed=0, **overrides):
     """Tensors depend on their names, so a model with fewer layers is a fair drafter for it."""
     config = config_of(family, **overrides)
     model = _auto_class(config).from_config(config, dtype=torch.float32)
-    return fill(
-        model,
-        seed,
-        getattr(config, "tie_word_embeddings", False),
-        family in HYBRIDS | LATER_FAMILIES,
-    )
+    tied = getattr(config, "tie_word_embeddings", False)
+    fill(model, seed, tied, family in HYBRIDS | LATER_FAMILIES)
+    if family == "gemma4_text":  # whose scores are not scaled: its norms have learnt to be small
+        for name, tensor in model.state_dict().items():
+            tensor /= 4 if "q_norm" in name else 1
+    return model
 
 
 def make_assistant(folder, target, width=32):
@@ -325,7 +325,9 @@ def make_assistant(folder, target, width=32):
     own |= dict.fromkeys(("hidden_size_per_layer_input", "vocab_size_per_layer_input"), 0)
     own |= dict.fromkeys(("enable_moe_block", "use_double_wide_mlp"), False)
     text = COMMON | EVERY_FAMILY["gemma4_text"] | target
-    config = AutoConfig.for_model("gemma4_assistant", text_config=text | own, backbone_hidden_size=text["hidden_size"])
+    config = AutoConfig.for_model(
+        "gemma4_assistant", text_config=text | own, backbone_hidden_size=text["hidden_size"]
+    )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     fill(model, seed=1, tied=True).save_pretrained(folder)
     return folder

@@ -87,7 +87,7 @@ class Stage:
             raise ValueError(
                 "its weights or its processor are not those that the engine began with"
             )
-        head = self._follower.runner if self._follower else None
+        head = self._follower.runner if self._follower and len(keys.models) > 1 else None
         self.transfers = open_transfers(config, keys, self.runner, head)
 
     def forward(self, step: Step, received: Intermediates) -> Intermediates:

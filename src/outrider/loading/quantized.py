@@ -220,7 +220,7 @@ class Nvfp4:
     """ModelOpt multiplies by a scale for the whole matrix, and compressed-tensors divides."""
 
     layout: Layout | None = NVFP4
-    _ARRANGEMENT = Arrangement(NVFP4, {"codes": packed(0, 16, 4), "scale": packed(64, 1, 8)})
+    ARRANGEMENT = Arrangement(NVFP4, {"codes": packed(0, 16, 4), "scale": packed(64, 1, 8)})
 
     def __init__(self, parts: dict[str, StoredTensor], shape: Shape) -> None:
         self._codes, self._inputs = parts.get("weight_packed") or parts["weight"], shape[1]
@@ -239,7 +239,7 @@ class Nvfp4:
         )
         gain = load(self._gain).float().view(1)
         gains = (1 / gain if self._divides else gain).repeat(len(rows))
-        return Blocks(sections, self._ARRANGEMENT, self._inputs, gains=gains).columns(columns)
+        return Blocks(sections, self.ARRANGEMENT, self._inputs, gains=gains).columns(columns)
 
 
 class Compressed(QuantizedMatrix):

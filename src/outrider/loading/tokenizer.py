@@ -107,14 +107,14 @@ def load_tokenizer(repository: Repository, trust_remote_code: bool) -> Any:
     is_its_own = (trust_remote_code and "auto_map" in config) or any(
         map(config.get, OVERRIDING_KEYS)
     )
-    if not is_its_own and (backend := _read_backend(repository, config)):
+    if not is_its_own and (read := _read_backend(repository, config)):
         if (repository.folder / "tekken.json").is_file():
             config = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True} | config
-        if (own := _from_files(backend, repository, config)) is not None:
+        if (own := _from_files(read, repository, config)) is not None:
             return own
     library = load_with_transformers(repository, trust_remote_code)
-    if backend := getattr(library, "backend_tokenizer", None):
-        _settle(backend, config, library.bos_token)
+    if theirs := getattr(library, "backend_tokenizer", None):
+        _settle(theirs, config, library.bos_token)
     return library
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from outrider.modeling.draft_head import DraftHead
 
 Config = dict[str, Any]
+Names = tuple[str, ...]
 
 
 class Family(msgspec.Struct, kw_only=True):
@@ -25,8 +26,8 @@ class Family(msgspec.Struct, kw_only=True):
     architecture: ClassVar[str]
     # These three say which checkpoints are the family's, so a subclass does not inherit them.
     model_type: ClassVar[str]
-    other_types: ClassVar[tuple[str, ...]] = ()  # with the same maths, as multimodal models have
-    gguf_architectures: ClassVar[tuple[str, ...]] = ()
+    other_types: ClassVar[Names] = ()  # with the same maths, as multimodal models have
+    gguf_architectures: ClassVar[Names] = ()
 
     # These four are about config.json, and a subclass adds to its bases'.
     aliases: ClassVar[dict[str, str]] = {}  # from another spelling of a key to the family's

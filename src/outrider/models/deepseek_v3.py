@@ -1,7 +1,7 @@
 """DeepSeek-V3 and R1, and Kimi-K2: latent attention, experts, and a draft layer."""
 
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
 from outrider.layers.latent_attention import IndexShape, LatentAttention, LatentShape
@@ -13,7 +13,7 @@ from outrider.loading.gguf.names import DRAFT_NAMES, expert_names, shared_expert
 from outrider.modeling.block import GGUF_BLOCK, Block, BlockFamily, FeedForward
 from outrider.modeling.decoder import Decoder
 from outrider.modeling.draft_head import DraftHead
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.modeling.mtp import Mtp
 from outrider.ops.types import SWIGLU, Activation, Routing
 from outrider.validation import Count, Positive
@@ -22,8 +22,8 @@ from outrider.validation import Count, Positive
 class DeepseekV3(BlockFamily, kw_only=True):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
-    other_types = ("kimi_k2", "kimi_k25")
-    gguf_architectures = ("deepseek2",)
+    other_types: ClassVar[Names] = ("kimi_k2", "kimi_k25")
+    gguf_architectures: ClassVar[Names] = ("deepseek2",)
     gguf_names = (
         GGUF_BLOCK
         | DRAFT_NAMES

@@ -1,8 +1,9 @@
 """Gemma 4. Its full layers have wider heads. The larger models have experts beside each MLP; the
 edge models have an embedding for each layer, and later layers that read earlier layers' caches."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from torch import Tensor
 
@@ -17,10 +18,10 @@ from outrider.layers.weights import RMSNorm, Scalar
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.gguf.names import expert_names
 from outrider.loading.index import Index
-from outrider.loading.views import Scaled, SomeColumns, SomeRows
+from outrider.loading.views import AnyChange, Scaled, SomeColumns, SomeRows
 from outrider.modeling.block import FeedForward, Mixer, PostNormBlock, distinct
 from outrider.modeling.decoder import Decoder
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.models.gemma2 import GEMMA_DEFAULTS, AboveZero, Gemma2, with_gemma_ends
 from outrider.models.local_global import FULL, SLIDING, LayerType, LocalGlobal, settings_of
 from outrider.ops.interface import Ops
@@ -35,7 +36,7 @@ Lenders = dict[LayerType, tuple[int, PagedKV]]  # the last layer of each type th
 class Gemma4(LocalGlobal, kw_only=True):
     model_type = "gemma4_text"
     architecture = "Gemma4ForCausalLM"
-    other_types = ("gemma4", "gemma4_unified", "gemma4_unified_text")
+    other_types: ClassVar[Names] = ("gemma4", "gemma4_unified", "gemma4_unified_text")
     gguf_architectures = ("gemma4",)
     gguf_names = (
         Gemma2.gguf_names
@@ -101,11 +102,12 @@ class Gemma4(LocalGlobal, kw_only=True):
     def adapt(self, index: Index) -> Index:
         if size := self.hidden_size_per_layer_input:  # each layer gets its part of these
             total, layers = size * self.num_hidden_layers, range(self.num_hidden_layers)
-            for module, change in {
+            changes: dict[str, Callable[[int], AnyChange]] = {
                 "embed_tokens_per_layer": lambda n: SomeColumns(n * size, total),
                 "per_layer_model_projection": lambda n: SomeRows(n * size, total),
                 "per_layer_projection_norm": lambda n: SomeRows(0, size),
-            }.items():
+            }
+            for module, change in changes.items():
                 index = index.derived(module, {f"layers.{n}.{module}": change(n) for n in layers})
         if self.num_experts and self.moe_intermediate_size:
             names = {

@@ -36,6 +36,7 @@ class Glm4Moe(Llama, kw_only=True):
     )
     gguf_interleaves_rope = False
     aliases = {"num_local_experts": "n_routed_experts"}
+    assumed = {"scoring_func": "sigmoid"}
     defaults = {
         "max_position_embeddings": 131072,
         "rms_norm_eps": 1e-5,

@@ -1,13 +1,15 @@
 """GLM-5: DeepSeek-V3.2, but for the RoPE of its indexer."""
 
-from outrider.modeling.family import Config
+from typing import ClassVar
+
+from outrider.modeling.family import Config, Names
 from outrider.models.deepseek_v32 import DeepseekV32
 
 
 class GlmMoeDsa(DeepseekV32, kw_only=True):
     model_type = "glm_moe_dsa"
     architecture = "GlmMoeDsaForCausalLM"
-    gguf_architectures = ("glm-dsa",)
+    gguf_architectures: ClassVar[Names] = ("glm-dsa",)
     indexer_interleaves_rope = True
     defaults = {
         "max_position_embeddings": 202752,

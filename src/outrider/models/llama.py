@@ -10,7 +10,7 @@ from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.index import Index
 from outrider.loading.views import Deinterleaved
 from outrider.modeling.block import GGUF_BLOCK, BlockFamily, FeedForward, SelfAttention
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.ops.types import Activation, Function
 from outrider.validation import Positive
 
@@ -26,7 +26,7 @@ FUNCTIONS: dict[str, Function] = {
 class Llama(BlockFamily, kw_only=True):
     model_type = "llama"
     architecture = "LlamaForCausalLM"
-    gguf_architectures = ("llama",)
+    gguf_architectures: ClassVar[Names] = ("llama",)
     gguf_names = GGUF_BLOCK | {
         "attn_qkv": "self_attn.qkv_proj",
         "attn_k": "self_attn.k_proj",

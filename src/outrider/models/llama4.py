@@ -118,6 +118,7 @@ class Llama4(Llama, kw_only=True):
             | {
                 "intermediate_size_mlp": config["intermediate_size"],
                 "interleave_moe_layer_step": gguf.get("interleave_moe_layer_step"),
+                "no_rope_layers": gguf.rotating_layers(),
                 "use_qk_norm": gguf.get("expert_count") != MAVERICK_EXPERTS,
             }
         )

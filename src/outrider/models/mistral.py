@@ -1,11 +1,11 @@
 """Mistral: Llama with a sliding window, in all layers or in some."""
 
 from dataclasses import replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from outrider.layers.attention import AttentionShape
 from outrider.loading.gguf.metadata import GgufMetadata
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.models.llama import Llama
 from outrider.validation import Positive
 
@@ -13,8 +13,8 @@ from outrider.validation import Positive
 class Mistral(Llama, kw_only=True):
     model_type = "mistral"
     architecture = "MistralForCausalLM"
-    gguf_architectures = ("llama", "mistral3")
-    other_types = ("ministral",)
+    gguf_architectures: ClassVar[Names] = ("llama", "mistral3")
+    other_types: ClassVar[Names] = ("ministral",)
     defaults = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 
     sliding_window: Positive | None = None

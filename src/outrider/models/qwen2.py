@@ -1,9 +1,10 @@
 """Qwen2 and 2.5: queries, keys and values have a bias."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 from outrider.layers.attention import AttentionShape
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.models.mistral import Mistral
 
 
@@ -34,8 +35,8 @@ class Qwen(Mistral, kw_only=True):
 class Qwen2(Qwen, kw_only=True):
     model_type = "qwen2"
     architecture = "Qwen2ForCausalLM"
-    other_types = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
-    gguf_architectures = ("qwen2", "qwen2vl")
+    other_types: ClassVar[Names] = ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text")
+    gguf_architectures: ClassVar[Names] = ("qwen2", "qwen2vl")
     int8_cache_caveat = (
         "Qwen2's keys have a bias, and a large one costs an int8 cache much of its precision"
     )

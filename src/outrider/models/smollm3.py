@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from outrider.layers.attention import AttentionShape
+from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.modeling.family import Config
 from outrider.models.mistral import Mistral
 
@@ -10,7 +11,7 @@ from outrider.models.mistral import Mistral
 class SmolLM3(Mistral, kw_only=True):
     model_type = "smollm3"
     architecture = "SmolLM3ForCausalLM"
-    gguf_architectures = ("smollm3",)  # whose files leave the layers to the default: every fourth
+    gguf_architectures = ("smollm3",)
     defaults = {
         "max_position_embeddings": 32768,
         "tie_word_embeddings": True,
@@ -38,3 +39,7 @@ class SmolLM3(Mistral, kw_only=True):
         kinds = ["sliding_attention" if slides and not x else "full_attention" for x in rotates]
         kinds = config.get("layer_types") or kinds
         return super().complete(config) | {"no_rope_layers": rotates, "layer_types": kinds}
+
+    @classmethod
+    def from_gguf(cls, gguf: GgufMetadata) -> Config:
+        return super().from_gguf(gguf) | {"no_rope_layers": gguf.rotating_layers()}

@@ -126,7 +126,11 @@ class Step3p5(LocalGlobal, kw_only=True):
         if config.get("per_layer_config"):
             other = settings_of(config, SLIDING, "num_attention_heads")
         heads = other.get("num_attention_heads", config["num_attention_heads"])
-        usual = {"num_sliding_attention_heads": heads, "mlp_layer_types": _sparse_layers(config), "query_pre_attn_scalar": config["head_dim"]}
+        usual = {
+            "num_sliding_attention_heads": heads,
+            "mlp_layer_types": _sparse_layers(config),
+            "query_pre_attn_scalar": config["head_dim"],
+        }
         config |= {key: config.get(key) or value for key, value in usual.items()}
         return super().complete(config | {"rope_parameters": _ropes(config)})
 

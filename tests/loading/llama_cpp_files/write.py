@@ -31,7 +31,6 @@ def convert(source, folder, path, *flags):
     """The file gets no vocabulary."""
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import conversion
-    from conversion.base import TextModel
 
     def set_vocab(self):
         self.gguf_writer.add_tokenizer_model("none")
@@ -39,8 +38,11 @@ def convert(source, folder, path, *flags):
 
     config = json.loads((folder / "config.json").read_text())
     model = conversion.get_model_class(config["architectures"][0])
-    model.set_vocab = TextModel.set_vocab = set_vocab
-    (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": [0] * VOCAB}, "added_tokens": []}))
+    for each in (*model.__mro__[:-1], conversion.get_model_class("LlamaForCausalLM")):
+        each.set_vocab = set_vocab
+    (folder / "tokenizer.json").write_text(
+        json.dumps({"model": {"vocab": [0] * VOCAB}, "added_tokens": []})
+    )
     sys.argv = ["convert", str(folder), "--outfile", str(path), "--outtype", "f32", *flags]
     # It then reads config.json itself, whose names of layer types transformers would change.
     AutoConfig.from_pretrained = None
@@ -50,14 +52,34 @@ def convert(source, folder, path, *flags):
         (folder / "tokenizer.json").unlink()
 
 
-def score(path, output):
+def widen(source, path):
+    """To float32, since llama.cpp rounds the inputs of a quantised matrix."""
+    sys.path[:0] = [f"{source}/gguf-py"]
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+    writer = gguf.GGUFWriter(None, reader.fields["general.architecture"].contents())
+    for key, field in reader.fields.items():
+        if not key.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(key, field.contents(), *field.types)
+    for each in reader.tensors:
+        is_integer = each.tensor_type == gguf.GGMLQuantizationType.I32
+        values = each.data if is_integer else gguf.dequantize(each.data, each.tensor_type)
+        writer.add_tensor(each.name, np.array(values))
+    writer.write_header_to_file(path)
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def score(path, output, is_flash):
     import llama_cpp
 
     tokens = [each % VOCAB for each in tiny_models.prompt(60)]
     tokens[20] = 5  # which ends n-grams
     # The low-level API, since the high-level one needs a vocabulary.
     settings = llama_cpp.llama_context_default_params()
-    settings.n_ctx, settings.flash_attn_type = 256, llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    settings.n_ctx, settings.flash_attn_type = 256, int(is_flash)
     settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32
     settings.n_threads = settings.n_threads_batch = 1
     model = llama_cpp.llama_model_load_from_file(
@@ -83,15 +105,19 @@ def write(source, name, root):
     shutil.rmtree(root, ignore_errors=True)
     folder = tiny_published.make(name, root / "source")
     variants = {"whole/tiny-F32.gguf": []}
-    if name in ("qwen3_5_text", "deepseek_v4"):
+    if name == "qwen3_5_text":
         variants |= {"apart/tiny-F32.gguf": ["--no-mtp"], "apart/mtp-tiny-F32.gguf": ["--mtp"]}
     if name in FUSED:
         variants["fused/tiny-F32.gguf"] = ["--fuse-qkv"]
     for file, flags in variants.items():
         (root / file).parent.mkdir(exist_ok=True)
         apart(convert, source, folder, root / file, *flags)
+    if name == "deepseek_v4":
+        apart(widen, source, root / "whole/tiny-F32.gguf")
+        tiny_published.widen_v4(folder)
     if name != "gemma4_assistant":
-        apart(score, root / "whole/tiny-F32.gguf", root / "llama_cpp.npz")
+        is_flash = name == "minimax_m3_vl"  # without which llama.cpp attends to every block
+        apart(score, root / "whole/tiny-F32.gguf", root / "llama_cpp.npz", is_flash)
 
 
 def main(source, *names):
@@ -105,7 +131,7 @@ def main(source, *names):
                 write(source, name, Path(temporary, name))
             except Exception as error:
                 print(f"FAILED: {name}: {error!r}")
-        with tarfile.open(ARCHIVE, "w:xz") as archive:
+        with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
             for folder in sorted(Path(temporary).iterdir()):
                 archive.add(folder, folder.name)
 

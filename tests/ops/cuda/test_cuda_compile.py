@@ -17,6 +17,7 @@ from outrider.ops.types import (
     SWIGLU,
     Activation,
     Convolution,
+    Curve,
     Function,
     HeadPart,
     HyperMix,
@@ -26,7 +27,7 @@ from outrider.ops.types import (
     Routing,
     Softmax,
 )
-from support.kernel_checks import ggml_blocks, quantized
+from support.kernel_checks import ggml_blocks, nvfp4, quantized
 
 triton = pytest.importorskip("triton")
 
@@ -68,6 +69,11 @@ def call_dense_ops(ops, full, variants):
             ops.activate(x, function)
         gelu = ops.pack(x[:64].bfloat16(), activation=Activation("gelu", False, 7.0))
         ops.linear(x[:1], gelu, scale=0.5)
+        for gate, up in [("situ", "soft_cap"), ("quick_gelu", "plus_one")]:
+            curves = Activation(gate, limit=7.0, up=Curve(up, 7.0))
+            ops.linear(x[:1], ops.pack(x[:64].bfloat16(), activation=curves))
+        ops.attend(queries[:1], cache, one, Softmax(1.0, 8192, chunked=True))
+        ops.linear(x[:1], ops.pack(nvfp4(64, WIDTH)))
 
 
 def call_sparse_ops(ops, full, variants):
@@ -97,7 +103,8 @@ def call_sparse_ops(ops, full, variants):
     latents = ops.allocate_rows(64, 576, torch.bfloat16)
     ops.attend_rows(torch.zeros(1, 128 * 576).bfloat16(), one, Softmax(1.0), 512, entries=latents)
     if variants:
-        ops.route(logits, Routing(6, "sqrtsoftplus", True), one, table=logits)
+        ops.route(logits, Routing(6, "sqrtsoftplus", True), one, table=logits, gains=bias)
+        ops.routed_linear(x[:1], ops.stack([ops.pack(nvfp4(32, WIDTH))] * 8), choices)
         ops.routed_linear(x, ops.stack([ops.pack(quantized(128, WIDTH, 8, 128, True))]))
         window = ops.allocate_rows(64, 512, torch.bfloat16, ring=136, fresh=32)
         entries = ops.allocate_rows(64, 512, torch.bfloat16, ratio=4, shard=SHARD)
@@ -124,6 +131,9 @@ def call_recurrent_ops(ops, full, variants):
     ops.ungroup(ops.select_top(torch.zeros(512, 4 * 128), None, keys, 512, full), 4, full)
     if variants:
         ops.signed_root(x)
+        keys = ops.allocate_rows(64, 128, torch.bfloat16)
+        blocks = ops.select_top(torch.zeros(512, 128), None, keys, 15, full, block=128)
+        ops.ungroup(blocks, 128, full, own_apart=True)
         rows = ops.allocate_rows(64, 512, torch.bfloat16)
         ops.attend_rows(
             torch.zeros(512, 12 * 512), full, Softmax(1.0), 256, None, rows, x[:, :2051]

@@ -146,6 +146,14 @@ def test_v4_drafts_with_its_mtp_layer(device, tmp_path, host_waits, draft_logits
         ("deepseek_v32", {"index_topk": 3}),
         ("minimax_m2", {}),
         ("granitemoe", {}),
+        ("gpt_oss", {"layer_types": ["sliding_attention"], "sliding_window": 3}),
+        ("gemma4_text", {"layer_types": ["full_attention"]}),
+        ("llama4_text", {"interleave_moe_layer_step": 1, "attention_chunk_size": 3}),
+        (
+            "minimax_m3_vl",
+            {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
+            | {"index_block_size": 2, "index_topk_blocks": 2},
+        ),
     ],
 )
 def test_models_with_experts_and_latents(device, tmp_path, family, changes):

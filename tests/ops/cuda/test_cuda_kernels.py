@@ -16,6 +16,7 @@ from support.kernel_checks import (
     batches,
     ggml_blocks,
     moved,
+    nvfp4,
     quantized,
     random_norm,
 )
@@ -79,6 +80,15 @@ def test_blocks_run_as_stored(ops, reference, device, kind):
     matrix, x = ops.pack(weight), torch.randn(3, 200)
     assert torch.equal(ops.embed(tokens.to(device), matrix).cpu(), weight.dequantize())
     assert_matches(ops.linear(x.to(device), matrix), x @ weight.dequantize().T, torch.bfloat16)
+
+
+@pytest.mark.parametrize("rows", [3, 130])
+def test_nvfp4_alone_and_as_experts(ops, device, rows):
+    weights, x = [nvfp4(16, 208) for _ in range(2)], torch.randn(rows, 208)
+    first, second = (x @ each.dequantize().T for each in weights)
+    assert_matches(ops.linear(x.to(device), ops.pack(weights[0])), first, torch.bfloat16)
+    stack, choices = ops.stack([*map(ops.pack, weights)]), torch.ones(rows, 1, device=device)
+    assert_matches(ops.routed_linear(x.to(device), stack, choices), second, torch.bfloat16)
 
 
 def test_take_rows_and_join(ops, reference, device):

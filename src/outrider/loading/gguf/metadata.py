@@ -23,6 +23,7 @@ HARMLESS = {
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "expert_shared_count"),
     *("expert_count", "expert_used_count", "rope.dimension_sections", "n_deepstack_layers"),
     *("rope.scaling.finetuned", "full_attention_interval", "attention.layer_norm_epsilon"),
+    "embedding_length_per_layer_input",
 }
 GATING = {"softmax": 1, "sigmoid": 2, "sqrtsoftplus": 4}  # values of expert_gating_func
 REQUIRED: Any = object()
@@ -94,6 +95,10 @@ class GgufMetadata:
             given = [given == 0 or (index + 1) % given > 0 for index in range(layers)]
         slides = self.count("attention.sliding_window") > 0
         return ["sliding_attention" if slides and x else "full_attention" for x in given[:layers]]
+
+    def rotating_layers(self) -> list[int]:
+        """1 for each layer that has RoPE. Older files leave that to the family."""
+        return [int(each) for each in self.get("attention.rope_pattern", list[bool | int], [])]
 
     def by_layer_type(self, key: str, layer_types: list[str]) -> dict[str, int]:
         """Of a size that differs only between the types."""

@@ -108,7 +108,7 @@ class Vocabulary(msgspec.Struct):
         return ids, texts
 
     def _decoder(self, texts: list[str]) -> Any:
-        steps = [decoders.Replace(Regex(rf"{UNIQUE}\d+"), "")] * (texts != self.tokens)
+        steps: list[Any] = [decoders.Replace(Regex(rf"{UNIQUE}\d+"), "")] * (texts != self.tokens)
         if self.model != "gpt2":
             steps += [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
             return decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * self.add_space_prefix])
