@@ -151,8 +151,8 @@ def test_a_damaged_weight_is_named(folder, dtype, value):
 
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_logits_that_are_not_finite_end_only_their_request(tmp_path, quantization):
-    tensors = read(folder := tiny_models.make("granite", tmp_path))
-    tensors["model.embed_tokens.weight"][9] = 3e38  # finite, until Granite scales it
+    tensors = read(folder := tiny_models.make("granite", tmp_path, embedding_multiplier=1e33))
+    tensors["model.embed_tokens.weight"][9] = 1e6  # finite, until Granite scales it
     write(folder, tensors)
     with cpu_llm(folder, quantization=quantization, skip_tokenizer_init=True) as llm:
         params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True)

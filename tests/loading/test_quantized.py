@@ -237,7 +237,7 @@ def compressed_config(**changes):
         (gptqmodel_config("", bits=3), "3-bit GPTQ from GPTQModel ''"),
         (gptqmodel_config("5.8.0", dynamic={".*up_proj": {"bits": 8}}), "mixed bits"),
         (gptqmodel_config("5.8.0", dynamic={"-:(": {}}), "pattern of module names"),
-        (compressed_config(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed_config(format="marlin-24"), "marlin-24"),
         (compressed_config(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (compressed_config(transform_config={"config_groups": {"u": {}}}), "transform_config"),
     ],

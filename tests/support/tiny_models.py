@@ -312,9 +312,9 @@ def build(family, seed=0, **overrides):
     model = _auto_class(config).from_config(config, dtype=torch.float32)
     tied = getattr(config, "tie_word_embeddings", False)
     fill(model, seed, tied, family in HYBRIDS | LATER_FAMILIES)
-    if family == "gemma4_text":  # whose scores are not scaled: its norms have learnt to be small
+    if family == "gemma4_text":  # which does not scale attention down, and does scale its router
         for name, tensor in model.state_dict().items():
-            tensor /= 4 if "q_norm" in name else 1
+            tensor *= 0.25 if "q_norm" in name else 8 if "router.proj" in name else 1
     return model
 
 

@@ -150,6 +150,10 @@ class DeepseekV4(Family, kw_only=True):
         rates = dict(config.get("compress_rates") or {SPARSE: 4, HEAVY: 128})
         for kind, key in ((SPARSE, "compress_rate_csa"), (HEAVY, "compress_rate_hca")):
             rates[kind] = config.get(key) or rates[kind]
+        if inner := config.get("intermediate_size"):  # to transformers, the two keys are one
+            config["moe_intermediate_size"] = inner
+        if inner := config.get("intermediate_size"):  # to transformers, the two keys are one
+            config["moe_intermediate_size"] = inner
         return config | {
             "layer_types": kinds[:layers],
             "mlp_layer_types": mlps[:layers],
@@ -176,6 +180,8 @@ class DeepseekV4(Family, kw_only=True):
         gguf.assume("expert_gating_func", GATING["sqrtsoftplus"])
         config = gguf.common() | gguf.routing(normalized=True)
         return config | {
+            "intermediate_size": None,
+            "intermediate_size": None,
             "head_dim": gguf.get("attention.key_length"),
             "qk_rope_head_dim": gguf.get("rope.dimension_count"),
             "q_lora_rank": gguf.get("attention.q_lora_rank"),

@@ -129,10 +129,10 @@ def call_recurrent_ops(ops, full, variants):
     ops.convolve(x, history, Convolution(x[:4], dilation=3), full)
     keys = ops.allocate_rows(64, 128, torch.bfloat16, ratio=4)
     ops.ungroup(ops.select_top(torch.zeros(512, 4 * 128), None, keys, 512, full), 4, full)
+    keys = ops.allocate_rows(64, 128, torch.bfloat16)
+    blocks = ops.select_top(torch.zeros(512, 128), None, keys, 15, full, block=128)
     if variants:
         ops.signed_root(x)
-        keys = ops.allocate_rows(64, 128, torch.bfloat16)
-        blocks = ops.select_top(torch.zeros(512, 128), None, keys, 15, full, block=128)
         ops.ungroup(blocks, 128, full, own_apart=True)
         rows = ops.allocate_rows(64, 512, torch.bfloat16)
         ops.attend_rows(
