@@ -5,10 +5,11 @@ import shutil
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from support import tiny_gguf, tiny_models
-from support.helpers import edit_json
+from support.helpers import cpu_llm, edit_json
 from support.oracle import PROMPT, scores
 from support.packing import pack
 from support.same_text import check
@@ -95,6 +96,7 @@ def test_a_store_tells_adapters_apart(llama, adapter, tmp_path):
         ({"layer_replication": [[0, 2]]}, "layer_replication cannot be merged"),
         ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens cannot be merged"),
         ({"init_lora_weights": "pissa_niter_4"}, "changed the model's own weights"),
+        ({"init_lora_weights": "astra"}, "changed the model's own weights"),
         ({"base_model_name_or_path": "/no/such/model"}, "its base model is not to be had"),
     ],
 )
@@ -116,3 +118,26 @@ def test_the_wrong_base_is_named(llama, adapter, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             scores(base, lora=str(adapter))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda tensors: {}, "has no tensor of the text model"),
+        (lambda tensors: {name: torch.zeros(0) for name in tensors}, "is empty"),
+        (lambda tensors: {name: x / 0 for name, x in tensors.items()}, "the adapter is damaged"),
+    ],
+)
+def test_a_save_that_went_wrong_is_named(adapter, spoil, message):
+    path = adapter / "adapter_model.safetensors"
+    save_file(spoil({name: each.clone() for name, each in load_file(path).items()}), path)
+    with pytest.raises(ValueError, match=message):
+        scores(adapter)
+
+
+def test_its_own_sampling_defaults_count_and_unknown_settings_are_named(adapter, caplog):
+    edit_json(adapter / "generation_config.json", temperature=0.1)
+    edit_json(adapter / "adapter_config.json", use_magic=True)
+    with cpu_llm(adapter) as llm:
+        assert llm.get_default_sampling_params().temperature == 0.1
+    assert "use_magic" in caplog.text

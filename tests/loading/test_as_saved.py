@@ -159,3 +159,10 @@ def test_logits_that_are_not_finite_end_only_their_request(tmp_path, quantizatio
         good, bad = llm.generate(as_prompts([1, 2], [1, 9]), params)
     assert good.outputs[0].finish_reason == "length"
     assert bad.outputs[0].finish_reason == "error" and "not finite" in bad.outputs[0].stop_reason
+
+
+def test_a_setting_outside_a_wrappers_text_config_is_named(tmp_path, caplog):
+    folder = tiny_models.make("muse_glimmer", tmp_path)
+    edit_json(folder / "config.json", rope_scaling=tiny_models.YARN)
+    scores(folder)
+    assert "rope_scaling (outside text_config)" in caplog.text

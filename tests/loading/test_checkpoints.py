@@ -129,7 +129,10 @@ def test_wrong_tensors_are_named(folder, changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"], "model_type": "mamba"}, "unsupported architecture MambaForCausalLM"),
+        (
+            {"architectures": ["MambaForCausalLM"], "model_type": "mamba"},
+            "unsupported architecture MambaForCausalLM",
+        ),
         ({"hidden_act": "mish"}, "mish.*hidden_act"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "spiral"),
         ({"hidden_size": "wide"}, "hidden_size"),

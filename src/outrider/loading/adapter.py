@@ -1,9 +1,9 @@
 """A PEFT LoRA adapter, which is merged into each matrix as that is read."""
 
+import logging
 import math
 import re
 from collections.abc import Callable
-from typing import Any
 
 import msgspec
 import torch
@@ -19,6 +19,8 @@ from outrider.loading.views import Shape
 from outrider.quant.layouts import Layout
 from outrider.validation import parse
 
+logger = logging.getLogger("outrider")
+
 PART = re.compile(r"(.*)\.(lora_(?:embedding_)?[AB]|lora_magnitude_vector)(?:\.weight)?")
 ROWS_AT_A_TIME = 1024  # bounds the temporaries
 # Each makes the adapter something other than a sum that can be added once.
@@ -26,7 +28,13 @@ CANNOT_MERGE = (
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "arrow_config", "lora_bias"),
     *("fan_in_fan_out", "trainable_token_indices", "target_parameters", "use_bdlora"),
 )
-CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # values of init_lora_weights
+# Values of init_lora_weights. The others, such as PiSSA, also change the model's own weights.
+LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# Keys that concern only training, or that the tensors repeat
+HARMLESS = """task_type peft_type auto_mapping peft_version base_model_name_or_path revision r bias
+    inference_mode target_modules exclude_modules lora_dropout modules_to_save init_lora_weights
+    layers_to_transform layers_pattern rank_pattern megatron_config megatron_core eva_config use_dora
+    qalora_group_size ensure_weight_tying runtime_config corda_config loftq_config astra_config"""
 
 
 class LoraSettings(msgspec.Struct):
@@ -42,7 +50,7 @@ class LoraSettings(msgspec.Struct):
 
 def with_adapter(index: Index, adapter: Repository, rename: Callable[[str], str | None]) -> Index:
     """`rename` has been applied to the index. It drops what is not part of the text model."""
-    settings = _read_settings(adapter.read_json(ADAPTER_CONFIG) or {})
+    settings = read_settings(adapter)
     file = next((each for each in ADAPTER_FILES if adapter.origin.fetch(each)), None)
     if file is None or (listing := list_file(adapter.origin, file)) is None:
         raise ValueError(f"it has no {ADAPTER_FILES[0]}")
@@ -62,23 +70,37 @@ def with_adapter(index: Index, adapter: Repository, rename: Callable[[str], str 
             raise ValueError(
                 f"{target} is quantised; give the model in 16 bits, and set quantization"
             )
+        if not (stored.shape and all(stored.shape)):
+            raise ValueError(
+                f"{key} is empty, as when a sharded model is saved without gathering it"
+            )
         if part and part[2].endswith("A"):
             module = key.removeprefix("base_model.model.").partition(".lora_")[0]
             stored = replace(stored, factor=settings.factor(module, stored.shape[0]))
         tensors[f"{part[1]}.{part[2]}" if part else name] = stored
+    if not any(each.file == file for each in tensors.values()):
+        raise ValueError(f"{file} has no tensor of the text model")
     return replace(index, tensors=tensors, marks=index.marks | {file: mark}, adapter=adapter.origin)
 
 
-def _read_settings(given: dict[str, Any]) -> LoraSettings:
+def read_settings(adapter: Repository) -> LoraSettings:
+    given = adapter.read_json(ADAPTER_CONFIG) or {}
     if (kind := given.get("peft_type", "LORA")) != "LORA":
         raise ValueError(f"its peft_type is {kind}, and only LORA can be merged")
     if (task := given.get("task_type")) not in (None, "CAUSAL_LM"):
         raise ValueError(f"its task_type is {task}, not CAUSAL_LM")
     for key in filter(given.get, CANNOT_MERGE):
         raise ValueError(f"an adapter with {key} cannot be merged")
-    if str(start := given.get("init_lora_weights")).lower().startswith(CHANGES_THE_BASE):
+    if str(start := given.get("init_lora_weights", True)).lower() not in LEAVE_THE_BASE:
         raise ValueError(
             f"init_lora_weights {start!r} changed the model's own weights; have peft convert it"
+        )
+    known = {*HARMLESS.split(), *LoraSettings.__struct_fields__}
+    if unknown := [key for key in given if given[key] and key not in known]:
+        logger.warning(
+            "%s has settings that are not known, and are ignored: %s",
+            adapter.name,
+            ", ".join(unknown),
         )
     return parse(given, LoraSettings, ADAPTER_CONFIG)
 
@@ -105,6 +127,10 @@ class MergedMatrix:
     def read(self, load: Load, rows: range, columns: range) -> Tensor:
         """In float64, so that no machine and no split rounds it otherwise."""
         a, b = load(self._a).double() * self._a.factor, load(self._b).double()
+        if not (a.isfinite().all() and b.isfinite().all()):
+            raise ValueError(
+                f"the adapter is damaged: {self._a.key} or its pair has a NaN or an infinity"
+            )
         left, right = (a.T, b.T) if self._is_embedding else (b, a)
         weight, merged = (
             load(self._weight),

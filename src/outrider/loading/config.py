@@ -8,6 +8,8 @@ from outrider.loading.repository import Repository
 from outrider.sampling_params import SamplingParams
 from outrider.validation import parse
 
+TEXT_CONFIGS = ("text_config", "llm_config", "language_config")  # in a multimodal model's
+
 
 def read_config(repository: Repository) -> dict[str, Any]:
     """As it is stored, with any quantisation settings that are kept beside it."""
@@ -98,9 +100,10 @@ class GenerationConfig(msgspec.Struct):
 def read_generation_config(repository: Repository, overrides: dict[str, Any]) -> GenerationConfig:
     """The model's sampling defaults. An end-of-sequence id counts in whichever file it stands."""
     name = "generation_config.json"
-    generation = parse(repository.read_json(name) or {}, GenerationConfig, name)
+    given = [each.read_json(name) or {} for each in (repository, repository.adapter) if each]
+    generation = parse(given[0] | given[-1], GenerationConfig, name)
     stored = repository.read_json("config.json") or {}
-    config = (stored.get("text_config") or {}) | stored | overrides
+    config = (next(filter(None, map(stored.get, TEXT_CONFIGS)), {})) | stored | overrides
     in_config = parse({"eos_token_id": config.get("eos_token_id")}, GenerationConfig, "config.json")
     generation.eos_token_id = sorted(generation.eos_ids | in_config.eos_ids)
     return generation

@@ -4,7 +4,7 @@ import logging
 
 import msgspec
 
-from outrider.loading.config import read_config
+from outrider.loading.config import TEXT_CONFIGS, read_config
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.repository import Repository
 from outrider.modeling.family import Config, Family
@@ -14,10 +14,8 @@ from outrider.validation import parse
 
 logger = logging.getLogger("outrider")
 
-TEXT_CONFIGS = ("text_config", "llm_config", "language_config")  # in a multimodal model's
-GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ChatModel")
-# These change how their text model reads a prompt.
 REFUSED_WRAPPERS = ("paligemma", "shieldgemma2")
+TIED_WRAPPERS = ("mistral3", "internvl")  # unless their configs say otherwise
 SIZES = {"vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"}
 SIZES |= {"num_hidden_layers", "num_attention_heads"}
 
@@ -76,6 +74,9 @@ def _text_model(stored: Config) -> Config:
     if text is None or stored.get("model_type") in REFUSED_WRAPPERS:
         return stored
     family = _of_type(stored.get("model_type")) or _of_type(text.get("model_type"))
+    family = family or next(
+        (x for x in families().values() if [x.architecture] == text.get("architectures")), None
+    )
     if family is None:
         return stored
     if family.is_drafter:  # whose own settings are the outer ones
@@ -83,12 +84,28 @@ def _text_model(stored: Config) -> Config:
     # Either may say that they are tied, whatever the other's default.
     tied = [each[key] for each in (stored, text) if (key := "tie_word_embeddings") in each]
     text = text | ({"tie_word_embeddings": any(tied)} if tied else {})
-    return text | {
-        "architectures": [family.architecture],
-        "text_type": text.get("model_type"),
-        "dtype": next(filter(None, map((stored | text).get, ("dtype", "torch_dtype"))), None),
-        "quantization_config": text.get("quantization_config") or stored.get("quantization_config"),
+    if not tied and stored.get("model_type") in TIED_WRAPPERS:
+        text = text | {"tie_word_embeddings": True}
+    # As in transformers, only the inner settings count. These are kept so as to be named.
+    read = {*family.__struct_fields__, "rope_scaling", "rope_theta", "final_logit_softcapping"}
+    read -= {"tie_word_embeddings", *SIZES}
+    inner = [*text.values(), *(text.get("rope_parameters") or {}).values()]
+    outer = {
+        f"{key} (outside text_config)": stored[key]
+        for key in read & stored.keys()
+        if stored[key] not in inner
     }
+    return (
+        text
+        | outer
+        | {
+            "architectures": [family.architecture],
+            "text_type": text.get("model_type"),
+            "dtype": next(filter(None, map((stored | text).get, ("dtype", "torch_dtype"))), None),
+            "quantization_config": text.get("quantization_config")
+            or stored.get("quantization_config"),
+        }
+    )
 
 
 def _of_type(model_type: object) -> type[Family] | None:

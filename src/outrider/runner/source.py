@@ -14,7 +14,7 @@ from outrider.distributed.parallel import NO_PEERS, Peers
 from outrider.layers.precision import Precision, layout_key
 from outrider.layers.scope import Scope
 from outrider.layers.weights import Weight
-from outrider.loading.adapter import with_adapter
+from outrider.loading.adapter import read_settings, with_adapter
 from outrider.loading.index import ADAPTER_FILES, Index, StoredTensor
 from outrider.loading.listing import index_tensors, main_dtype
 from outrider.loading.naming import spellings, text_name, unread_files
@@ -72,6 +72,8 @@ def describe_model(repository: Repository, options: EngineOptions) -> ModelSourc
     source = _from_config(repository, options)
     if repository.gguf:
         return _with_tensors(source, repository, options)[0]
+    if repository.adapter:
+        read_settings(repository.adapter)
     if doubt := parse_family(source.config).doubt(source.config):
         source = replace(source, doubt=doubt)
     return source
