@@ -33,8 +33,8 @@ LEAVE_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nor
 # Keys that concern only training, or that the tensors repeat
 HARMLESS = """task_type peft_type auto_mapping peft_version base_model_name_or_path revision r bias
     inference_mode target_modules exclude_modules lora_dropout modules_to_save init_lora_weights
-    layers_to_transform layers_pattern rank_pattern megatron_config megatron_core eva_config use_dora
-    qalora_group_size ensure_weight_tying runtime_config corda_config loftq_config astra_config"""
+    layers_to_transform layers_pattern rank_pattern megatron_config megatron_core eva_config
+    use_dora qalora_group_size ensure_weight_tying runtime_config corda_config loftq_config"""
 
 
 class LoraSettings(msgspec.Struct):

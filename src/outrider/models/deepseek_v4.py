@@ -181,7 +181,6 @@ class DeepseekV4(Family, kw_only=True):
         config = gguf.common() | gguf.routing(normalized=True)
         return config | {
             "intermediate_size": None,
-            "intermediate_size": None,
             "head_dim": gguf.get("attention.key_length"),
             "qk_rope_head_dim": gguf.get("rope.dimension_count"),
             "q_lora_rank": gguf.get("attention.q_lora_rank"),

@@ -14,6 +14,8 @@ from outrider.validation import parse
 
 logger = logging.getLogger("outrider")
 
+GENERATORS = ("ForCausalLM", "ForConditionalGeneration", "ChatModel")
+# These change how their text model reads a prompt.
 REFUSED_WRAPPERS = ("paligemma", "shieldgemma2")
 TIED_WRAPPERS = ("mistral3", "internvl")  # unless their configs say otherwise
 SIZES = {"vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size"}
