@@ -160,7 +160,7 @@ def chat(model: str, kind: str) -> str:
     template = theirs.metadata["tokenizer.chat_template"]
     prompt = Jinja2ChatFormatter(template, "", "")(messages=CHAT).prompt
     expected = theirs.tokenize(prompt.encode(), add_bos=False, special=True)
-    return f"same token ids: {ours._engine.tokenizer.encode_chat(CHAT).token_ids == expected}"
+    return f"same token ids: {ours._engine.dialect().encode(CHAT).token_ids == expected}"
 
 
 def mapped(model: str, kind: str) -> str:

@@ -65,7 +65,7 @@ def two_nodes(model: str, delay: float = 0, **options: Any) -> Iterator[LLM]:
 
 def workload(llm: LLM, kind: str) -> list[list[int]]:
     rows = map(json.loads, Path(__file__).with_name("workloads.jsonl").read_text().splitlines())
-    encode = llm._engine.tokenizer.encode_chat
+    encode = llm._engine.dialect().encode
     return [encode(row["messages"]).token_ids for row in rows if row["workload"] == kind]
 
 

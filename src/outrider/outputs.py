@@ -1,7 +1,7 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -28,6 +28,8 @@ class CompletionOutput:
     stop_reason: int | str | None  # the stop string or stop token that ended it, or the error
     logprobs: list[TokenLogprobs] | None
     cumulative_logprob: float | None
+    # Of a finished chat reply: OpenAI's message, with any `reasoning` and `tool_calls`
+    message: dict[str, Any] | None = None
 
     def extend(self, later: "CompletionOutput") -> None:
         """Adds the next piece of a streamed completion to this one."""
@@ -36,7 +38,7 @@ class CompletionOutput:
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.cumulative_logprob = later.cumulative_logprob
+        self.cumulative_logprob, self.message = later.cumulative_logprob, later.message
 
 
 @dataclass

@@ -38,7 +38,7 @@ class SamplingParams(Settings, kw_only=True):
 
     n: Annotated[Positive, doc("Completions for each prompt.")] = 1
     temperature: Annotated[float, Meta(ge=0, le=1e6), doc("0 is greedy.")] = 1.0
-    top_p: Annotated[float, Meta(gt=0, le=1), doc("Keep this much of the probability.")] = 1.0
+    top_p: Annotated[float, Meta(ge=0, le=1), doc("Keep this much of the probability.")] = 1.0
     top_k: Annotated[int, Meta(ge=-1, lt=2**62), doc("Keep this many tokens; 0 keeps all.")] = 0
     min_p: Annotated[
         float, Meta(ge=0, le=1), doc("Drop tokens under this share of the likeliest's probability.")
@@ -61,6 +61,10 @@ class SamplingParams(Settings, kw_only=True):
     structured_outputs: Annotated[
         StructuredOutputsParams | None, doc('The form of the text, such as {"regex": "[0-9]+"}.')
     ] = None
+    thinking_token_budget: Annotated[
+        Count | None, doc("In a chat, end a thought after this many tokens.")
+    ] = None
+    prediction: Annotated[str | None, doc("Text that the reply may repeat, to draft from.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -115,7 +115,7 @@ def test_a_bad_request_runs_nothing_and_harms_nothing(llm, prompt, params, messa
     [
         {"temperature": -1},
         {"temperature": float("nan")},
-        {"top_p": 0},
+        {"top_p": -1},
         {"n": 0},
         {"max_tokens": 1.5},
         {"min_tokens": 17},

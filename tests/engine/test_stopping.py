@@ -143,3 +143,9 @@ def test_sentencepiece_keeps_its_spaces_and_bytes():
     )
     assert "".join(stream(tokenizer.decode, [1, 0], [1, 2])) == "Hello world"
     assert "".join(stream(tokenizer.decode, [0], [5, 5, 1])) == "  Hello"
+
+
+def test_only_what_could_begin_a_stop_string_is_held_back():
+    transcript = Transcript(lambda ids: "".join(map(chr, ids)), [], ["a long stop string"])
+    pieces = [transcript.add(ord(each), True) or transcript.read() for each in "So a lot"]
+    assert pieces == ["S", "o", " ", "", "", "", "", "a lot"]

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from outrider import SamplingParams
+from outrider.engine.chat.dialect import Dialect
 from outrider.engine.tokenizer import Tokenizer
 from outrider.loading.config import read_generation_config
 from outrider.loading.gguf.header import read_header
@@ -232,7 +233,7 @@ def test_its_own_tokenizer_template_and_settings(wide, tmp_path):
     text = "the  cat's </s> sat\n\non 123 mats é 🦙"
     chat = [{"role": "user", "content": text}]
     assert ours.encode(text) == theirs.encode(text)
-    assert ours.encode_chat(chat) == theirs.encode_chat(chat)
+    assert Dialect(ours).encode(chat) == Dialect(theirs).encode(chat)
     assert ours.decoder(False)(ours.encode(text)) == f"<s>{text}"
     settings = read_generation_config(Repository(str(path)), {})
     assert (settings.temperature, settings.eos_ids) == (0.6, {tiny_models.VOCAB - 1})

@@ -10,6 +10,7 @@ import pytest
 
 from outrider.engine.tokenizer import Tokenizer
 from outrider.engine.user_turn import UserTurn
+from outrider.loading.chat_template import render
 from outrider.loading.repository import Repository
 from outrider.loading.tokenizer import TokenizersBackend, load_tokenizer, load_with_transformers
 from support import tiny_gguf, tiny_models
@@ -169,7 +170,7 @@ def test_a_real_tokenizer():
         "{% set n = namespace(a=dict(b=dict.fromkeys('xy'))) %}{% set n.c = 2 %}{{ n.a }}{{ n.c }}",
         "{% for m in messages[:-1] %}{{ m.content }}{% endfor %}{{ strftime_now('%C') }}",
         "{% if tools %}{{ raise_exception('no tools') }}{% endif %}",
-        "{{ messages.append(1) }}",
+        "{{ messages.clear() }}",
         "{{ dict.clear(messages[0]) }}",
         "{% set n = namespace(_hidden=1) %}",
     ],
@@ -211,12 +212,12 @@ class Note:
 def test_objects_are_left_to_transformers(folder):
     (folder / "chat_template.jinja").write_text("{{ [tools, note] | tojson }}")
     tokenizer = Tokenizer(Repository(str(folder)))
-    assert json.loads(tokenizer.render_chat(CHAT, tools=[TOOL], note=1)) == [[TOOL], 1]
+    assert json.loads(tokenizer.apply_template(CHAT, tools=[TOOL], note=1)) == [[TOOL], 1]
     assert isinstance(tokenizer.library, TokenizersBackend)
     objects = {"tools": [multiply], "note": Note(date(2025, 1, 1), np.int64(2))}
     theirs = load_with_transformers(Repository(str(folder)), False)
     expected = theirs.apply_chat_template(CHAT, tokenize=False, **objects)
-    assert tokenizer.render_chat(CHAT, **objects) == expected
+    assert tokenizer.apply_template(CHAT, **objects) == expected
 
 
 def test_the_tokenizer_that_a_caller_gets_is_the_engines(llama):
@@ -231,3 +232,9 @@ def test_a_prompt_that_the_model_writes_has_a_fixed_date(folder):
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%F') }}{{ messages[0].content }}")
     tokenizer = Tokenizer(Repository(str(folder)))
     assert tokenizer.decoder(False)(UserTurn(tokenizer).opening(0)) == "2025-01-01"
+
+
+def test_a_template_may_keep_a_queue_but_changes_nothing_of_its_callers():
+    tools = [1]
+    assert render("{{ tools.append(2) or tools.pop(0) }}", CHAT, {"tools": tools}) == "1"
+    assert tools == [1]

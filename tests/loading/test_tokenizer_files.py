@@ -9,6 +9,7 @@ import tiktoken
 from tokenizers import Tokenizer as Backend
 
 from outrider import SamplingParams
+from outrider.engine.chat.dialect import Dialect
 from outrider.engine.tokenizer import Tokenizer
 from outrider.loading import tokenizer as loading
 from outrider.loading.gguf.splitting import SPLITTINGS
@@ -61,7 +62,7 @@ def test_trainings_padding_and_a_bos_that_only_the_config_asks_for(
         monkeypatch.setattr(loading, "_from_files", lambda *arguments: None)
     tokenizer = Tokenizer(Repository(str(folder)))
     assert tokenizer.encode(TEXT) == [510, *plain]
-    assert tokenizer.encode_chat([{"role": "user", "content": "Hi"}]).token_ids.count(510) == 1
+    assert Dialect(tokenizer).encode([{"role": "user", "content": "Hi"}]).token_ids.count(510) == 1
     assert_takes_a_schema(folder)
 
 
@@ -143,9 +144,9 @@ def test_a_chat_ends_where_its_template_ends_a_turn(folder):
 
 
 def test_the_name_of_a_template_is_not_taken_for_one(folder):
-    (folder / "chat_template.jinja").write_text("mistral-v7-tekken")
-    with pytest.raises(ValueError, match="only the name of one, 'mistral-v7-tekken'"):
-        Tokenizer(Repository(str(folder))).encode_chat([{"role": "user", "content": "Hi"}])
+    (folder / "chat_template.jinja").write_text("vicuna")
+    with pytest.raises(ValueError, match="only the name of one, 'vicuna'"):
+        Dialect(Tokenizer(Repository(str(folder)))).encode([{"role": "user", "content": "Hi"}])
 
 
 def test_the_oddities_of_a_gguf_vocabulary():

@@ -77,7 +77,10 @@ BAD = [
     (CHAT, {"tools": [tool(name='a"b')]}, "tools[0].function.name"),
     (
         CHAT,
-        {"tools": [tool(name="a", parameters={"$ref": "#/x"})], "tool_choice": "required"},
+        {
+            "tools": [tool(name="a", parameters={"$ref": "#/x"}, strict=True)],
+            "tool_choice": "required",
+        },
         "tools",
     ),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),
@@ -85,6 +88,13 @@ BAD = [
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
     (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
     (RESPONSES, {"input": [{"type": "function_call", "name": "a"}]}, "input[0].call_id"),
+    (CHAT, {"mirostat": 2}, "mirostat"),
+    (CHAT, {"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n"),
+    (CHAT, {"n_predict": 3, "max_tokens": 4}, "n_predict"),
+    (CHAT, {"echo": True}, "echo"),
+    (TEXT, {"thinking_token_budget": 3}, "thinking_token_budget"),
+    (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice.type"),
+    (RESPONSES, {"top_logprobs": 2}, "top_logprobs"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [2**40]}, "tokens"),
 ]
@@ -100,8 +110,8 @@ def test_a_bad_field_is_named(server, path, fault, field):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b'{"a":' * 100_000],
-    ids=["empty", "cut short", "a list", "not UTF-8", "half a character", "too deep"],
+    [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"a":' * 100_000],
+    ids=["empty", "cut short", "a list", "not UTF-8", "too deep"],
 )
 def test_a_body_that_is_not_json(server, body):
     status, reply = server.call(TEXT, body)

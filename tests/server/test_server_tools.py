@@ -9,7 +9,8 @@ import pytest
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from outrider.server.tool_formats import MARKER, TOOL_FORMATS
+from outrider.engine.chat.formats import TOOL_FORMATS
+from outrider.engine.chat.formats.base import Call
 from support import tiny_models
 
 
@@ -23,7 +24,8 @@ TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
 FLAT_TOOLS = [{"type": "function", **function} for function in FUNCTIONS]
 OSLO = '{"city": "Oslo", "metric": true}'
 CALLS = [("weather", OSLO), ("time", "{}")]
-SCRIPT = "Let me look.\n" + TOOL_FORMATS["hermes"].write(CALLS)
+OBJECTS = [Call(name, json.loads(text)) for name, text in CALLS]
+SCRIPT = "Let me look.\n" + TOOL_FORMATS["hermes"][0].write(OBJECTS)
 ASK = [{"role": "user", "content": SCRIPT}]
 TOOL_TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}{% for m in messages %}"
@@ -86,13 +88,13 @@ def test_a_named_tool_is_called_once(client, accepts_drafts):
     assert Weather.model_validate_json(arguments)
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS)
+@pytest.mark.parametrize("form", ["hermes", "llama3_json", "deepseek_v31", "glm47"])
 def test_required_calls_follow_free_reasoning(start_server, tmp_path, form):
-    markers = ["<think>", "</think>", *MARKER.findall(TOOL_FORMATS[form].write(CALLS))]
+    markers = ["<think>", "</think>", *re.findall("<[^<>]+>", TOOL_FORMATS[form][0].write(OBJECTS))]
     tokenizer = with_markers(tmp_path, markers)
     template = tiny_models.CHAT_TEMPLATE + "<think>\n"
     server = start_server(tmp_path, chat_template=template, tool_call_parser=form)
-    endings = ["</think>", TOOL_FORMATS[form].after_calls or "</s>"]
+    endings = ["</think>", TOOL_FORMATS[form][0].after or "</s>"]
     bias = dict.fromkeys(tokenizer.convert_tokens_to_ids(endings), 4)
     choice, calls = both_ways(server.client, tools=TOOLS, tool_choice="required", logit_bias=bias)
     assert choice.message.reasoning

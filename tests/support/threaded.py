@@ -22,7 +22,11 @@ def listening(http):
         thread = threading.Thread(target=http.run, args=[[listener]])
         thread.start()
         server = Server(listener.getsockname()[1])
-        with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unset", max_retries=0) as client:
+        with openai.OpenAI(
+            base_url=f"{server.url}/v1",
+            api_key="unset",
+            max_retries=0,
+        ) as client:
             server.http, server.client = http, client
             try:
                 yield server
@@ -35,7 +39,7 @@ def listening(http):
 def threaded_server(model, options=None, **settings):
     settings = ServerSettings(served_model_names=["tiny"], access_log=False, **settings)
     options = {"num_threads": 1, "speculative_config": NGRAM} | (options or {})
-    api = Api(Engine(EngineOptions(model=str(model), **options)), settings)
+    api = Api(Engine(EngineOptions(model=str(model), **options), chat=settings.chat), settings)
     with closing(api.steps), listening(HttpServer(api.app(), settings, api.steps.stop)) as server:
         server.steps = api.steps
         yield server

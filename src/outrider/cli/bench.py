@@ -53,8 +53,8 @@ def bench(
         if engine.tokenizer is None and file is None:
             prompts = [measure.random_prompt(engine, 16, Random(1))]
         else:
-            raw = not (engine.tokenizer and engine.tokenizer.library.chat_template)
-            prompts = [encode_job(job, engine.tokenizer, raw) for job in jobs]
+            dialect = engine.dialect() if engine.tokenizer else None
+            prompts = [encode_job(job, dialect, not (dialect and dialect.can_chat)) for job in jobs]
         concurrency = min(concurrency, engine.capacity.slots)
         work = measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
         figures = measure.measure(engine, work)

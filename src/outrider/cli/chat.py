@@ -31,9 +31,9 @@ def chat(
 
 
 def _converse(session: "Session", sampling: dict[str, Any], system: str | None) -> None:
-    tokenizer, params = session.engine.require_tokenizer("chat"), session.params(sampling)
+    tokenizer, params = session.engine.dialect(), session.params(sampling)
     opening = [] if system is None else [{"role": "system", "content": system}]
-    tokenizer.encode_chat([*opening, {"role": "user", "content": "?"}])  # is there a template?
+    tokenizer.encode([*opening, {"role": "user", "content": "?"}])  # is there a template?
     history = opening
     for line in _lines():
         if line.strip() == "/clear":
@@ -41,7 +41,7 @@ def _converse(session: "Session", sampling: dict[str, Any], system: str | None) 
             continue
         asked = [*history, {"role": "user", "content": line}]
         try:
-            [request] = session.engine.make_requests(tokenizer.encode_chat(asked).token_ids, params)
+            [request] = session.engine.make_requests(tokenizer.encode(asked).token_ids, params)
         except ValueError as error:
             print(f"error: {error}. /clear starts over.", file=sys.stderr)
             continue

@@ -83,7 +83,9 @@ def _collect(prompts: list[str], file: Path | None) -> list[Job]:
 def _make_requests(
     session: "Session", job: Job, sampling: dict[str, Any], raw: bool, system: str | None
 ) -> "list[Request]":
-    tokens = encode_job(job, session.engine.tokenizer, raw, system)
+    tokens = encode_job(
+        job, session.engine.dialect() if session.engine.tokenizer else None, raw, system
+    )
     with blaming(job.origin):
         params = session.params(sampling | job.sampling)
         return session.engine.make_requests(tokens, params, cache_salt=job.cache_salt)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from outrider.cli.flags import path_option, with_only_flags
-from outrider.cli.prompts import encode_job, read_jobs
+from outrider.cli.prompts import encode_jobs, read_jobs
 from outrider.config.options import EngineOptions
 from outrider.packer.folder import check_output
 
@@ -35,15 +35,9 @@ def pack(
     # These are slow, so they come after the checks.
     from outrider import calibration
     from outrider.engine.fit import size
-    from outrider.engine.tokenizer import open_tokenizer
-    from outrider.loading.repository import Repository
     from outrider.packer.pack import Rounding, pack_model
 
-    encoded = None
-    if jobs:
-        tokenizer = open_tokenizer(Repository.of(options), options)
-        raw = not (tokenizer and tokenizer.library.chat_template)
-        encoded = [encode_job(job, tokenizer, raw) for job in jobs]
+    encoded = encode_jobs(jobs, options) if jobs else None
     rounding = Rounding(lambda: calibration.calibrate(options, encoded), calibration.ALLOWANCE)
     written = pack_model(options, output, rounding if calibrate else None)
     print(f"Packed {size(written)}. Use it as any model: outrider chat {shlex.quote(str(output))}")

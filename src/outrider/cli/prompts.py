@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from outrider.config.kv_transfer import Salt
+from outrider.config.options import EngineOptions
 from outrider.sampling_params import SamplingParams
 from outrider.validation import Count, checked
 
 if TYPE_CHECKING:
-    from outrider.engine.tokenizer import Tokenizer
+    from outrider.engine.chat.dialect import Dialect
 
 CONTENT_KEYS = {"prompt": str, "messages": list[dict[str, Any]], "prompt_token_ids": list[Count]}
 
@@ -39,21 +40,34 @@ def blaming(origin: str) -> Iterator[None]:
 
 
 def encode_job(
-    job: Job, tokenizer: "Tokenizer | None", raw: bool, system: str | None = None
+    job: Job, dialect: "Dialect | None", raw: bool, system: str | None = None
 ) -> list[int]:
     if job.prompt_token_ids is not None:
         return job.prompt_token_ids
     with blaming(job.origin):
-        if tokenizer is None:
+        if dialect is None:
             raise ValueError("text needs a tokenizer, but skip_tokenizer_init is set")
         if raw and job.prompt is not None:
-            return tokenizer.encode(job.prompt)
+            return dialect.tokenizer.encode(job.prompt)
         messages = job.messages if job.prompt is None else [{"role": "user", "content": job.prompt}]
         assert messages is not None
         system = system if job.system is None else job.system
         if system is not None and all(message.get("role") != "system" for message in messages):
             messages = [{"role": "system", "content": system}, *messages]
-        return tokenizer.encode_chat(messages, **job.variables).token_ids
+        return dialect.encode(messages, **job.variables).token_ids
+
+
+def encode_jobs(jobs: list[Job], options: EngineOptions) -> list[list[int]]:
+    """With no engine. A model that cannot chat takes them raw."""
+    from outrider.engine.chat.dialect import Dialect  # slow
+    from outrider.engine.tokenizer import open_tokenizer
+    from outrider.loading.repository import Repository
+    from outrider.runner.families import resolve_config
+
+    tokenizer = open_tokenizer(repository := Repository.of(options), options)
+    model_type = resolve_config(repository, options.hf_overrides or {})["model_type"]
+    dialect = Dialect(tokenizer, model_type) if tokenizer else None
+    return [encode_job(job, dialect, raw=not (dialect and dialect.can_chat)) for job in jobs]
 
 
 def read_jobs(path: Path) -> list[Job]:

@@ -6,8 +6,9 @@ from typer import Option
 
 from outrider.cli import listening
 from outrider.cli.flags import with_flags
+from outrider.config.chat import ReasoningFormatName, ToolFormatName
 from outrider.config.options import EngineOptions
-from outrider.server.settings import ReasoningFormatName, ServerSettings, ToolFormatName
+from outrider.server.settings import ServerSettings
 from outrider.validation import user_path
 
 
@@ -24,11 +25,18 @@ def serve(
         str | None, Option(help="A Jinja file, or its text, in place of the model's template.")
     ] = None,
     tool_call_parser: Annotated[
-        ToolFormatName | None, Option(help="How tool calls are written. Unset: from the template.")
+        ToolFormatName | None,
+        Option(
+            help="How tool calls are written, by vLLM's name. Unset: from the template.",
+            metavar="NAME",
+        ),
     ] = None,
     reasoning_parser: Annotated[
         ReasoningFormatName | None,
-        Option(help="Whether <think> marks reasoning. Unset: if the template has it."),
+        Option(
+            help="How thoughts are marked, by vLLM's name, or none. Unset: from the template.",
+            metavar="NAME",
+        ),
     ] = None,
     allowed_origins: listening.Origins = None,
     max_waiting_requests: Annotated[

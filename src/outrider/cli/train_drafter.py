@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from outrider.cli.flags import path_option, with_flags
-from outrider.cli.prompts import encode_job, read_jobs
+from outrider.cli.prompts import encode_jobs, read_jobs
 from outrider.config.options import EngineOptions
 from outrider.training.workspace import check_output
 
@@ -35,18 +35,12 @@ def train_drafter(
     check_output(output)
 
     # These are slow, so they come after the checks.
-    from outrider.engine.tokenizer import open_tokenizer
-    from outrider.loading.repository import Repository
     from outrider.training.run import Budget, TrainingRun
 
-    encoded = None
-    if jobs:
-        tokenizer = open_tokenizer(Repository.of(options), options)
-        for job in jobs:  # a fine-tuning file ends in answers, and the model writes its own
-            while job.messages and job.messages[-1].get("role") == "assistant":
-                job.messages.pop()
-        raw = not (tokenizer and tokenizer.library.chat_template)
-        encoded = [encode_job(job, tokenizer, raw) for job in jobs]
+    for job in jobs or ():  # a fine-tuning file ends in answers, and the model writes its own
+        while job.messages and job.messages[-1].get("role") == "assistant":
+            job.messages.pop()
+    encoded = encode_jobs(jobs, options) if jobs else None
     budget = Budget(minutes * 60, int(max_disk_gb * 1e9), time.monotonic() - started)
     stats = TrainingRun(options, output, encoded, budget).run()
 

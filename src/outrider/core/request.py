@@ -6,7 +6,7 @@ import numpy as np
 
 from outrider.core.block_keys import block_key
 from outrider.core.spans import NewRequest
-from outrider.core.text import Transcript
+from outrider.core.text import Thought, Transcript
 from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
 from outrider.sampling_params import SamplingParams
 
@@ -30,6 +30,7 @@ class Request:
         self.length = len(prompt)  # how many are accepted
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.transcript = transcript
+        self.thought: Thought | None = None  # if it has a budget
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the second token on
         self.finish_reason: FinishReason | None = None
@@ -72,9 +73,11 @@ class Request:
 
     def new_request(self, **changes: object) -> NewRequest:
         # The key stands for the seed, which may be too long to encode; text is no stage's concern.
-        params = self.params.replace(seed=None, stop=None, **changes)
+        params = self.params.replace(seed=None, stop=None, prediction=None, **changes)
         accepted = self.tokens[: self.length]
-        return NewRequest(params, self.noise_key, accepted, self.prompt_length, list(self.stop_ids))
+        return NewRequest(
+            params, self.noise_key, accepted, self.prompt_length, list(self.stop_ids), self.thought
+        )
 
     def extend_keys(self, keys: list[bytes], block_size: int, lookahead: int) -> list[bytes]:
         """Adds those of the blocks that accepted tokens fill, with `lookahead` more after them."""

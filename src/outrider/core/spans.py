@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from outrider.core.text import Thought
 from outrider.outputs import TokenLogprobs
 from outrider.sampling_params import SamplingParams
 
@@ -21,6 +22,7 @@ class NewRequest(msgspec.Struct):
     tokens: list[int]
     prompt_length: int
     stop_ids: list[int]
+    thought: Thought | None = None  # if it has a budget
 
 
 # How the cache manager tracks a cache: in blocks that last as long as the request, in blocks that

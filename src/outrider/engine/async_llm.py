@@ -6,12 +6,17 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Self
 
+from outrider.core.request import Request
+from outrider.engine.chat.conversation import Conversation
+from outrider.engine.chat.turn import Turn
 from outrider.engine.engine import Engine, salt_of
 from outrider.engine.llm import LoadedModel, Prompt
 from outrider.engine.step_loop import StepLoop
 from outrider.engine.tokenizer import Encoded, Message
 from outrider.outputs import RequestOutput
 from outrider.sampling_params import SamplingParams
+
+Prepared = tuple[Encoded, list[Request], Turn | None]
 
 
 class AsyncLLM(LoadedModel):
@@ -29,7 +34,17 @@ class AsyncLLM(LoadedModel):
 
         Closing the generator, or cancelling its reader, aborts the request.
         """
-        return self._stream(lambda engine: engine.encode(prompt), sampling_params, salt_of(prompt))
+        salt = salt_of(prompt)
+
+        def prepare(engine: Engine, params: SamplingParams) -> Prepared:
+            encoded = engine.encode(prompt)
+            return (
+                encoded,
+                engine.make_requests(encoded.token_ids, params, encoded.embeddings, salt),
+                None,
+            )
+
+        return self._stream(prepare, sampling_params)
 
     def chat(
         self,
@@ -41,11 +56,15 @@ class AsyncLLM(LoadedModel):
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Replies to one conversation, in the manner of `generate`."""
-        variables = {"chat_template": chat_template, "tools": tools, **(chat_template_kwargs or {})}
-        return self._stream(
-            lambda engine: engine.require_tokenizer("chat").encode_chat(messages, **variables),
-            sampling_params,
-        )
+
+        def prepare(engine: Engine, params: SamplingParams) -> Prepared:
+            turn = Turn(
+                engine, Conversation.of(messages, tools, chat_template, chat_template_kwargs)
+            )
+            encoded = engine.require_tokenizer("chat").encode_rendered(turn.text)
+            return encoded, turn.requests(encoded.token_ids, params), turn
+
+        return self._stream(prepare, sampling_params)
 
     def check_health(self) -> None:
         """Raises StageError while a stage is missing."""
@@ -70,18 +89,14 @@ class AsyncLLM(LoadedModel):
 
     async def _stream(
         self,
-        encode: Callable[[Engine], Encoded],
+        prepare: Callable[[Engine, SamplingParams], Prepared],
         params: SamplingParams | None,
-        salt: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         steps, engine = self._steps, self._steps.engine
         if not isinstance(params := params or self.get_default_sampling_params(), SamplingParams):
             raise ValueError("sampling_params: expected a SamplingParams")
         # A long prompt or a large schema would stall the event loop.
-        prompt = await asyncio.to_thread(encode, engine)
-        requests = await asyncio.to_thread(
-            engine.make_requests, prompt.token_ids, params, prompt.embeddings, salt
-        )
+        prompt, requests, turn = await asyncio.to_thread(prepare, engine, params)
         first, scores = requests[0], None
         with steps.stream(requests) as stream:
             async for deltas in stream:
@@ -89,5 +104,11 @@ class AsyncLLM(LoadedModel):
                     engine.name_tokens(first.prompt_logprobs)
                     scores = [None, *first.prompt_logprobs]
                 engine.name_tokens(entries for each in deltas for entries in each.logprobs or ())
+                for delta in deltas if turn else ():
+                    assert turn
+                    if delta.finish_reason:
+                        turn.finish(whole := requests[delta.index].output(delta.index), params)
+                        delta.message = whole.message
+                    delta.text = turn.plain(delta.text, params)
                 cached = first.num_cached_tokens or 0
                 yield RequestOutput(prompt.text, prompt.token_ids, scores, cached, deltas)

@@ -1,5 +1,7 @@
 """The step loop. Start reading at `Engine.step`."""
 
+import dataclasses
+import functools
 import logging
 import sys
 import threading
@@ -11,13 +13,15 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
+from outrider.config.chat import ChatSettings
 from outrider.config.kv_transfer import Salt
 from outrider.config.nodes import settle_nodes
 from outrider.config.options import EngineOptions
 from outrider.core.block_keys import salted
 from outrider.core.request import Request
-from outrider.core.text import Transcript
+from outrider.core.text import Markup, Transcript
 from outrider.engine import startup
+from outrider.engine.chat.dialect import Dialect
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
 from outrider.engine.sizing import refuse_before_download
 from outrider.engine.tokenizer import Encoded, Tokenizer, has_tokenizer, open_tokenizer
@@ -34,8 +38,8 @@ from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Exports
 from outrider.outputs import RequestOutput, TokenLogprobs
 from outrider.runner.families import parse_family
-from outrider.runner.source import open_model
-from outrider.sampling.grammar import to_lark
+from outrider.runner.source import ModelSource, open_model
+from outrider.sampling.grammar import Grammars, to_lark
 from outrider.sampling.keys import draw_seed, sequence_key
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.validation import Count, checked
@@ -44,10 +48,16 @@ logger = logging.getLogger("outrider")
 
 # A stage that is lost this often, before a request gets its next token, is being killed by it.
 MAX_LOSSES = 3
+NO_MARKUP = Markup()
 
 
 class Engine:
-    def __init__(self, options: EngineOptions, aux_layers: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        aux_layers: Sequence[int] = (),
+        chat: ChatSettings | None = None,
+    ) -> None:
         """On any node but node 0, this runs that node's stages, and then exits the program."""
         options = settle_nodes(options)
         if aux_layers and options.kv_transfer_config:
@@ -63,7 +73,10 @@ class Engine:
         self.source = open_model(repository, options)
         self.generation = read_generation_config(repository, options.hf_overrides or {})
         self.tokenizer = open_tokenizer(repository, options)
-        self.options = options
+        self.options, self._chat = options, chat or ChatSettings()
+        self._dialects = functools.lru_cache(8)(
+            functools.partial(_dialect, self.tokenizer, self.source, self._chat)
+        )
         self.plan = make_plan(self.source, options, check_tokenizer=self._check_draft_tokenizer)
         if aux_layers:
             self.plan = replace(self.plan, exports=Exports(tuple(aux_layers)))
@@ -94,7 +107,7 @@ class Engine:
         self._vocab_size = family.vocab_size
         self._eos_ids, self.grammars = self.generation.eos_ids, None
         if self.tokenizer:
-            self._eos_ids |= self.tokenizer.eos_ids
+            self._eos_ids |= self.tokenizer.eos_ids | self.dialect().end_ids
             self.grammars = self.tokenizer.grammars(self._vocab_size, self._eos_ids)
         self.scheduler = startup.start(
             self.executor, self.plan, self.ranks, placements, self.grammars
@@ -170,12 +183,17 @@ class Engine:
         params: SamplingParams,
         embeddings: Tensor | None = None,
         cache_salt: str | None = None,
+        markup: Markup = NO_MARKUP,
     ) -> list[Request]:
         """One checked request for each of the `n` choices."""
         params = params.replace()  # the caller may have changed fields, or may do so later
         self._check(prompt, params)
         if params.structured_outputs:
             params.structured_outputs = self._compile(params.structured_outputs)
+        if params.thinking_token_budget is not None and markup is NO_MARKUP:
+            raise ValueError("thinking_token_budget: only a chat has thoughts; remove it")
+        if params.thinking_token_budget is not None:
+            self.require_grammars("thinking_token_budget")
         seed = draw_seed() if params.seed in (None, -1) else params.seed
         assert seed is not None
         if embeddings is not None:
@@ -190,7 +208,7 @@ class Engine:
                 sequence_key(seed, choice),
                 self._eos_ids,
                 self.capacity.context,
-                self._transcript(prompt if embeddings is None else [], params),
+                self._transcript(prompt if embeddings is None else [], params, markup),
             )
             for choice in range(params.n)
         ]
@@ -200,6 +218,7 @@ class Engine:
             salt = salted(salt, b"request", cache_salt.encode(errors="surrogatepass"))
         for request in requests:
             request.embeddings, request.salt = rows, salt
+            request.thought = None if params.thinking_token_budget is None else markup.thought
         return requests
 
     def output(self, prompt: str | None, choices: list[Request]) -> RequestOutput:
@@ -220,6 +239,16 @@ class Engine:
             raise ValueError(f"{purpose} needs a tokenizer, but skip_tokenizer_init is set")
         return self.tokenizer
 
+    def require_grammars(self, purpose: str = "structured_outputs") -> Grammars:
+        self.require_tokenizer(purpose)
+        if self.grammars is None:
+            raise ValueError(f"{purpose}: this needs a tokenizer.json and an end-of-sequence token")
+        return self.grammars
+
+    def dialect(self, template: str | None = None) -> Dialect:
+        """A caller may have changed the tokenizer's own template since the last time."""
+        return self._dialects(template, str(self.require_tokenizer("chat").library.chat_template))
+
     def name_tokens(self, positions: Iterable[TokenLogprobs]) -> None:
         if self.tokenizer:
             decode = self.tokenizer.decoder(skip_special_tokens=False)
@@ -229,19 +258,16 @@ class Engine:
 
     def _compile(self, wanted: StructuredOutputsParams) -> StructuredOutputsParams:
         """Compiles it here first, so that a stage never meets a grammar that it cannot use."""
-        self.require_tokenizer("structured_outputs")
-        if self.grammars is None:
-            raise ValueError(
-                "structured_outputs: this needs a tokenizer.json and an end-of-sequence token"
-            )
-        self.grammars.check(lark := to_lark(wanted))
+        self.require_grammars().check(lark := to_lark(wanted))
         return StructuredOutputsParams(grammar=lark)
 
-    def _transcript(self, prompt: list[int], params: SamplingParams) -> Transcript | None:
+    def _transcript(
+        self, prompt: list[int], params: SamplingParams, markup: Markup
+    ) -> Transcript | None:
         if not (self.tokenizer or params.stop):
             return None
-        decode = self.require_tokenizer("stop").decoder(params.skip_special_tokens)
-        return Transcript(decode, prompt, list(params.stop or ()))
+        decode = self.require_tokenizer("stop").decoder(params.skip_special_tokens, markup.markers)
+        return Transcript(decode, prompt, list(params.stop or ()), markup.thought)
 
     def _check(self, prompt: list[int], params: SamplingParams) -> None:
         if not prompt:
@@ -261,6 +287,18 @@ class Engine:
                 raise ValueError(
                     f"{name}: token id {max(ids)} is outside the vocabulary of {self._vocab_size}"
                 )
+
+
+def _dialect(
+    tokenizer: Tokenizer | None,
+    source: ModelSource,
+    settings: ChatSettings,
+    template: str | None,
+    own: str,
+) -> Dialect:
+    assert tokenizer
+    settings = dataclasses.replace(settings, template=template or settings.template)
+    return Dialect(tokenizer, source.config["model_type"], settings)
 
 
 def salt_of(prompt: Any) -> str | None:

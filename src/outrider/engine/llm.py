@@ -8,6 +8,9 @@ from contextlib import closing
 from typing import Any, Self
 
 from outrider.config.options import EngineOptions
+from outrider.core.request import Request
+from outrider.engine.chat.conversation import Conversation
+from outrider.engine.chat.turn import Turn
 from outrider.engine.engine import Engine, salt_of
 from outrider.engine.tokenizer import Encoded, Message
 from outrider.outputs import RequestOutput, Stats
@@ -68,8 +71,14 @@ class LLM(LoadedModel):
         `use_tqdm` shows a progress bar if stderr is a terminal.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
-        encoded = [self._engine.encode(each) for each in batch]
-        return self._complete(encoded, [*map(salt_of, batch)], sampling_params, use_tqdm)
+        engine, each_params = self._engine, self._one_each(sampling_params, len(batch))
+        encoded = [engine.encode(each) for each in batch]
+        # All are checked before any runs.
+        groups = [
+            engine.make_requests(prompt.token_ids, params, prompt.embeddings, salt_of(given))
+            for prompt, params, given in zip(encoded, each_params, batch)
+        ]
+        return self._complete(encoded, groups, use_tqdm)
 
     def chat(
         self,
@@ -85,9 +94,22 @@ class LLM(LoadedModel):
         tokenizer = self._engine.require_tokenizer("chat")
         is_batch = isinstance(messages, list | tuple) and messages and _is_list(messages[0])
         conversations: Any = messages if is_batch else [messages]
-        variables = {"chat_template": chat_template, "tools": tools, **(chat_template_kwargs or {})}
-        encoded = [tokenizer.encode_chat(each, **variables) for each in conversations]
-        return self._complete(encoded, [None] * len(encoded), sampling_params, use_tqdm)
+        each_params = self._one_each(sampling_params, len(conversations))
+        chats = (
+            Conversation.of(each, tools, chat_template, chat_template_kwargs)
+            for each in conversations
+        )
+        turns = [Turn(self._engine, each) for each in chats]
+        encoded = [tokenizer.encode_rendered(each.text) for each in turns]
+        groups = [
+            turn.requests(prompt.token_ids, params)
+            for turn, prompt, params in zip(turns, encoded, each_params)
+        ]
+        results = self._complete(encoded, groups, use_tqdm)
+        for turn, result, params in zip(turns, results, each_params):
+            for output in result.outputs:
+                turn.finish(output, params)
+        return results
 
     def close(self) -> None:
         """Stops the stages and frees the memory. Garbage collection and exit do so too."""
@@ -103,14 +125,8 @@ class LLM(LoadedModel):
         self.close()
 
     def _complete(
-        self, prompts: list[Encoded], salts: Sequence[str | None], params: Params, show: bool
+        self, prompts: list[Encoded], groups: list[list[Request]], show: bool
     ) -> list[RequestOutput]:
-        each_params = self._one_each(params, len(prompts))
-        # All are checked before any runs.
-        groups = [
-            self._engine.make_requests(prompt.token_ids, own, prompt.embeddings, salt)
-            for prompt, own, salt in zip(prompts, each_params, salts)
-        ]
         requests = [request for group in groups for request in group]
         with (
             self._turn,

@@ -3,7 +3,7 @@
 import functools
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from outrider.config.options import EngineOptions
@@ -25,6 +25,8 @@ VOCABULARY_FILES = (
 # Put inside a special token that a message spells out. The text is tokenized in pieces between
 # seams, so such a token stays text, and cannot end a turn or forge one.
 SEAM = secrets.token_hex(16)
+PIECE = 1 << 16  # characters
+TOKENS_AT_A_CUT = 64  # more than cutting a text there can add
 
 
 class Encoded(NamedTuple):
@@ -65,6 +67,12 @@ class Tokenizer:
         except Exception as error:  # the Rust parser raises the base class
             raise ValueError(f"the tokenizer of {self.name} does not load: {error}") from error
         added = self.library.added_tokens_decoder.values()
+        self.added_tokens = {x.content: i for i, x in self.library.added_tokens_decoder.items()}
+        markers = sorted(
+            (x for x in self.added_tokens if len(x.strip()) > 1), key=len, reverse=True
+        )
+        self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self._repository = repository
         self.special_tokens = {token.content for token in added if token.special}
         spellings = "|".join(re.escape(text) for text in self.special_tokens if len(text) > 1)
         self._start_of_special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
@@ -86,7 +94,7 @@ class Tokenizer:
         only its base model's."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": SEAM}]
         try:
-            _, found, after = self.render_chat(turns, add_generation_prompt=False).rpartition(SEAM)
+            _, found, after = self.apply_template(turns).rpartition(SEAM)
         except ValueError:
             return None
         added = self.library.added_tokens_decoder
@@ -110,53 +118,73 @@ class Tokenizer:
             raise ValueError(f"prompt: character {error.start} is not valid Unicode") from None
         return self.library.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def decoder(self, skip_special_tokens: bool) -> Decode:
+    def start_of_last(self, count: int, text: str) -> int:
+        """Where to cut a text so that well over `count` tokens are left, or 0 if it has not so
+        many. Its time and memory go by `count`, and not by the text."""
+        found, start = 0, len(text)
+        while found <= count < len(text) > PIECE and start > 0:
+            start = max(0, (end := start) - PIECE)
+            found += len(self.encode_rendered(text[start:end]).token_ids) - TOKENS_AT_A_CUT
+        return start if found > count else 0
+
+    def encode_piece(self, text: str) -> list[int]:
+        """As it is within a text. SentencePiece puts a space before one, so a newline goes first
+        and is dropped."""
+        newline = self.encode("\n", add_special_tokens=False)
+        ids = self.encode("\n" + text, add_special_tokens=False)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self.encode(text, False)
+
+    def decoder(self, skip_special_tokens: bool, kept: Collection[int] = ()) -> Decode:
+        """The special tokens in `kept` are never skipped."""
         # The clean-up rewrites text already streamed, and is wrong for code.
-        return functools.partial(
-            self.library.decode,
-            skip_special_tokens=skip_special_tokens,
-            clean_up_tokenization_spaces=False,
+        decode = functools.partial(self.library.decode, clean_up_tokenization_spaces=False)
+        if not (skip_special_tokens and kept):
+            return functools.partial(decode, skip_special_tokens=skip_special_tokens)
+        special = self._special_ids
+        return lambda ids: decode(
+            [x for x in ids if x in kept or x not in special], skip_special_tokens=False
         )
 
-    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> Encoded:
-        return self.encode_rendered(self.render_chat(messages, **variables))
+    @functools.cached_property
+    def _special_ids(self) -> set[int]:
+        return {self.added_tokens[each] for each in self.special_tokens}
 
-    def render_chat(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The conversation as text for `encode_rendered`."""
-        if not (self.library.chat_template or variables.get("chat_template")):
-            raise ValueError(f"{self.name} has no chat template; give it raw prompts (--raw)")
-        template = variables.get("chat_template") or self.library.chat_template
-        if (
-            template is self.library.chat_template
-            and isinstance(template, str)
-            and "{" not in template
-        ):
-            raise ValueError(
-                f"{self.name} has no chat template, only the name of one, {template!r}; give a "
-                "chat_template, or raw prompts (--raw)"
-            )
-        if isinstance(messages, str | Mapping) or not messages:
-            raise ValueError("messages: expected a list of at least one message")
-        variables.setdefault("add_generation_prompt", True)
-        plain = [_with_plain_content(message) for message in messages]
-        for message in plain:
-            if message["role"] != "assistant":  # the model's own markers have to come back as such
-                message["content"] = self._start_of_special.sub(rf"\g<0>{SEAM}", message["content"])
+    @property
+    def tekken_version(self) -> int | None:
+        config = (self._repository.read_json("tekken.json") or {}).get("config", {})
+        return int(config["version"].removeprefix("v")) if "version" in config else None
+
+    def added_tokens_in(self, text: str) -> dict[str, int]:
+        return {each: self.added_tokens[each] for each in self._marker.findall(text)}
+
+    def as_text(self, text: str) -> str:
+        """For `encode_rendered`, which then finds no special token in it."""
+        return self._start_of_special.sub(rf"\g<0>{SEAM}", text)
+
+    def apply_template(self, messages: Sequence[Message], **variables: Any) -> str:
+        if not variables.get("chat_template"):
+            if not (template := self.library.chat_template):
+                raise ValueError(
+                    f"{self.name} has no chat template; give it one (--chat-template), or raw "
+                    "prompts (--raw)"
+                )
+            if isinstance(template, str) and "{" not in template:
+                raise ValueError(
+                    f"{self.name} has no chat template, only the name of one, {template!r}; give "
+                    "it one, or raw prompts"
+                )
         try:
-            library = self.library if is_data((plain, variables)) else self.from_transformers()
-            return library.apply_chat_template(plain, tokenize=False, **variables)
+            library = self.library if is_data((messages, variables)) else self.from_transformers()
+            return library.apply_chat_template(messages, tokenize=False, **variables)
         except Exception as error:  # a template is a program, and fails in any way it likes
             raise ValueError(f"messages: the chat template refuses them: {error}") from None
 
     def encode_rendered(self, text: str) -> Encoded:
-        pieces = text.split(SEAM)
-        # The template has written the special tokens already.
-        ids = self.encode(pieces[0], add_special_tokens=False)
-        for piece in pieces[1:]:
-            # SentencePiece puts a space before a text, so a newline goes first and is dropped.
-            newline = self.encode("\n", add_special_tokens=False)
-            ids += self.encode("\n" + piece, add_special_tokens=False)[len(newline) :]
-        return Encoded("".join(pieces), ids)
+        first, *others = text.split(SEAM)
+        ids = self.encode(first, add_special_tokens=False)  # the template has written those
+        for piece in others:
+            ids += self.encode_piece(piece)
+        return Encoded("".join([first, *others]), ids)
 
     def check_same_ids(self, draft: Repository, trust_remote_code: bool) -> None:
         """Either may have extra ids at the end, but a shared id has to mean the same to both."""
@@ -172,24 +200,3 @@ class Tokenizer:
                     f"speculative_config: the draft model {draft.name} has another tokenizer than "
                     f"{self.name}: its token {index} is {token!r}, not {ours[index]!r}"
                 )
-
-
-def _with_plain_content(message: Message) -> dict[str, Any]:
-    match message:
-        case {"role": str(), "content": str()}:
-            return dict(message)
-        case {"role": str(), "content": [*parts]} if all(map(_is_text_part, parts)):
-            return {**message, "content": "\n".join(part["text"] for part in parts)}
-        case {"role": "assistant"} if message.get("content") is None:
-            return {**message, "content": ""}
-        case {"content": [*parts]} if kinds := [
-            x.get("type") for x in parts if isinstance(x, Mapping) and not _is_text_part(x)
-        ]:
-            raise ValueError(
-                f"messages: only text is supported, not a part of the type {kinds[0]!r}"
-            )
-    raise ValueError(f"messages: each needs a 'role' and a text 'content' (given {message!r:.80})")
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

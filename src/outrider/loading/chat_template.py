@@ -1,5 +1,6 @@
 """Chat templates, in the dialect of Jinja that transformers gives their authors."""
 
+import copy
 import functools
 import json
 import secrets
@@ -42,6 +43,8 @@ def render(
 
     A template comes with the model, and can call the methods of what it is given; see `is_data`.
     """
+    if ".append(" in template or ".pop(" in template:
+        messages, variables = copy.deepcopy((messages, variables))
     *earlier, last = map(_as_templates_expect, messages)
     if continued is None:
         return _compile(template).render(messages=[*earlier, last], **variables)
@@ -75,10 +78,9 @@ def _as_templates_expect(message: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.lru_cache(16)
 def _compile(template: str) -> Template:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
+    jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     jinja.filters["tojson"] = _to_json
+    jinja.filters["from_json"] = json.loads
     jinja.globals |= {
         "raise_exception": _refuse,
         "strftime_now": lambda format: datetime.now().strftime(format),
@@ -103,6 +105,13 @@ def _to_json(
 
 def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Some published templates keep a queue in a list."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
 
 
 class _Generation(Extension):

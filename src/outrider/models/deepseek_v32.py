@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 from outrider.layers.latent_attention import IndexShape
 from outrider.loading.gguf.metadata import GgufMetadata
-from outrider.modeling.family import Config
+from outrider.modeling.family import Config, Names
 from outrider.models.deepseek_v3 import DeepseekV3
 from outrider.validation import Positive
 
@@ -12,7 +12,7 @@ from outrider.validation import Positive
 class DeepseekV32(DeepseekV3, kw_only=True):
     model_type = "deepseek_v32"
     architecture = "DeepseekV32ForCausalLM"
-    gguf_architectures = ("deepseek32",)
+    gguf_architectures: ClassVar[Names] = ("deepseek32",)
     gguf_names = DeepseekV3.gguf_names | {
         "indexer.attn_q_b": "self_attn.indexer.wq_b",
         "indexer.attn_k": "self_attn.indexer.wk",

@@ -4,8 +4,6 @@ import functools
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import llguidance
 import msgspec
@@ -14,13 +12,13 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
+from outrider.sampling.schemas import enforced, lark_json
+from outrider.sampling.stack import with_room
 from outrider.sampling_params import StructuredOutputsParams
 
-# One line, as in json.dumps. Given free whitespace, a model that is unsure writes nothing else.
-JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 COMPILED_GRAMMARS_KEPT = 32
-_LIMITS = LLParserLimits(verbose_errors=False)
-_SIZING_STACK = threading.Lock()  # the size of new stacks is one setting for the whole process
+MOST_DIGITS = 24  # in a row, in a JSON number. A model that is unsure would never end it.
+_LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 
 
 class GrammarError(ValueError):
@@ -38,17 +36,16 @@ def to_lark(wanted: StructuredOutputsParams) -> str:
     if wanted.regex is not None:
         return f"start: /{llguidance.regex_to_lark(wanted.regex, '')}/"
     if wanted.choice is not None:
-        return "start: " + " | ".join(map(lark_text, wanted.choice))
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(lark_text, wanted.choice))
     schema = wanted.json if isinstance(wanted.json, dict) else {"type": "object"}
-    return "start: " + lark_json(schema)
+    try:
+        return "start: " + lark_json(enforced(schema))
+    except ValueError as error:
+        raise GrammarError(f"structured_outputs: {error}") from None
 
 
 def lark_text(text: str) -> str:
     return json.dumps(text)
-
-
-def lark_json(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps({"x-guidance": JSON_LAYOUT} | schema)
 
 
 class Vocabulary(msgspec.Struct):
@@ -77,6 +74,11 @@ class Grammars:
         known = self.vocabulary
         return LLTokenizer(known.tokenizer_json, n_vocab=known.size, eos_token=known.eos_ids)
 
+    @functools.cached_property
+    def starts_with_digit(self) -> NDArray[np.bool_]:
+        spell = self.tokenizer.decode_bytes
+        return np.array([spell([each])[:1].isdigit() for each in range(self.vocabulary.size)])
+
     def check(self, grammar: str) -> None:
         Matcher(self, grammar).allowed(np.empty(0, np.int64))
 
@@ -86,24 +88,17 @@ class Grammars:
             return compiled.deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        """llguidance recurses along a chain of rules or `$ref`s, at up to 2 KiB a character, and
-        an overflow kills the process. So it gets a thread whose stack grows with the grammar."""
-        mebibytes = min(8 + len(grammar) // 256, 1024)
-        with ThreadPoolExecutor(1) as thread:
-            build = functools.partial(LLMatcher, self.tokenizer, log_level=0, limits=_LIMITS)
-            with _SIZING_STACK:
-                usual = threading.stack_size(mebibytes * 2**20)
-                try:
-                    compiled = thread.submit(build, grammar)
-                finally:
-                    threading.stack_size(usual)
-            return compiled.result()
+        tokenizer = self.tokenizer
+        return with_room(
+            len(grammar), lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        )
 
 
 class Matcher:
     """One request's place in its grammar. Like all state on a stage, it goes by position."""
 
     def __init__(self, grammars: Grammars, grammar: str) -> None:
+        self._grammars, self._has_numbers = grammars, "%json" in grammar
         self._start = functools.partial(grammars.start, grammar)
         self._eos_ids = set(grammars.vocabulary.eos_ids)
         self._parser = self._start()
@@ -129,7 +124,20 @@ class Matcher:
         bits = np.frombuffer(parser.compute_bitmask(), np.uint8)
         if parser.is_error():
             raise self._failure("the grammar allows no token")
-        return np.unpackbits(bits, bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
+        if self._has_numbers and self._ends_in_long_number(generated):
+            digits = self._grammars.starts_with_digit
+            allowed[: len(digits)] &= ~digits
+        return allowed
+
+    def _ends_in_long_number(self, generated: NDArray[np.int64]) -> bool:
+        """One that may end here. Digits in a string are no number: a quote could follow those."""
+        tokenizer, parser = self._grammars.tokenizer, self._parser
+        ending = tokenizer.decode_bytes(generated[-MOST_DIGITS:].tolist())[-MOST_DIGITS:]
+        if len(ending) < MOST_DIGITS or not ending.isdigit():
+            return False
+        quote, *ends = (parser.validate_tokens(tokenizer.greedy_tokenize(x)) for x in '",}]<)\n')
+        return not quote and (any(ends) or parser.is_accepting())
 
     def _failure(self, otherwise: str) -> GrammarError:
         reason = " ".join(self._parser.get_error().split()) or otherwise

@@ -10,11 +10,13 @@ from outrider.core.spans import NewRequest, Span, SpanResult
 from outrider.ops.interface import Ops
 from outrider.ops.types import DRAW
 from outrider.sampling import logprobs
+from outrider.sampling.budget import ThoughtBudget
 from outrider.sampling.grammar import GrammarError, Grammars, Matcher
 from outrider.sampling.keys import position_key
 from outrider.sampling.processors import edit_logits, edits_logits, mask_logits
 
 Draw = tuple[int, float, float, float, int]  # the fields of a DRAW
+LEAST_TOP_P = 1e-9  # which keeps only the likeliest token
 
 
 class Slot:
@@ -28,12 +30,19 @@ class Slot:
         wanted = request.params.structured_outputs
         lark = wanted.grammar if wanted else None  # the engine has turned every form into this
         self.matcher = Matcher(grammars, lark) if grammars and lark else None
+        self.budget = None
+        if (
+            grammars
+            and request.thought
+            and (most := request.params.thinking_token_budget) is not None
+        ):
+            self.budget = ThoughtBudget(request.thought, most, grammars.tokenizer)
         self.dead_ends: dict[int, str] = {}  # grammar errors in the latest span, by position
 
     @property
     def reads_history(self) -> bool:
         """Whether the host has to know a row's position and earlier tokens to sample it."""
-        return self.edits_logits or self.matcher is not None
+        return self.edits_logits or self.matcher is not None or self.budget is not None
 
     def write(self, span: Span) -> None:
         self.history[span.start : span.end] = span.tokens
@@ -44,12 +53,14 @@ class Slot:
     def draw(self, position: int, vocabulary: int) -> Draw:
         params, key = self.request.params, position_key(self.request.noise_key, position)
         top_k = min(max(params.top_k, 0), vocabulary)
-        return key, params.temperature, params.top_p, params.min_p, top_k
+        return key, params.temperature, params.top_p or LEAST_TOP_P, params.min_p, top_k
 
     def edit(self, row: Tensor, position: int) -> None:
         if self.edits_logits:
             edit_logits(row, self.request, self.history[:position])
         start = self.request.prompt_length
+        if self.budget and (forced := self.budget.forced(self.history[start:position])) is not None:
+            row.fill_(-math.inf)[forced : forced + 1] = 0
         if self.matcher and position >= start and not self.dead_ends:
             try:
                 mask_logits(row, self.matcher.allowed(self.history[start:position]))

@@ -13,9 +13,11 @@ from outrider.server import protocol, tokenization
 from outrider.server.chat import ChatReply
 from outrider.server.completions import CompletionReply
 from outrider.server.errors import ApiError
+from outrider.server.fields import read_fields
+from outrider.server.messages import MessagesReply, count_tokens
 from outrider.server.metrics import Metrics
 from outrider.server.model import ServedModel
-from outrider.server.protocol import Body, GenerationBody, Json, parse, read_fields
+from outrider.server.protocol import Body, GenerationBody, Json, parse
 from outrider.server.reply import Reply
 from outrider.server.responses import ResponsesReply
 from outrider.server.settings import ServerSettings
@@ -39,6 +41,8 @@ class Api:
         keyed.post("/v1/chat/completions")(self._generating(protocol.ChatBody, ChatReply))
         keyed.post("/v1/completions")(self._generating(protocol.CompletionBody, CompletionReply))
         keyed.post("/v1/responses")(self._generating(protocol.ResponsesBody, ResponsesReply))
+        keyed.post("/v1/messages")(self._generating(protocol.MessagesBody, MessagesReply))
+        keyed.post("/v1/messages/count_tokens")(self._answering(count_tokens))
         keyed.get("/v1/models")(self.models)
         keyed.get("/v1/models/{name:path}")(self.model)
         keyed.post("/tokenize")(self._answering(tokenization.tokenize))

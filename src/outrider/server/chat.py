@@ -2,37 +2,12 @@
 
 from typing import ClassVar
 
-from outrider.core.request import Request
+from outrider.engine.chat.parser import as_message
 from outrider.outputs import CompletionOutput
-from outrider.server.errors import renaming
-from outrider.server.model import ServedModel, answer_grammar, check_grammar_size
-from outrider.server.protocol import NO_LIMIT, ChatBody, Json
-from outrider.server.reply import ChoicesReply, new_id
-from outrider.server.reply_grammar import forced_functions
-from outrider.server.reply_parser import Expectation, Part, ReplyParser
-
-
-def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Expectation]:
-    if body.top_logprobs and not body.logprobs:
-        raise ValueError("top_logprobs: it needs logprobs to be true")
-    dialect, prompt = model.dialect, model.dialect.render(body)
-    model.check_length("messages", prompt, body)
-    expected = dialect.expectation(body, prompt)
-    field, answer = answer_grammar(body)
-    if (grammar := model.reply_grammar.write(body, expected, answer)) and expected.tool_format:
-        field = "tools" if forced_functions(body) else f"{field} (or tools)"
-        check_grammar_size("tools", [tool.function.parameters for tool in body.tools or ()])
-    limits = (body.max_completion_tokens, body.max_tokens, model.engine.generation.max_new_tokens)
-    params = model.sampling_params(
-        body,
-        max_tokens=next((limit for limit in limits if limit is not None), NO_LIMIT),
-        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        structured_outputs=grammar and {"grammar": grammar},
-        **({"skip_special_tokens": False} if dialect.needs_special_tokens(expected) else {}),
-    )
-    token_ids = model.tokenizer.encode_rendered(prompt).token_ids
-    with renaming(structured_outputs=field, prompt="messages"):
-        return model.requests("messages", token_ids, params, body), expected
+from outrider.server.chat_input import chat_requests
+from outrider.server.model import ServedModel
+from outrider.server.protocol import ChatBody, Json
+from outrider.server.reply import ChoicesReply
 
 
 class ChatReply(ChoicesReply):
@@ -43,14 +18,15 @@ class ChatReply(ChoicesReply):
     def __init__(self, model: ServedModel, body: ChatBody) -> None:
         super().__init__(model, body)
         self._body = body
-        self.requests, expected = chat_requests(model, body)
-        self._parsers = [ReplyParser(expected) for _ in self.requests]
+        self.requests, turn = chat_requests(model, body)
+        self._parsers = [turn.parser() for _ in self.requests]
 
     def choice(self, output: CompletionOutput, is_first: bool, streamed: bool) -> Json | None:
         body, parser = self._body, self._parsers[output.index]
         earlier_calls = parser.num_calls
-        parts = parser.feed(output.text, is_last=output.finish_reason is not None)
-        message = _message(parts, earlier_calls, streamed)
+        parts = parser.feed(output.text, output.finish_reason)
+        parts = [each for each in parts if body.include_reasoning or each.kind != "reasoning"]
+        message = as_message(parts, earlier_calls, streamed)
         if is_first:  # a role sent sooner would count as the first token in benchmarks
             content = None if message and not streamed else ""  # null beside calls or a thought
             message = {"role": "assistant", "content": content} | message
@@ -72,27 +48,3 @@ class ChatReply(ChoicesReply):
         if self._body.prompt_logprobs is not None:
             fields["prompt_logprobs"] = self.model.spelling.for_prompt(request.prompt_logprobs)
         return fields
-
-
-def _message(parts: list[Part], earlier_calls: int, streamed: bool) -> Json:
-    """A whole message or a delta, with only the fields that the parts fill."""
-    message: Json = {}
-    calls: dict[int, Json] = {}
-    index = earlier_calls - 1
-    for kind, text in parts:
-        if kind == "call":
-            index += 1
-            function = {"name": text, "arguments": ""}
-            calls[index] = {"id": new_id("call_"), "type": "function", "function": function}
-        elif kind == "arguments":
-            call = calls.setdefault(index, {"function": {"arguments": ""}})
-            call["function"]["arguments"] += text
-        else:
-            message[kind] = message.get(kind, "") + text
-    if "reasoning" in message:  # clients disagree on its name
-        message["reasoning_content"] = message["reasoning"]
-    if calls:
-        message["tool_calls"] = [
-            call | {"index": index} if streamed else call for index, call in calls.items()
-        ]
-    return message

@@ -71,8 +71,8 @@ class CompletionReply(ChoicesReply):
     def _encode(self, prompt: str | list[int]) -> Encoded:
         if isinstance(prompt, list):
             return Encoded(None, prompt)
-        self.model.check_length("prompt", prompt, self._body)
-        return Encoded(prompt, self.model.tokenizer.encode(prompt, self._body.add_special_tokens))
+        text = self.model.bounded("prompt", prompt, self._body)
+        return Encoded(text, self.model.tokenizer.encode(text, self._body.add_special_tokens))
 
     def _prompt_text(self, index: int, kept_ids: list[int]) -> str:
         text, ids, _ = self._prompts[index // self._body.n]

@@ -1,4 +1,4 @@
-"""Failures, in OpenAI's shape."""
+"""Failures, in OpenAI's shape and in Anthropic's."""
 
 import re
 from collections.abc import Iterator
@@ -45,6 +45,19 @@ class ApiError(Exception):
                 "code": self.code,
             }
         }
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kinds = ERROR_TYPES | {413: "request_too_large", 503: "overloaded_error"}
+        fallback = "invalid_request_error" if self.status < 500 else "api_error"
+        # Its clients look for these words, and then compact their history.
+        lead = "prompt is too long: " * (self.code == "context_length_exceeded")
+        return {
+            "type": "error",
+            "error": {"type": kinds.get(self.status, fallback), "message": lead + str(self)},
+        }
+
+    def for_path(self, path: str) -> dict[str, Any]:
+        return self.for_anthropic() if path.startswith("/v1/messages") else self.body()
 
 
 @contextmanager

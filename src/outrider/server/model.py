@@ -4,15 +4,15 @@ import json
 import time
 
 from outrider.core.request import Request
+from outrider.engine.chat.conversation import Conversation
+from outrider.engine.chat.turn import Turn
 from outrider.engine.engine import Engine
 from outrider.engine.tokenizer import Tokenizer
 from outrider.sampling.grammar import to_lark
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
-from outrider.server.dialect import Dialect
 from outrider.server.errors import ApiError, renaming
 from outrider.server.logprobs import Spelling
-from outrider.server.protocol import NO_LIMIT, Body, GenerationBody, Json
-from outrider.server.reply_grammar import ReplyGrammar
+from outrider.server.protocol import NO_LIMIT, Body, GenerationBody, Json, plain_text
 from outrider.server.settings import MAX_GRAMMAR_LENGTH, ServerSettings
 from outrider.validation import checked
 
@@ -26,20 +26,17 @@ class ServedModel:
         self.created = int(time.time())
         self.context = engine.capacity.context
         self.spelling = Spelling(engine)
-        self._dialect = Dialect(engine.tokenizer, settings) if engine.tokenizer else None
-        self.reply_grammar = ReplyGrammar(engine)
-        vocabulary = engine.tokenizer.library.get_vocab() if engine.tokenizer else ()
-        self._longest_token = max(map(len, vocabulary), default=1)
+        if engine.tokenizer and settings.chat_template:
+            try:
+                Turn(engine, Conversation([{"role": "user", "content": "Hello"}]))
+            except ValueError as error:
+                raise ValueError(
+                    f"--chat-template: it fails on one user message ({error})"
+                ) from None
 
     @property
     def tokenizer(self) -> Tokenizer:
         return self.engine.require_tokenizer("text")
-
-    @property
-    def dialect(self) -> Dialect:
-        self.engine.require_tokenizer("chat")
-        assert self._dialect is not None
-        return self._dialect
 
     def name_for(self, body: Body) -> str:
         if body.model and body.model not in self.names:
@@ -48,26 +45,43 @@ class ServedModel:
             raise ApiError(404, message, "model_not_found")
         return body.model or self.names[0]
 
-    def check_length(self, field: str, text: str, body: GenerationBody) -> None:
-        """Refuses text that cannot fit, without the seconds that tokenizing it would take."""
-        if len(text) > self.context * self._longest_token and not body.truncate_prompt_tokens:
+    def bounded(self, field: str, text: str, body: GenerationBody) -> str:
+        """Refuses text that cannot fit, or cuts off what truncation would, without the seconds
+        and the gigabytes that tokenizing all of it takes."""
+        if not (start := self.tokenizer.start_of_last(self.context, text)):
+            return text
+        if not body.truncate_prompt_tokens:
             raise self._too_long(field, f"{len(text)} characters")
+        return text[start:]
 
     def sampling_params(self, body: GenerationBody, **own: object) -> SamplingParams:
         """The endpoint's `own` values, or else the body's, or else the model's."""
         given = {name: getattr(body, name) for name in SAMPLING_FIELDS}
         given = {name: value for name, value in given.items() if value is not None} | own
-        if given["max_tokens"] == NO_LIMIT:
-            given["max_tokens"] = None
+        given |= {
+            name: None
+            for name in ("max_tokens", "thinking_token_budget")
+            if given.get(name) == NO_LIMIT
+        }
+        if body.logit_bias is not None:
+            given["logit_bias"] = dict(body.logit_bias)
+        if body.prediction:
+            given["prediction"] = plain_text(body.prediction.content, "prediction.content")
         return self.engine.generation.sampling_params().replace(**given)
 
     def requests(
-        self, field: str, prompt: list[int], params: SamplingParams, body: GenerationBody
+        self,
+        field: str,
+        prompt: list[int],
+        params: SamplingParams,
+        body: GenerationBody,
+        turn: Turn | None = None,
     ) -> list[Request]:
         prompt = prompt[-(body.truncate_prompt_tokens or len(prompt)) :]
         if len(prompt) >= self.context:
             raise self._too_long(field, f"{len(prompt)} tokens")
-        return self.engine.make_requests(prompt, params, cache_salt=body.cache_salt)
+        make = turn.requests if turn else self.engine.make_requests
+        return make(prompt, params, cache_salt=body.cache_salt)
 
     def _too_long(self, field: str, size: str) -> ApiError:
         # Agents look for this code, or the message's first words, and then compact their history.

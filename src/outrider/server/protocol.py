@@ -1,14 +1,20 @@
-"""Request bodies. Fields that are not listed are ignored, since clients send many of their own."""
+"""Request bodies. A field that is neither here nor in fields.py does not change the answer."""
 
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from outrider.config.kv_transfer import Salt
-from outrider.server.settings import MAX_CHOICES, MAX_LOGPROBS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from outrider.server.settings import (
+    MAX_CHOICES,
+    MAX_LOGPROBS,
+    MAX_MESSAGES,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_TOOLS,
+)
 from outrider.validation import Count, Positive
 
 Json = dict[str, Any]
@@ -16,21 +22,6 @@ NO_LIMIT = -1  # as `max_tokens`, in llama.cpp
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 StopString = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 FunctionName = Annotated[str, Meta(pattern=r"\A[\w.:/-]{1,128}\Z")]
-
-# Ignoring these would change the answer, so each is refused unless it has the value given here.
-UNSUPPORTED: Json = {
-    "allowed_token_ids": None,
-    "audio": None,
-    "background": False,
-    "bad_words": [],
-    "best_of": 1,
-    "chat_template": None,
-    "conversation": None,
-    "functions": [],
-    "previous_response_id": None,
-    "suffix": "",
-    "use_beam_search": False,
-}
 
 
 class Body(Struct, kw_only=True):
@@ -65,7 +56,8 @@ class GenerationBody(Body, kw_only=True):
     stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, float] | list[tuple[Count, float]] | None = None  # or llama.cpp's pairs
+    prediction: "Prediction | None" = None
     response_format: ResponseFormat | None = None
 
     # vLLM's additions
@@ -78,6 +70,8 @@ class GenerationBody(Body, kw_only=True):
     skip_special_tokens: bool | None = None
     prompt_logprobs: Alternatives | None = None
     cache_salt: Salt | None = None
+    priority: Annotated[int, Meta(gt=-(2**62), lt=2**62)] = 0
+    thinking_token_budget: Annotated[int, Meta(ge=NO_LIMIT)] | None = None
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: Positive | None = None
     return_token_ids: bool = False
@@ -104,6 +98,7 @@ class Function(Struct):
     name: FunctionName
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(Struct):
@@ -121,49 +116,105 @@ class ToolCall(Struct):
     id: str | None = None
 
 
-class TextPart(Struct):
-    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+class ContentPart(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+
+Content = str | list[str | ContentPart]
+
+
+class Prediction(Struct):
+    content: Content
 
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[str | TextPart] | None = None
+    content: Content | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
+class Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: list[Tool]
+
+
+class ToolChoice(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: Function | None = None
+    allowed_tools: Allowed | None = None
+
+
 class ChatBody(GenerationBody, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
     max_completion_tokens: Positive | None = None
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
-    tools: list[Tool] | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+    # vLLM's additions
+    include_reasoning: bool = True
+    documents: list[Json] | None = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    echo: bool = False
+    add_special_tokens: bool = False
 
-    @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools or []
+    # As OpenRouter, Anthropic and DeepSeek have them
+    reasoning: "Reasoning | None" = None
+    thinking: "Thinking | None" = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+class Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class ResponsesBody(GenerationBody, kw_only=True):
-    input: str | Annotated[list[Json], Meta(min_length=1)]
+    input: str | Annotated[list[Json], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Positive | None = None
-    tools: list[Json] = []
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: Json = {}
-    reasoning: Json = {}
+    reasoning: Reasoning | None = None
+    include: list[str] = []
+    top_logprobs: Count = 0
+    prompt: Json | None = None
     metadata: Json = {}
+    include_reasoning: bool = True
+    chat_template_kwargs: Json = {}
+
+
+class MessagesBody(GenerationBody, kw_only=True):
+    """Anthropic's."""
+
+    messages: Annotated[list[Json], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    system: Content | None = None
+    stop_sequences: Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Json = {}
+    thinking: Thinking | None = None
+    output_config: Json = {}
+    output_format: Json | None = None
+    context_management: Json = {}
     chat_template_kwargs: Json = {}
 
 
@@ -177,19 +228,6 @@ class TokenizeBody(Body, kw_only=True):
 
 class DetokenizeBody(Body, kw_only=True):
     tokens: list[Count]
-
-
-def read_fields(raw: bytes) -> Json:
-    """The body's fields. A null is as good as an absent field."""
-    try:
-        fields = msgspec.json.decode(raw, type=Json)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"the request body is not a JSON object: {error}") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    for name in fields.keys() & UNSUPPORTED.keys():
-        if fields[name] != UNSUPPORTED[name]:
-            raise ValueError(f"{name}: this server does not support it; leave it out")
-    return fields
 
 
 Parsed = TypeVar("Parsed")
@@ -208,7 +246,20 @@ def parse(value: Any, kind: type[Parsed], path: str = "") -> Parsed:
         raise ValueError(f"{field}: {reason[0].lower()}{reason[1:]:.200}") from None
 
 
-def plain_text(content: Sequence[str | TextPart] | None) -> str:
+def plain_text(content: Content | None, path: str, is_result: bool = False) -> str:
+    """An image that a tool has returned becomes a note, or the conversation could never go on."""
     if isinstance(content, str):
         return content
-    return "\n".join(part if isinstance(part, str) else part.text for part in content or ())
+    texts = []
+    for index, part in enumerate(content or ()):
+        if isinstance(part, str):
+            texts.append(part)
+        elif part.type.endswith("text") or part.type == "refusal":
+            if (text := part.refusal if part.type == "refusal" else part.text) is None:
+                raise ValueError(f"{path}[{index}].text: this field is required")
+            texts.append(text)
+        elif is_result:
+            texts.append(f"[The tool also returned this, which the model cannot read: {part.type}]")
+        elif "thinking" not in part.type:
+            raise ValueError(f"{path}[{index}].type: only text is supported, not {part.type!r:.80}")
+    return "\n".join(texts)

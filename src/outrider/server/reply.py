@@ -1,12 +1,12 @@
 """What an endpoint makes of a request: work for the engine, and a way to write up its output."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
 from outrider.core.request import Request
+from outrider.engine.chat.parser import new_id
 from outrider.outputs import CompletionOutput
 from outrider.server.errors import ApiError
 from outrider.server.model import ServedModel
@@ -120,7 +120,3 @@ class ChoicesReply(Reply):
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)

@@ -5,21 +5,21 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import count
 
+from outrider.engine.chat.parser import Kind, Part, new_id
 from outrider.outputs import CompletionOutput
-from outrider.server.chat import chat_requests
+from outrider.server.chat_input import chat_requests
 from outrider.server.errors import ApiError, renaming
 from outrider.server.model import ServedModel
 from outrider.server.protocol import Json, ResponsesBody
-from outrider.server.reply import Event, Reply, new_id
-from outrider.server.reply_parser import Kind, Part, ReplyParser
+from outrider.server.reply import Event, Reply
 from outrider.server.responses_input import as_chat
-from outrider.server.tool_formats import END_THINK
+from outrider.server.responses_tools import OfferedTools, Origin, free_text
 
 
 class OutputItem:
     """A thought, a message or a function call, and the events that tell of its growth."""
 
-    def __init__(self, first: Part, index: int) -> None:
+    def __init__(self, first: Part, index: int, tool: Origin) -> None:
         self.kind: Kind = "arguments" if first.kind == "call" else first.kind
         self.status = "in_progress"
         self._pieces: list[str] = []
@@ -27,7 +27,8 @@ class OutputItem:
         self._fields: Json
         if first.kind == "call":
             self._id, self._topic = new_id("fc_"), "function_call_arguments"
-            self._fields = {"type": "function_call", "call_id": new_id("call_"), "name": first.text}
+            self._fields = {"type": "function_call", "call_id": new_id("call_"), "name": tool.name}
+            self._fields |= {"namespace": tool.namespace} if tool.namespace else {}
         elif first.kind == "reasoning":
             self._id, self._topic = new_id("rs_"), "reasoning_text"
             self._fields = {"type": "reasoning", "summary": []}
@@ -69,12 +70,34 @@ class OutputItem:
         return content | ({"annotations": []} if self.kind == "content" else {})
 
 
+class CustomCall(OutputItem):
+    """The model writes its text inside JSON, so that is passed on only when it is whole."""
+
+    def snapshot(self) -> Json:
+        fields = super().snapshot()
+        text = free_text(fields.pop("arguments"))
+        return fields | {"type": "custom_tool_call", "input": text}
+
+    def grow(self, text: str) -> Iterator[tuple[str, Json]]:
+        self._pieces.append(text)
+        return iter(())
+
+    def close(self, status: str) -> Iterator[tuple[str, Json]]:
+        self.status = status
+        item = self.snapshot()
+        yield "custom_tool_call_input.delta", self._place | {"delta": item["input"]}
+        yield "custom_tool_call_input.done", self._place | {"input": item["input"]}
+        yield "output_item.done", {"output_index": self._index, "item": item}
+
+
 class ResponsesReply(Reply):
     def __init__(self, model: ServedModel, body: ResponsesBody) -> None:
-        name = model.name_for(body)
+        name, self._offered = model.name_for(body), OfferedTools(body.tools)
         with renaming(messages="input", response_format="text.format"):
-            self.requests, expected = chat_requests(model, as_chat(body))
-        self._parser = ReplyParser(expected)
+            self.requests, turn = chat_requests(model, as_chat(body, self._offered))
+        self._parser = turn.parser()
+        self._thinking, self._shows_thought = turn.expected.thinking, body.include_reasoning
+        self._has_thought = False
         self._spelling = model.spelling
         self._items: list[OutputItem] = []
         self._numbers = count()
@@ -90,7 +113,8 @@ class ResponsesReply(Reply):
             "top_p": self.requests[0].params.top_p,
             "store": False,
             "error": None,
-            **{field: getattr(body, field) for field in (*echoed, "tool_choice", "tools")},
+            **{field: getattr(body, field) for field in (*echoed, "tool_choice")},
+            "tools": self._offered.usable,
         }
 
     def whole(self, outputs: list[CompletionOutput]) -> Json:
@@ -119,11 +143,15 @@ class ResponsesReply(Reply):
     def _changes(self, delta: CompletionOutput) -> Iterator[tuple[str, Json]]:
         items = self._items
         self._tokens += delta.token_ids
-        for part in self._parser.feed(delta.text, is_last=delta.finish_reason is not None):
+        for part in self._parser.feed(delta.text, delta.finish_reason):
+            self._has_thought |= part.kind == "reasoning"
+            if part.kind == "reasoning" and not self._shows_thought:
+                continue
             if not items or part.kind != items[-1].kind:
                 if items:
                     yield from items[-1].close("completed")
-                items.append(OutputItem(part, len(items)))
+                tool = self._offered.origin(part.text) if part.kind == "call" else Origin("")
+                items.append((CustomCall if tool.is_custom else OutputItem)(part, len(items), tool))
                 yield from items[-1].open()
             if part.kind != "call":
                 yield from items[-1].grow(part.text)
@@ -148,7 +176,10 @@ class ResponsesReply(Reply):
         [request] = self.requests
         return {
             "input_tokens": request.prompt_length,
-            "input_tokens_details": {"cached_tokens": request.num_cached_tokens or 0},
+            "input_tokens_details": {
+                "cached_tokens": request.num_cached_tokens or 0,
+                "cache_write_tokens": 0,
+            },
             "output_tokens": len(self._tokens),
             "output_tokens_details": {"reasoning_tokens": self._count_reasoning_tokens()},
             "total_tokens": request.prompt_length + len(self._tokens),
@@ -156,11 +187,11 @@ class ResponsesReply(Reply):
 
     def _count_reasoning_tokens(self) -> int:
         """The tokens up to the end of the thought, which comes first."""
-        if not self._items or self._items[0].kind != "reasoning":
+        if not (self._has_thought and self._thinking):
             return 0
-        recent = b""
+        recent, end = b"", self._thinking.end.encode()
         for number, token in enumerate(self._tokens, start=1):
-            recent = recent[-len(END_THINK) :] + self._spelling.bytes_of(token)
-            if END_THINK.encode() in recent:
+            recent = recent[-len(end) :] + self._spelling.bytes_of(token)
+            if end in recent:
                 return number
         return len(self._tokens)

@@ -6,39 +6,55 @@ from msgspec import Struct
 
 from outrider.server.protocol import (
     ChatBody,
-    Function,
+    Content,
     FunctionCall,
     GenerationBody,
     Json,
     Message,
     ResponseFormat,
     ResponsesBody,
-    TextPart,
-    Tool,
     ToolCall,
     parse,
     plain_text,
 )
+from outrider.server.responses_tools import OfferedTools, function_name, tool_choice
 
 
 class Item(Struct):
-    type: Literal["message", "reasoning", "function_call", "function_call_output"] | None = None
+    type: (
+        Literal[
+            "message",
+            "reasoning",
+            "function_call",
+            "function_call_output",
+            "custom_tool_call",
+            "custom_tool_call_output",
+            "web_search_call",
+        ]
+        | None
+    ) = None
 
 
 class Reasoning(Struct):
-    content: list[TextPart] | None = None
-    summary: list[TextPart] | None = None
+    content: Content | None = None
+    summary: Content | None = None
 
 
 class Call(Struct):
     call_id: str
     name: str
-    arguments: str
+    arguments: str = ""
+    input: str | None = None
+    namespace: str | None = None
 
 
 class CallOutput(Struct):
     call_id: str
-    output: str | list[str | TextPart]
+    output: Content
+
+
+class Text(Struct):
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class TextFormat(Struct):
@@ -46,29 +62,27 @@ class TextFormat(Struct):
     schema: Json | None = None
 
 
-def as_chat(body: ResponsesBody) -> ChatBody:
+def as_chat(body: ResponsesBody, offered: OfferedTools) -> ChatBody:
     if body.n != 1:
         raise ValueError("n: a response has one output")
+    if body.prompt:
+        raise ValueError("prompt: this server stores no prompts; send instructions and input")
+    if body.top_logprobs or "message.output_text.logprobs" in body.include:
+        raise ValueError("top_logprobs: a response has none here; use /v1/chat/completions")
     shared = {name: getattr(body, name) for name in GenerationBody.__struct_fields__}
     if wanted := body.text.get("format"):
         form = parse(wanted, TextFormat, "text.format")
         shared["response_format"] = ResponseFormat(form.type, schema=form.schema)
-    choice, effort = body.tool_choice, body.reasoning.get("effort")
+    choice = body.tool_choice
     return ChatBody(
         **shared,
         messages=_messages(body),
         max_completion_tokens=body.max_output_tokens,
-        # The other kinds, such as web search, are tools that the server itself would have to run.
-        tools=[
-            Tool(parse(tool, Function, f"tools[{index}]"))
-            for index, tool in enumerate(body.tools)
-            if tool.get("type") == "function"
-        ],
-        tool_choice=Tool(parse(choice, Function, "tool_choice"))
-        if isinstance(choice, dict)
-        else choice,
+        tools=offered.tools,
+        tool_choice=tool_choice(choice) if isinstance(choice, dict) else choice,
         parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=effort and parse(effort, str, "reasoning.effort"),
+        reasoning=body.reasoning,
+        verbosity=parse(body.text, Text, "text").verbosity,
         chat_template_kwargs=body.chat_template_kwargs,
     )
 
@@ -82,21 +96,31 @@ def _messages(body: ResponsesBody) -> list[Message]:
         match parse(item, Item, path).type or "message":
             case "reasoning":
                 thought = parse(item, Reasoning, path)
-                _assistant_turn(messages).reasoning = plain_text(thought.content or thought.summary)
-            case "function_call":
-                call, turn = parse(item, Call, path), _assistant_turn(messages)
-                turn.tool_calls = turn.tool_calls or []
-                turn.tool_calls.append(
-                    ToolCall(FunctionCall(call.name, call.arguments), call.call_id)
+                text, turn = (
+                    plain_text(thought.content or thought.summary, f"{path}.content"),
+                    _assistant_turn(messages),
                 )
-            case "function_call_output":
+                turn.reasoning = "\n".join(filter(None, (turn.reasoning, text)))
+            case "function_call" | "custom_tool_call":
+                call, turn = parse(item, Call, path), _assistant_turn(messages)
+                arguments = call.arguments if call.input is None else {"input": call.input}
+                function = FunctionCall(function_name(call.name, call.namespace), arguments)
+                turn.tool_calls = turn.tool_calls or []
+                turn.tool_calls.append(ToolCall(function, call.call_id))
+            case "function_call_output" | "custom_tool_call_output":
                 result = parse(item, CallOutput, path)
-                messages.append(Message("tool", result.output, tool_call_id=result.call_id))
-            case "message" if (message := parse(item, Message, path)).role == "assistant":
-                turn = _assistant_turn(messages)
-                turn.content = plain_text(turn.content) + plain_text(message.content)
+                text = plain_text(result.output, f"{path}.output", is_result=True)
+                messages.append(Message("tool", text, tool_call_id=result.call_id))
             case "message":
-                messages.append(message)
+                message = parse(item, Message, path)
+                text = plain_text(message.content, f"{path}.content")
+                if message.role == "assistant":
+                    turn = _assistant_turn(messages)
+                    turn.content = "\n\n".join(filter(None, (plain_text(turn.content, path), text)))
+                else:
+                    messages.append(Message(message.role, text))
+    if not messages:
+        raise ValueError("input: it has no message")
     return messages
 
 

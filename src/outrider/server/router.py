@@ -19,15 +19,16 @@ from starlette.types import Receive, Scope, Send
 
 from outrider.server import web
 from outrider.server.errors import ApiError
+from outrider.server.fields import read_fields
 from outrider.server.listening import HttpServer, take_port
-from outrider.server.protocol import Json, read_fields
+from outrider.server.protocol import Json
 from outrider.server.settings import ServerSettings
 from outrider.server.upstream import CONNECT_SECONDS, Upstream, best_first, open_client
 from outrider.server.web import SILENCE_SECONDS
 
 logger = logging.getLogger("outrider")
 
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+GENERATING = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 # Fields that do not change the prompt, and so are not sent to the prefill server.
 ABOUT_THE_ANSWER = {
     *("stream", "stream_options", "n", "min_tokens", "logprobs", "top_logprobs", "echo"),
@@ -74,7 +75,7 @@ class Router:
 
     def app(self) -> FastAPI:
         keyed = APIRouter()
-        for path in (*GENERATING, "/tokenize", "/detokenize"):
+        for path in (*GENERATING, "/tokenize", "/detokenize", "/v1/messages/count_tokens"):
             keyed.post(path)(self.relay)
         for path in ("/v1/models", "/v1/models/{name:path}", "/tokenizer_info"):
             keyed.get(path)(self.relay)
@@ -94,8 +95,9 @@ class Router:
         headers = {b"content-type": b"application/json", b"accept-encoding": b"identity"}
         if self._server_key:
             headers[b"authorization"] = f"Bearer {self._server_key}".encode()
-        elif given := request.headers.get("authorization"):
-            headers[b"authorization"] = given.encode("latin-1")
+        else:
+            given = {name: request.headers.get(name) for name in ("authorization", "x-api-key")}
+            headers |= {name.encode(): key.encode("latin-1") for name, key in given.items() if key}
         prefill, streamed = _prefill_body(fields), fields.get("stream") is True
         return Relay(self, Call(request.method, quote(path), headers, body, prefill, streamed))
 
@@ -170,17 +172,25 @@ class Relay(Response):
         await web.race(self._answer(scope, receive), web.disconnection(receive))
 
     async def _answer(self, scope: Scope, receive: Receive) -> None:
+        path = self._call.path
         try:
             await self._prefill()
             whole = await self._decode()
         except ApiError as error:
-            whole = web.error_response(error)
+            whole = web.error_response(error, path)
         except httpx2.HTTPError:
-            whole = web.error_response(ApiError(502, "the decode server broke off", "broken_off"))
+            whole = web.error_response(
+                ApiError(502, "the decode server broke off", "broken_off"), path
+            )
         if whole is None:
             await self._stream(b"", is_last=True)
         elif self._is_streaming:  # it is an error, and too late for its status
-            await self._stream(b"data: %s\n\ndata: [DONE]\n\n" % whole.body, is_last=True)
+            form = (
+                b"event: error\ndata: %s\n\n"
+                if path == "/v1/messages"
+                else b"data: %s\n\ndata: [DONE]\n\n"
+            )
+            await self._stream(form % whole.body, is_last=True)
         else:
             await whole(scope, receive, self._send)
 

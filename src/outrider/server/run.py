@@ -14,7 +14,7 @@ def run(options: EngineOptions, settings: ServerSettings) -> None:
         from outrider.engine.engine import Engine
         from outrider.server.app import Api
 
-        api = Api(Engine(options), settings)
+        api = Api(Engine(options, chat=settings.chat), settings)
         with closing(api.steps):
             server = HttpServer(api.app(), settings, api.steps.stop)
             server.listen(listener, f"Serving {options.model}")

@@ -1,16 +1,18 @@
 """What the operator chooses, and the limits that every request is held to."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any
 
-ToolFormatName = Literal["hermes", "llama3_json", "deepseek_v3", "deepseek_v31"]
-ReasoningFormatName = Literal["deepseek_r1", "qwen3", "none"]
+from outrider.config.chat import ChatSettings, ReasoningFormatName, ToolFormatName
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_CHOICES = 256  # prompts x n
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
+MAX_MESSAGES = 20_000
+MAX_TOOLS = 2048
+MAX_TOKENIZED = 2**18  # tokens, if the context is shorter
 MAX_GRAMMAR_LENGTH = 256 * 2**10
 
 
@@ -23,7 +25,17 @@ class ServerSettings:
     chat_template: str | None = None
     tool_call_parser: ToolFormatName | None = None
     reasoning_parser: ReasoningFormatName | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     allowed_origins: list[str] = field(default_factory=list)
     max_waiting_requests: int = 1024
     shutdown_timeout: int = 60
     access_log: bool = True
+
+    @property
+    def chat(self) -> ChatSettings:
+        return ChatSettings(
+            self.chat_template,
+            self.tool_call_parser,
+            self.reasoning_parser,
+            self.chat_template_kwargs,
+        )

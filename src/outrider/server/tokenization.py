@@ -1,7 +1,10 @@
 """/tokenize, /detokenize and /tokenizer_info, as vLLM has them."""
 
+from outrider.engine.chat.turn import Turn
+from outrider.server.chat_input import conversation
 from outrider.server.model import ServedModel
 from outrider.server.protocol import ChatBody, DetokenizeBody, Json, TokenizeBody, parse
+from outrider.server.settings import MAX_TOKENIZED
 
 
 def tokenize(model: ServedModel, fields: Json) -> Json:
@@ -10,9 +13,9 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     if (body.prompt is None) == ("messages" not in fields):
         raise ValueError("prompt: give either prompt or messages")
     if body.prompt is None:
-        tokens = tokenizer.encode_rendered(model.dialect.render(parse(fields, ChatBody))).token_ids
+        tokens = chat_tokens(model, parse(fields, ChatBody))
     else:
-        tokens = tokenizer.encode(body.prompt, body.add_special_tokens)
+        tokens = tokenizer.encode(_bounded(model, "prompt", body.prompt), body.add_special_tokens)
     names = tokenizer.library.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     return {
         "count": len(tokens),
@@ -20,6 +23,17 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
         "tokens": tokens,
         "token_strs": names,
     }
+
+
+def chat_tokens(model: ServedModel, body: ChatBody) -> list[int]:
+    text = Turn(model.engine, conversation(body)).text
+    return model.tokenizer.encode_rendered(_bounded(model, "messages", text)).token_ids
+
+
+def _bounded(model: ServedModel, field: str, text: str) -> str:
+    if model.tokenizer.start_of_last(most := max(model.context, MAX_TOKENIZED), text):
+        raise ValueError(f"{field}: it is over the limit of {most} tokens; send it in parts")
+    return text
 
 
 def detokenize(model: ServedModel, fields: Json) -> Json:
@@ -35,6 +49,6 @@ def tokenizer_info(model: ServedModel) -> Json:
     roles = ("bos_token", "eos_token", "pad_token", "unk_token")
     return {
         "tokenizer_class": type(library).__name__,
-        "chat_template": model.dialect.template,
+        "chat_template": model.engine.dialect().template,
         **{role: library.special_tokens_map.get(role) for role in roles},
     }

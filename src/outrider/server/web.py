@@ -36,9 +36,9 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
+def error_response(error: ApiError, path: str) -> Response:
     hints = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-    return json_response(error.body(), error.status, hints.get(error.status))
+    return json_response(error.for_path(path), error.status, hints.get(error.status))
 
 
 def make_app(
@@ -52,9 +52,8 @@ def make_app(
     async def check_key(request: Request) -> None:
         if not (keys := settings.api_keys):
             return
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        matches = [secrets.compare_digest(given.encode("latin-1"), key.encode()) for key in keys]
-        if scheme.lower() != "bearer" or not any(matches):
+        offered = (each.encode("latin-1") for each in keys_of(request))
+        if not any([secrets.compare_digest(x, key.encode()) for x in offered for key in keys]):  # noqa: C419 (in constant time)
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             raise ApiError(401, message, "invalid_api_key")
 
@@ -69,6 +68,13 @@ def make_app(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
         )
     return app
+
+
+def keys_of(request: Request) -> list[str]:
+    scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+    return [
+        *filter(None, (bearer * (scheme.lower() == "bearer"), request.headers.get("x-api-key")))
+    ]
 
 
 async def read_body(request: Request) -> bytes:
@@ -103,4 +109,4 @@ async def disconnection(receive: Receive) -> None:
 
 
 async def _explain(request: Request, error: Exception) -> Response:
-    return error_response(ApiError.of(error))
+    return error_response(ApiError.of(error), request.url.path)
