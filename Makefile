@@ -6,12 +6,16 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 # Modules are compiled when first imported, as most of PyTorch's never are.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench gpu-check
+# An edit repeats most of its input, as an agent's turns do. The text is the same both times.
+DEMO := $(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct < src/outrider/core/block_keys.py \
+    "Copy this code exactly, but rename block_key to prefix_key:" \
+    --temperature 0 --max-tokens 160 --quantization int8 --pipeline-parallel-size 2
+
+.PHONY: demo test lint wheel-check fuzz bench gpu-check
 
 demo: .venv/installed
-	$(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct "Why is the sky blue?" \
-	    --temperature 0 --quantization int8 --pipeline-parallel-size 2 \
-	    --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'
+	$(DEMO) --speculative-config none
+	$(DEMO) --speculative-config '{"method": "auto", "num_speculative_tokens": 12}'
 
 test: .venv/installed .venv/tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -22,6 +26,15 @@ lint: .venv/installed .venv/tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+
+# The wheel is run from an empty folder, with only its dependencies taken from .venv.
+wheel-check: .venv/installed
+	rm -rf build/wheel && $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	$(BIN)/python tests/check_wheel.py build/wheel/*.whl
+
+# Each parser for so many seconds, under atheris. `make test` has quick, seeded versions.
+fuzz: .venv/installed .venv/tools
+	$(BIN)/python tests/fuzz/explore.py $(or $(SECONDS),60)
 
 # Compiles llama.cpp for this processor, which takes several minutes the first time.
 bench: .venv/installed .venv/tools

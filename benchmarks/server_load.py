@@ -143,7 +143,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model = tiny_models.add_tokenizer(tiny_models.make("llama", folder))
-        with serving(model, *FLAGS) as server, serving(model, "--num-threads=1") as reference:
+        with serving(model, *FLAGS) as server, serving(model, "-t=1", "-sc=none") as reference:
             report = run_load(server, reference, args.requests, args.clients)
     for name, value in report.items():
         print(f"{name}: {value}")

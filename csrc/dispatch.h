@@ -14,7 +14,7 @@ using Op =
                  Quantize, Interleave, Stream, Route, RoutedLinear, Combine, StoreRows, KeepRows,
                  Convolve, Recur, Compress, SelectTop, Ungroup, AttendRows, HyperGates, HyperMerge>;
 
-// Runs one op on a whole team: every worker calls it, and it returns after a barrier.
+// Runs one op on a team: each worker that takes part calls it.
 using Kernels = void (*)(const Op&, Worker&);
 
 // The instruction sets that this build has and this processor runs, fastest first.

@@ -2,6 +2,8 @@
 //
 // A program keeps addresses, not references. Its caller keeps the buffers alive, and the row
 // counts and indices in them within bounds.
+#include <unistd.h>
+#include <exception>
 #include <numeric>
 
 #include "arguments.h"
@@ -370,9 +372,8 @@ class Executor {
       : kernels_(kernels_for(instruction_set)), team_(std::max(1, threads)) {}
 
   void run(const Program& program) {
-    team_.run([&](Worker& worker) {
-      for (const Op& op : program.ops) kernels_(op, worker);
-    });
+    team_.run(program.ops.size(),
+              [&](size_t op, Worker& worker) { kernels_(program.ops[op], worker); });
   }
 
  private:
@@ -380,9 +381,20 @@ class Executor {
   Team team_;
 };
 
+// Python before 3.14 ends a daemon thread that wakes during exit by unwinding its stack, which is
+// fatal inside PyTorch or gloo. Such a thread now waits for the process to end, as in later
+// versions.
+void park_threads_that_wake_during_exit() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    while (!Py_IsInitialized() && gettid() != getpid()) pause();
+    usual();
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
+  park_threads_that_wake_during_exit();
   nb::set_leak_warnings(false);  // an engine may be alive when the interpreter exits
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);

@@ -1,6 +1,7 @@
 """How many cores and how much memory this process may really use."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from itertools import pairwise
@@ -26,6 +27,13 @@ def usable_cores(root: Path = ROOT) -> int:
             case [quota, period] if quota.isdigit():
                 cores = min(cores, int(quota) // int(period))
     return max(1, cores)
+
+
+def processor(root: Path = ROOT) -> str:
+    """What tells one model from another: its name and number, or its part number on Arm."""
+    words = " ".join(_words(root / "proc/cpuinfo")[:200])
+    found = re.search(r"cpu family : .*? stepping|CPU implementer : .*? CPU revision", words)
+    return found[0] if found else ""
 
 
 def free_memory(root: Path = ROOT) -> int:

@@ -58,9 +58,26 @@ def test_a_prompt_on_stdin_streams_through_a_speculative_pipeline(llama, llm):
         done.stdout.decode()
         == reply(llm, user("é"), params=GREEDY.replace(logit_bias={300: 100})) + "\n"
     )
-    assert re.fullmatch(
-        r"\[12 tokens, [\d.]+ tok/s; .* accepted [1-9]\d* of \d+ drafts\]\n", done.stderr.decode()
-    )
+    first, *summary, last = done.stderr.decode().splitlines()
+    assert re.fullmatch(r"\[12 tokens, [\d.]+ tok/s; .* accepted [1-9]\d* of \d+ drafts\]", last)
+    assert first.startswith("Outrider ")
+    assert [x.split()[0] for x in summary] == ["Model", "Stage", "Stage", "Context", "Drafter"]
+
+
+def test_piped_text_follows_the_prompt_and_quiet_is_quiet(llama, llm):
+    done = outrider("generate", llama, "Sum up:", *FLAGS, "--quiet", stdin=b"Notes\n")
+    assert (done.stdout.decode(), done.stderr) == (reply(llm, user("Sum up:\n\nNotes")) + "\n", b"")
+
+
+def test_a_full_context_drops_old_turns(llama):
+    done = invoke("chat", llama, "--max-model-len", 100, stdin="Hello there\n" * 6)
+    assert "oldest turns are dropped" in done.stderr and "error" not in done.stderr
+
+
+def test_a_near_miss_is_named(tmp_path):
+    (tmp_path / "model.gguf").touch()
+    with pytest.raises(ValueError, match=r"did you mean .*model\.gguf"):
+        invoke("chat", tmp_path / "model.ggu")
 
 
 def test_a_tilde_that_the_shell_has_left(llama, llm, tmp_path, monkeypatch):

@@ -15,7 +15,9 @@ from support.planning import plan_for
 
 def outrider(*arguments):
     """Its last words, which are empty if it succeeds, and the packages that it has imported."""
-    command = [sys.executable, "-X", "importtime", "-m", "outrider", *map(str, arguments)]
+    # `gguf` would import mistral-common, which is here only as an oracle, and that the hub.
+    program = "import sys; sys.modules['mistral_common'] = None; import outrider.cli as c; c.main()"
+    command = [sys.executable, "-X", "importtime", "-c", program, *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     lines = done.stderr.splitlines()
     imported = {line.split()[-1] for line in lines if line.startswith("import time:")}

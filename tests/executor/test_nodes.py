@@ -162,7 +162,30 @@ def test_a_node_must_rejoin_as_it_was(start, monkeypatch, caplog):
         eventually(lambda: "All stages are back" in caplog.text)
 
 
-def test_a_size_that_node_0_refuses_keeps_no_node_waiting(start):
+@pytest.mark.parametrize("refusing", [0, 1])
+def test_a_node_that_refuses_to_start_tells_the_other(start, refusing, tmp_path, caplog):
+    other = start(1 - refusing)
+    eventually(lambda: "Waiting for node" in caplog.text)
+    assert "config.json" in str(ending(start(refusing, tmp_path)))
+    assert f"node {refusing} could not start" in str(ending(other))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_no_node_waits_without_end(start, rank):
+    error = ending(start(rank, distributed_timeout_seconds=0.1))
+    assert "distributed_timeout_seconds" in str(error)
+
+
+def test_a_missing_flag_is_spelt_out(llama):
+    ours, theirs = (
+        joining.identify(EngineOptions(model=str(llama), speculative_config=each))
+        for each in ({"method": "ngram"}, None)
+    )
+    assert ours.difference(theirs, 1).endswith("""--speculative-config '{"method": "ngram"}'""")
+
+
+def test_a_size_that_node_0_refuses_keeps_no_node_waiting(start, monkeypatch):
+    monkeypatch.setattr(joining, "TELLING_SECONDS", 0.2)
     assert "tensor_parallel_size" in str(ending(start(1, tensor_parallel_size=3)))
 
 

@@ -26,7 +26,7 @@ def walk(llama):
 
     def walk(seed, liked='"}', **form):
         matcher, rng, tokens = (
-            Matcher(grammars, to_lark(StructuredOutputsParams(**form))),
+            Matcher(grammars, grammars.compiled(to_lark(StructuredOutputsParams(**form)))),
             random.Random(seed),
             [],
         )

@@ -1,5 +1,6 @@
 """Clients that leave or dawdle, a full queue, signals, a dead stage, and a mixed load."""
 
+import re
 import time
 from contextlib import closing
 
@@ -147,3 +148,12 @@ def test_the_command_bears_a_mixed_load_and_drains_on_sigterm(start_server, llam
             assert list(events(response))[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0
         assert not stage.is_running()
+
+
+def test_each_request_gets_a_line(start_server, llama, caplog):
+    caplog.set_level("INFO", "outrider")
+    server = start_server(llama, access_log=True)
+    body = {"prompt": [4] * 40, "max_tokens": 9, "logit_bias": {4: 100}}
+    assert [server.call(TEXT, body)[0] for _ in range(2)] == [200, 200]
+    line = r"40 prompt tokens, 32 cached; 9 new, the first in .* tok/s; accepted 7 of 7 drafts"
+    assert re.search(line, caplog.text) and re.search("Stage 0 +layers 0 to 5", caplog.text)

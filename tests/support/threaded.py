@@ -37,7 +37,7 @@ def listening(http):
 
 @contextmanager
 def threaded_server(model, options=None, **settings):
-    settings = ServerSettings(served_model_names=["tiny"], access_log=False, **settings)
+    settings = ServerSettings(**{"served_model_names": ["tiny"], "access_log": False} | settings)
     options = {"num_threads": 1, "speculative_config": NGRAM} | (options or {})
     api = Api(Engine(EngineOptions(model=str(model), **options), chat=settings.chat), settings)
     with closing(api.steps), listening(HttpServer(api.app(), settings, api.steps.stop)) as server:

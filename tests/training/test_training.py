@@ -137,3 +137,21 @@ def test_an_interrupted_run_resumes_within_its_disk_budget(llama, tmp_path, monk
     monkeypatch.setattr(run, "Writer", None)  # the responses are not written again
     assert "tokens per verification" in train(llama, tmp_path / "head", *arguments).stdout
     assert 14 <= numbers[20] <= 19
+
+
+def test_too_little_text_is_no_head(llama, tmp_path):
+    with pytest.raises(ValueError, match=r"wrote only \d+ tokens"):
+        train(llama, tmp_path, "--minutes", 0.05)
+
+
+def test_a_full_disk_and_a_cut_off_shard(written, tmp_path, caplog):
+    corpus = Corpus(tmp_path)
+    corpus.add(written[1][0])
+    (tmp_path / "examples-00000000.partial").mkdir()  # so that it cannot be written
+    with pytest.raises(OSError, match="If the disk is full"):
+        corpus.flush()
+    (tmp_path / "examples-00000000.partial").rmdir()
+    corpus.flush()
+    [shard] = tmp_path.iterdir()
+    shard.write_bytes(shard.read_bytes()[:-9])
+    assert len(Corpus(tmp_path)) == 0 and "is damaged" in caplog.text

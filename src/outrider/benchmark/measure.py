@@ -1,5 +1,6 @@
 """The measurements. Each figure is the median of its repeats."""
 
+import secrets
 import time
 from dataclasses import dataclass
 from random import Random
@@ -8,6 +9,7 @@ from typing import Any
 
 from outrider.core.spans import NewRequest, Span, Step
 from outrider.engine.engine import Engine
+from outrider.engine.summary import weight_format
 from outrider.layers.weights import bytes_read
 from outrider.sampling_params import SamplingParams
 
@@ -25,8 +27,15 @@ class Timing:
         return self.decode_tokens / self.decode_seconds if self.decode_tokens else 0.0
 
 
-def time_requests(engine: Engine, prompts: list[list[int]], params: SamplingParams) -> Timing:
-    requests = [request for prompt in prompts for request in engine.make_requests(prompt, params)]
+def time_requests(
+    engine: Engine, prompts: list[list[int]], params: SamplingParams, salt: str | None = None
+) -> Timing:
+    """With a new `salt`, it finds no prefix cached and no reply to repeat."""
+    requests = [
+        request
+        for prompt in prompts
+        for request in engine.make_requests(prompt, params, cache_salt=salt)
+    ]
     started, all_begun, early_tokens = time.perf_counter(), 0.0, 0
     for _ in engine.run(requests):
         if not all_begun and all(request.num_generated for request in requests):
@@ -92,12 +101,9 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
     acceptance = [accepted / drafted for accepted, drafted in by_position if drafted]
     rounds = stats.draft_rounds
     tokens_per_round = 1 + stats.accepted_tokens / rounds if rounds else None
-    # A different first token keeps them from sharing their cache, as real requests would not.
-    crowd = [
-        [number, *work.prompts[number % len(work.prompts)]] for number in range(work.concurrency)
-    ]
     return {
         "model": engine.options.model,
+        "options": _chosen_options(engine),
         "devices": [spec.device for spec in engine.ranks if spec.rank == 0],
         "threads": [spec.threads for spec in engine.ranks if spec.rank == 0],
         "ranks_per_stage": engine.options.ranks_per_stage,
@@ -108,7 +114,7 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
             "first_token_seconds": first_token,
         },
         "decode": decode,
-        "concurrent": {"requests": work.concurrency} | _phase(engine, [crowd], work),
+        "concurrent": _crowd(engine, work),
         "bandwidth": {
             "achieved_gb_per_second": read / steps[1] / 1e9,
             "ceiling_gb_per_second": ceiling / 1e9,
@@ -119,18 +125,36 @@ def measure(engine: Engine, work: Workload) -> dict[str, Any]:
     }
 
 
+def decoding(engine: Engine, work: Workload) -> dict[str, Any]:
+    """Only the figures that a drafter changes."""
+    decode = _phase(engine, [[prompt] for prompt in work.prompts], work)
+    return {"decode": decode, "concurrent": _crowd(engine, work)}
+
+
+def _chosen_options(engine: Engine) -> dict[str, Any]:
+    options = engine.options
+    chosen = {"weights": weight_format(engine.plan)}
+    chosen |= {"drafter": config.method} if (config := options.speculation()) else {}
+    return chosen | ({} if options.kv_cache_dtype == "auto" else {"cache": options.kv_cache_dtype})
+
+
+def _crowd(engine: Engine, work: Workload) -> dict[str, Any]:
+    # A different first token keeps them from sharing their cache, as real requests would not.
+    crowd = [[n, *work.prompts[n % len(work.prompts)]] for n in range(work.concurrency)]
+    return {"requests": work.concurrency} | _phase(engine, [crowd], work)
+
+
 def _phase(engine: Engine, batches: list[list[list[int]]], work: Workload) -> dict[str, Any]:
     """Runs the batches one after another, and takes the rate over them all."""
     busy = engine.scheduler.stats.stage_busy_seconds
     busy_before, started = list(busy), time.perf_counter()
     rounds = [
-        [time_requests(engine, batch, work.params) for batch in batches]
+        [time_requests(engine, batch, work.params, secrets.token_hex()) for batch in batches]
         for _ in range(work.repeats)
     ]
     elapsed = time.perf_counter() - started
     return {
         "tokens_per_second": median(overall_rate(timings) for timings in rounds),
-        # Later rounds find their prompts cached.
         "first_token_seconds": median(timing.first_token_seconds for timing in rounds[0]),
         "stage_busy_share": [(now - before) / elapsed for now, before in zip(busy, busy_before)],
     }

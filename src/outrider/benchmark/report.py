@@ -12,11 +12,21 @@ Report = dict[str, Any]
 
 
 def _phases(report: Report) -> dict[str, Report]:
-    return {
-        f"prefill, {report['prefill']['prompt_tokens']} tokens": report["prefill"],
-        "decode, 1 request": report["decode"],
-        f"decode, {report['concurrent']['requests']} requests": report["concurrent"],
-    }
+    phases = {f"prefill, {report['prefill']['prompt_tokens']} tokens": report["prefill"]}
+    crowd = f"decode, {report['concurrent']['requests']} requests"
+    for key, name in (("decode", "decode, 1 request"), ("concurrent", crowd)):
+        phases[name] = report[key]
+        if plain := report.get("without_drafter"):
+            phases[f"{name}, no drafter"] = plain[key]
+    return phases
+
+
+def _title(report: Report) -> str:
+    ranks = f"{count} ranks of " if (count := report["ranks_per_stage"]) > 1 else ""
+    stages = zip(report["layers"], report["devices"], report["threads"])
+    layout = (f"{n} layers on {device}, {ranks}{threads} threads" for n, device, threads in stages)
+    options = (f"{name} {value}" for name, value in report["options"].items())
+    return f"{report['model']}\n{'; '.join([*options, *layout])}"
 
 
 def print_table(report: Report) -> None:
@@ -29,11 +39,6 @@ def print_table(report: Report) -> None:
     costs = Table("rows in a step", *map(str, steps), box=None, pad_edge=False)
     costs.add_row("ms", *(f"{seconds * 1e3:.1f}" for seconds in steps.values()))
     costs.add_row("against 1 row", *(f"{seconds / steps[1]:.2f}" for seconds in steps.values()))
-    ranks = f"{count} ranks of " if (count := report["ranks_per_stage"]) > 1 else ""
-    stages = zip(report["layers"], report["devices"], report["threads"])
-    layout = "; ".join(
-        f"{n} layers on {device}, {ranks}{threads} threads" for n, device, threads in stages
-    )
     notes = [
         f"A 1-row step reads weights at {bandwidth['achieved_gb_per_second']:.1f} GB/s; "
         f"the ceiling is {bandwidth['ceiling_gb_per_second']:.1f}."
@@ -43,7 +48,12 @@ def print_table(report: Report) -> None:
             f"{report['tokens_per_verification']:.2f} tokens per verification; "
             f"drafts accepted by position: {_percentages(report['acceptance_by_position'])}."
         )
-    title = Text(f"{report['model']} ({layout})")
+    if plain := report.get("without_drafter"):
+        alone, crowd = (
+            report[x]["tokens_per_second"] / plain[x]["tokens_per_second"] for x in plain
+        )
+        notes.append(f"The drafter gives {alone:.2f} times the speed, and {crowd:.2f} under load.")
+    title = Text(_title(report))
     Console().print(title, "", table, "", costs, "", *map(Text, notes), sep="\n")
 
 
@@ -57,7 +67,7 @@ def plot(report: Report, path: Path) -> None:
     acceptance, steps = report["acceptance_by_position"], report["step_seconds_by_rows"]
     panels = 2 + bool(acceptance)
     figure = Figure(figsize=(4.5 * panels, 3.2), layout="constrained")
-    figure.suptitle(report["model"], parse_math=False)
+    figure.suptitle(_title(report), wrap=True, parse_math=False)
     speeds, costs, *rest = figure.subplots(1, panels)
     phases = _phases(report)
     bars = speeds.barh(list(phases), [phase["tokens_per_second"] for phase in phases.values()])

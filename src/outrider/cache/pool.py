@@ -7,6 +7,7 @@ from collections.abc import Iterable
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.most_idle = size  # beyond which old prefixes give way before new memory is touched
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []  # released, with nothing worth keeping
         self._untouched = 0  # blocks from here on have never been used, and cost no memory
@@ -21,7 +22,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self._untouched < self.size:
+        elif self._untouched < self.size and len(self._idle) <= self.most_idle:
             block = self._untouched
             self._untouched += 1
         else:

@@ -3,6 +3,8 @@
 import gc
 import logging
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -10,6 +12,7 @@ from outrider.cli.bench import bench
 from outrider.cli.chat import chat
 from outrider.cli.generate import generate
 from outrider.cli.pack import pack
+from outrider.cli.pasting import PastingCommand
 from outrider.cli.plan import plan
 from outrider.cli.route import route
 from outrider.cli.serve import serve
@@ -23,7 +26,22 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (generate, chat, serve, route, plan, pack, bench, train_drafter):
-    app.command()(command)
+    app.command(cls=PastingCommand)(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"outrider {version('outrider')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

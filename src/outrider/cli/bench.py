@@ -1,5 +1,6 @@
 """`outrider bench`"""
 
+import gc
 import importlib.util
 import json
 from contextlib import closing
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from outrider.cli.flags import path_option, with_flags
+from outrider.cli.flags import path_option, starting, with_flags
 from outrider.cli.prompts import Job, encode_job, read_jobs
 from outrider.config.options import EngineOptions
 from outrider.sampling_params import SamplingParams
@@ -49,7 +50,7 @@ def bench(
     from outrider.benchmark import measure, report
     from outrider.engine.engine import Engine
 
-    with closing(Engine(options)) as engine:
+    with closing(Engine(starting(options))) as engine:
         if engine.tokenizer is None and file is None:
             prompts = [measure.random_prompt(engine, 16, Random(1))]
         else:
@@ -58,6 +59,12 @@ def bench(
         concurrency = min(concurrency, engine.capacity.slots)
         work = measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
         figures = measure.measure(engine, work)
+    if engine.plan.drafter:
+        plain = options.replace(speculative_config=None, pipeline_layer_partition=figures["layers"])
+        del engine
+        gc.collect()  # the two may not fit side by side
+        with closing(Engine(plain)) as engine:
+            figures["without_drafter"] = measure.decoding(engine, work)
     if as_json:
         print(json.dumps(figures, indent=2))
     else:

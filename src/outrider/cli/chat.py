@@ -2,16 +2,23 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from outrider.cli.flags import with_flags
+from outrider.cli.flags import starting, with_flags
 from outrider.config.options import EngineOptions
 
 if TYPE_CHECKING:
-    from outrider.cli.session import Session
+    from outrider.cli.talk import Talk
+
+HELP = """\
+/clear     Start over
+/retry     Answer the last message again
+/exit      Leave, as Ctrl-D does
+Ctrl-C     Cut a reply short, or drop what you have typed
+Alt-Enter  A new line. Pasted lines stay one message
+Up, Ctrl-R Earlier messages"""
 
 
 @with_flags
@@ -20,43 +27,47 @@ def chat(
     sampling: dict[str, Any],
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
 ) -> None:
-    """Talk to a model. /clear starts over, Ctrl-C cuts a reply short, and /exit or Ctrl-D ends."""
+    """Talk to a model. /help lists the commands."""
     if sampling.get("n", 1) != 1:
         raise ValueError("--n: a conversation has one reply at a time; use `outrider generate`")
+    options = starting(options)
 
-    from outrider.cli.session import Session  # slow, so after the checks
+    # These are slow, so they come after the checks.
+    from outrider.cli import terminal
+    from outrider.cli.session import Session
+    from outrider.cli.talk import Talk
 
     with contextlib.closing(Session(options)) as session:
-        _converse(session, sampling, system)
+        talk = Talk(
+            session, sampling, system, terminal.shown if sys.stdout.isatty() else terminal.printed
+        )
+        read = terminal.line_editor() if sys.stdin.isatty() and sys.stdout.isatty() else input
+        with contextlib.suppress(EOFError):
+            while True:
+                try:
+                    if not _obey(read(), talk):
+                        break
+                except KeyboardInterrupt:
+                    if not sys.stdin.isatty():
+                        raise
+                except ValueError as error:
+                    print(f"error: {error}", file=sys.stderr)
 
 
-def _converse(session: "Session", sampling: dict[str, Any], system: str | None) -> None:
-    tokenizer, params = session.engine.dialect(), session.params(sampling)
-    opening = [] if system is None else [{"role": "system", "content": system}]
-    tokenizer.encode([*opening, {"role": "user", "content": "?"}])  # is there a template?
-    history = opening
-    for line in _lines():
-        if line.strip() == "/clear":
-            history = opening
-            continue
-        asked = [*history, {"role": "user", "content": line}]
-        try:
-            [request] = session.engine.make_requests(tokenizer.encode(asked).token_ids, params)
-        except ValueError as error:
-            print(f"error: {error}. /clear starts over.", file=sys.stderr)
-            continue
-        try:
-            session.stream(request)
-        except KeyboardInterrupt:
-            print()
-        history = [*asked, {"role": "assistant", "content": request.output(0).text}]
-
-
-def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing)
-    with contextlib.suppress(EOFError):
-        while (line := input("> " if interactive else "")).strip() not in ("/exit", "/quit"):
-            if line.strip():
-                yield line
+def _obey(line: str, talk: "Talk") -> bool:
+    match line.strip():
+        case "/exit" | "/quit" | "/bye":
+            return False
+        case "/clear":
+            talk.clear()
+        case "/retry":
+            talk.retry()
+        case "/help" | "/?":
+            print(HELP)
+        case word if word.startswith("/") and word[1:].isalpha() and sys.stdin.isatty():
+            raise ValueError(f"{word} is no command; /help lists them")
+        case "":
+            pass
+        case _:
+            talk.say(line)
+    return True

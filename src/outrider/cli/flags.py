@@ -3,8 +3,10 @@
 import functools
 import inspect
 import json
+import logging
 import types
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
@@ -25,6 +27,12 @@ SHORT_FLAGS = {
     "speculative_config": ["-sc"],
 }
 SAMPLING_PANEL = "Sampling (unset: as the model suggests)"
+LOUDNESS = {
+    "verbose": typer.Option("--verbose", "-v", help="Also log the options, and each probe."),
+    "quiet": typer.Option("--quiet", help="Log only warnings and errors."),
+}
+DRAFTING = ("generate", "chat", "serve")  # these draft unless they are told not to
+BY_DEFAULT = {"method": "auto", "cpu_only": True}
 
 Command = Callable[..., None]
 path_option = functools.partial(typer.Option, parser=user_path, metavar="PATH")
@@ -42,19 +50,26 @@ def with_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
     model, *engine_fields = msgspec.structs.fields(EngineOptions)
     engine_fields = [field for field in engine_fields if field.name in only or not only]
     sampling_fields = msgspec.structs.fields(SamplingParams) if own.pop("sampling", None) else ()
+    engine_fields = [
+        x for x in engine_fields if x.name not in {each.name for each in sampling_fields}
+    ]
 
     @functools.wraps(command)
-    def run(model: str, **values: Any) -> None:
+    def run(model: str, verbose: bool, quiet: bool, **values: Any) -> None:
+        if verbose or quiet:
+            logging.getLogger("outrider").setLevel(logging.DEBUG if verbose else logging.WARNING)
         keywords = {name: values[name] for name in own}
         if sampling_fields:
             keywords["sampling"] = _given(values, sampling_fields)
             SamplingParams(max_tokens=None).replace(**keywords["sampling"])  # before the load
         options = settle_nodes(EngineOptions(model=model, **_given(values, engine_fields)), True)
         _check_paths(options)
+        if command.__name__ in DRAFTING and values["speculative_config"] is None:
+            options = options.replace(speculative_config=BY_DEFAULT)
         if options.node_rank and command.__name__ != "plan":
             from outrider.executor.cluster.node import serve_as_node  # slow
 
-            serve_as_node(options)  # prompts and ports are for node 0
+            serve_as_node(starting(options))  # prompts and ports are for node 0
         else:
             command(options=options, **keywords)
 
@@ -62,12 +77,30 @@ def with_flags(command: Command, only: tuple[str, ...] = ()) -> Command:
     parameters = [
         inspect.Parameter("model", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=first),
         *own.values(),
+        *(
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=False,
+                annotation=Annotated[bool, option],
+            )
+            for name, option in LOUDNESS.items()
+        ),
         *(_flag(field, SAMPLING_PANEL, False) for field in sampling_fields),
         *(_flag(field, "Engine", True) for field in engine_fields),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def starting(options: EngineOptions) -> EngineOptions:
+    """Says so, after the quick checks and before the slow imports."""
+    logger = logging.getLogger("outrider")
+    logger.info("Outrider %s is opening %s", version("outrider"), options.model)
+    shown = {k: v for k, v in msgspec.to_builtins(options).items() if v is not None}
+    logger.debug("Options: %s", ", ".join(f"{name}={quoted(x)}" for name, x in shown.items()))
+    return options
 
 
 def _check_paths(options: EngineOptions) -> None:
@@ -95,6 +128,7 @@ def _flag(field: msgspec.structs.FieldInfo, panel: str, show_default: bool) -> i
         metavar={dict: "JSON", list[int]: "N,N,..."}.get(kind),
         show_default=show_default and field.default is not None and str(field.default),
         rich_help_panel=panel,
+        hidden=field.name == "stored_format",  # which --quantization awq sets
     )
     parsed_as: Any = kind if kind in (bool, int, float, list[str]) else str
     annotation = Annotated[parsed_as | None, option]
@@ -112,7 +146,7 @@ def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     kind, flag = _kind(field.type), "--" + field.name.replace("_", "-")
     try:
         if kind is dict:
-            return json.loads(value)
+            return None if value.lower() == "none" else json.loads(value)
         if kind == list[int]:
             return [int(item) for item in value.strip("[]").split(",")]
     except ValueError as error:

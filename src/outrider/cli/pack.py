@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli.flags import path_option, with_only_flags
+from outrider.cli.flags import path_option, starting, with_only_flags
 from outrider.cli.prompts import encode_jobs, read_jobs
 from outrider.config.options import EngineOptions
 from outrider.packer.folder import check_output
@@ -31,6 +31,8 @@ def pack(
         raise ValueError("--calibrate needs --quantization, as int4 or int8")
     check_output(output)
     jobs = read_jobs(prompts) if prompts else []
+
+    starting(options)
 
     # These are slow, so they come after the checks.
     from outrider import calibration

@@ -56,6 +56,10 @@ def _print_stages(sizes: "Sizes") -> None:
 
 def _print_fit(sizes: "Sizes", nodes: int) -> None:
     fit, where = sizes.fit, "this machine" if nodes == 1 else f"{nodes} machines like this one"
+    if nodes > 1:
+        print(
+            "\nThis takes the machines to be alike. A run gives faster or larger ones more layers."
+        )
     if fit.refusal:
         print(f"\nIt would be refused on {where}: {fit.refusal}")
         return

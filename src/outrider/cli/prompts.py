@@ -1,5 +1,6 @@
 """Prompts from the command line or a JSON Lines file, and their tokens."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,12 +11,27 @@ from typing import TYPE_CHECKING, Any
 from outrider.config.kv_transfer import Salt
 from outrider.config.options import EngineOptions
 from outrider.sampling_params import SamplingParams
+from outrider.server.fields import ALIASES, UNSUPPORTED, settled
 from outrider.validation import Count, checked
 
 if TYPE_CHECKING:
     from outrider.engine.chat.dialect import Dialect
 
 CONTENT_KEYS = {"prompt": str, "messages": list[dict[str, Any]], "prompt_token_ids": list[Count]}
+CHAT_FIELDS = {
+    *("tool_choice", "parallel_tool_calls", "reasoning_effort", "response_format", "json_schema"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+# Any other key is the user's own, and is copied. So are these, which datasets have too.
+ORDINARY_WORDS = {
+    *("audio", "background", "container", "conversation", "functions", "modalities", "suffix")
+}
+FIELDS = {
+    *(*CONTENT_KEYS, *SamplingParams.__struct_fields__, *CHAT_FIELDS, *ALIASES, *UNSUPPORTED),
+    *("system", "cache_salt", "tools", "chat_template_kwargs"),
+    *("max_completion_tokens", "top_logprobs"),
+} - ORDINARY_WORDS
 
 
 @dataclass
@@ -29,6 +45,20 @@ class Job:
     cache_salt: str | None = None
     variables: dict[str, Any] = field(default_factory=dict)  # for the chat template
     extras: dict[str, Any] = field(default_factory=dict)  # copied to the output
+    chat: dict[str, Any] = field(default_factory=dict)  # read as the server reads them
+    request: dict[str, Any] | None = None  # a row in OpenAI's batch format
+    row: int = 0
+    source: bytes = b""  # as it was given
+    error: str | None = None
+
+    def conversation(self, system: str | None) -> list[dict[str, Any]]:
+        messages = (
+            [{"role": "user", "content": self.prompt}] if self.messages is None else self.messages
+        )
+        system = system if self.system is None else self.system
+        if system is not None and all(message.get("role") != "system" for message in messages):
+            return [{"role": "system", "content": system}, *messages]
+        return messages
 
 
 @contextmanager
@@ -49,12 +79,7 @@ def encode_job(
             raise ValueError("text needs a tokenizer, but skip_tokenizer_init is set")
         if raw and job.prompt is not None:
             return dialect.tokenizer.encode(job.prompt)
-        messages = job.messages if job.prompt is None else [{"role": "user", "content": job.prompt}]
-        assert messages is not None
-        system = system if job.system is None else job.system
-        if system is not None and all(message.get("role") != "system" for message in messages):
-            messages = [{"role": "system", "content": system}, *messages]
-        return dialect.encode(messages, **job.variables).token_ids
+        return dialect.encode(job.conversation(system), **job.variables).token_ids
 
 
 def encode_jobs(jobs: list[Job], options: EngineOptions) -> list[list[int]]:
@@ -71,41 +96,75 @@ def encode_jobs(jobs: list[Job], options: EngineOptions) -> list[list[int]]:
 
 
 def read_jobs(path: Path) -> list[Job]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 (see byte {error.start}); save it as that") from None
-    # Not splitlines(), which would also cut at separators that JSON strings may hold.
-    lines = enumerate(text.split("\n"), start=1)
-    jobs = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
-    if not jobs:
-        raise ValueError(f"{path} holds no prompts")
+    """Refuses the file if any row is bad."""
+    jobs = list(each_job(path))
+    for job in jobs:
+        if job.error or job.request:
+            raise ValueError(
+                f"{job.origin}: {job.error or 'only `generate` takes a batch request'}"
+            )
     return jobs
 
 
-def _parse(line: str, origin: str) -> Job:
+def each_job(path: Path) -> Iterator[Job]:
+    """A row at a time. A bad one has its `error`."""
+    job = None
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                job = Job(f"{path}, line {number}", row=number, source=line)
+                try:
+                    _parse(line, job)
+                except (ValueError, RecursionError) as error:
+                    job.error = str(error)
+                yield job
+    if job is None:
+        raise ValueError(f"{path} holds no prompts")
+
+
+def _parse(line: bytes, job: Job) -> None:
     try:
-        row = json.loads(line)
+        row = json.loads(line.decode())
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"it is not UTF-8 (see byte {error.start}); save the file as that"
+        ) from None
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"{origin}: not valid JSON ({error.msg}, column {error.colno}); "
+            f"not valid JSON ({error.msg}, column {error.colno}); "
             'each line must be one object, such as {"prompt": "Hello"}'
         ) from None
-    with blaming(origin):
-        return Job(origin, prompt=row) if isinstance(row, str) else _from_object(row, origin)
+    match row:
+        case str():
+            job.prompt = row
+        case {"custom_id": _, "body": _} | {"url": str(), "body": dict()}:
+            job.request = row
+        case _:
+            _read_object(row, job)
 
 
-def _from_object(row: Any, origin: str) -> Job:
+def _read_object(row: Any, job: Job) -> None:
+    if isinstance(row, dict):
+        job.extras = {k: v for k, v in row.items() if v is not None and k not in FIELDS}
     given = [key for key in CONTENT_KEYS if isinstance(row, dict) and row.get(key) is not None]
     if len(given) != 1:
         raise ValueError(f"expected an object with exactly one of {', '.join(CONTENT_KEYS)}")
-    [key] = given
-    job = Job(origin, **{key: checked(key, row[key], CONTENT_KEYS[key])})
-    for name, value in row.items():
-        if value is None or name in CONTENT_KEYS:
-            continue
+    setattr(job, key := given[0], checked(key, row[key], CONTENT_KEYS[key]))
+    fields = settled({name: value for name, value in row.items() if name in FIELDS})
+    alternatives = fields.pop("top_logprobs", 0)
+    if isinstance(wanted := fields.get("logprobs"), bool):  # as a chat request has it
+        fields["logprobs"] = alternatives if wanted else None
+    if (predicted := fields.pop("prediction", None)) is not None:  # which may be a dataset's column
+        job.extras["prediction"] = predicted
+        text = predicted.get("content") if isinstance(predicted, dict) else predicted
+        fields |= {"prediction": text} if isinstance(text, str) else {}
+    for name, value in fields.items():
         if name in SamplingParams.__struct_fields__ or name == "max_completion_tokens":
-            job.sampling[name.replace("completion_", "")] = value
+            job.sampling[name.replace("completion_", "")] = (
+                None if (name, value) == ("max_tokens", -1) else value
+            )
+        elif name in CHAT_FIELDS:
+            job.chat[name] = value
         elif name == "system":
             job.system = checked(name, value, str)
         elif name == "cache_salt":
@@ -114,7 +173,4 @@ def _from_object(row: Any, origin: str) -> Job:
             job.variables[name] = checked(name, value, list[dict[str, Any]])
         elif name == "chat_template_kwargs":
             job.variables |= checked(name, value, dict[str, Any])
-        else:
-            job.extras[name] = value
     SamplingParams(max_tokens=None).replace(**job.sampling)
-    return job

@@ -1,5 +1,6 @@
-"""What `generate` and `chat` share: an engine that prints as it goes."""
+"""What `generate` and `chat` share: an engine, and a report of its speed."""
 
+import logging
 import sys
 import time
 from collections.abc import Generator
@@ -16,6 +17,8 @@ class Session:
     def __init__(self, options: EngineOptions) -> None:
         self.engine = Engine(options)
         self.close = self.engine.close
+        self._warnings: dict[str, None] = {}
+        self._summary = ""
 
     def params(self, given: dict[str, Any]) -> SamplingParams:
         """Unlike a script, a person at a terminal expects the reply to run to its end."""
@@ -23,37 +26,34 @@ class Session:
         unset = {"max_tokens": generation.max_new_tokens}
         return generation.sampling_params().replace(**unset | given)
 
-    def stream(self, request: Request) -> None:
-        with closing(self.run([request])) as steps:
-            for _ in steps:
-                if request.transcript:
-                    print(request.transcript.read(), end="", flush=True)
-                if request.finish_reason:
-                    print(flush=True)
-
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
-        """Yields after each step, and ends by reporting the speed on stderr."""
+        """Yields after each step. `report` then tells of it."""
         stats = self.engine.scheduler.stats
-        drafted, accepted = stats.draft_tokens, stats.accepted_tokens
-        started, first_token = time.perf_counter(), None
+        before = stats.generated_tokens, stats.draft_tokens, stats.accepted_tokens
+        started, first_token, ended = time.perf_counter(), 0.0, 0
+        self._warnings, self._summary = {}, ""
         with closing(self.engine.run(requests)) as steps:
             for grown in steps:
-                if grown and first_token is None:
-                    first_token = time.perf_counter()
+                first_token = first_token or (time.perf_counter() if grown else 0.0)
+                for request in filter(lambda each: each.finish_reason, grown):
+                    ended += 1
+                    if request.finish_reason == "error":
+                        self._warnings[f"a reply was cut short: {request.stop_reason}"] = None
+                    elif request.length == self.engine.capacity.context:
+                        self._warnings["a reply was cut short by max_model_len"] = None
                 yield grown
-        for request in requests:
-            if request.finish_reason == "error":
-                print(f"warning: a reply was cut short: {request.stop_reason}", file=sys.stderr)
-            elif request.length == self.engine.capacity.context:
-                print("warning: a reply was cut short by max_model_len", file=sys.stderr)
-        ended, tokens = time.perf_counter(), sum(each.num_generated for each in requests)
-        assert first_token is not None
-        if len(requests) == 1 and tokens > 1:
-            rate = (tokens - 1) / (ended - first_token)
-        else:
-            rate = tokens / (ended - started)
-        summary = f"{tokens} tokens, {rate:.1f} tok/s; first token in {first_token - started:.2f} s"
-        if self.engine.options.speculative_config:
-            drafted, accepted = stats.draft_tokens - drafted, stats.accepted_tokens - accepted
-            summary += f"; accepted {accepted} of {drafted} drafts"
-        print(f"[{summary}]", file=sys.stderr)
+        now = stats.generated_tokens, stats.draft_tokens, stats.accepted_tokens
+        tokens, drafted, accepted = (a - b for a, b in zip(now, before))
+        is_one = ended == 1 and tokens > 1
+        rate = (tokens - is_one) / (time.perf_counter() - (first_token if is_one else started))
+        if tokens:
+            self._summary = (
+                f"{tokens} tokens, {rate:.1f} tok/s; first token in {first_token - started:.2f} s"
+            )
+            self._summary += f"; accepted {accepted} of {drafted} drafts" * bool(drafted)
+
+    def report(self) -> None:
+        for each in self._warnings:
+            print(f"warning: {each}", file=sys.stderr)
+        if self._summary and logging.getLogger("outrider").level <= logging.INFO:
+            print(f"[{self._summary}]", file=sys.stderr)

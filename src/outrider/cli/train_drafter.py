@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from outrider.cli.flags import path_option, with_flags
+from outrider.cli.flags import path_option, starting, with_flags
 from outrider.cli.prompts import encode_jobs, read_jobs
 from outrider.config.options import EngineOptions
 from outrider.training.workspace import check_output
@@ -33,6 +33,8 @@ def train_drafter(
     if options.num_stages > 1 or options.speculative_config:
         raise ValueError("training runs on one stage with no drafter; remove those options")
     check_output(output)
+
+    starting(options)
 
     # These are slow, so they come after the checks.
     from outrider.training.run import Budget, TrainingRun

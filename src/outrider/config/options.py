@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from outrider.config.kv_transfer import KVTransferConfig
+from outrider.config.pasted import STORED_FORMATS
 from outrider.config.speculative import Quantization, SpeculativeConfig
 from outrider.validation import Count, Positive, Settings, doc
 
@@ -29,12 +30,22 @@ class EngineOptions(Settings, kw_only=True):
     lora: Annotated[
         str | None, doc("A PEFT LoRA adapter to merge at load: a folder or a hub name.")
     ] = None
+    seed: Annotated[int | None, doc("From which requests that have no seed draw theirs.")] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], doc("vllm: ignore the model's sampling defaults.")
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, doc('Sampling defaults, such as {"temperature": 0.6}.')
+    ] = None
     load_format: Annotated[Literal["auto", "dummy"], doc("dummy: random weights.")] = "auto"
 
     dtype: Annotated[FloatType, doc("Of unquantised weights. auto keeps the checkpoint's.")] = (
         "auto"
     )
     quantization: Annotated[Quantization | None, doc("Quantise the weights at load.")] = None
+    stored_format: Annotated[
+        str | None, doc("Refuse a checkpoint that is not stored so, as in awq.")
+    ] = None
     kv_cache_dtype: Annotated[
         Literal[FloatType, "int8"], doc("auto: 16 bits, unless dtype is float32.")
     ] = "auto"
@@ -92,6 +103,9 @@ class EngineOptions(Settings, kw_only=True):
     master_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)] | None, doc("Where node 0 listens. Unset: 29501.")
     ] = None
+    distributed_timeout_seconds: Annotated[
+        float, Meta(gt=0, le=1e9), doc("How long nodes wait for each other to start.")
+    ] = 1800
     recovery_timeout: Annotated[
         float,
         Meta(ge=0, le=1e9),
@@ -100,7 +114,7 @@ class EngineOptions(Settings, kw_only=True):
 
     speculative_config: Annotated[
         dict[str, Any] | None,
-        doc('The drafter, such as {"method": "ngram", "num_speculative_tokens": 4}.'),
+        doc('The drafter, such as {"method": "auto"}, or none.'),
     ] = None
     kv_transfer_config: Annotated[
         dict[str, Any] | None,
@@ -108,7 +122,11 @@ class EngineOptions(Settings, kw_only=True):
     ] = None
 
     def __post_init__(self) -> None:
+        if stored := STORED_FORMATS.fullmatch(str(self.quantization)):
+            self.quantization, self.stored_format = None, stored[1]
         self.dtype = _dtype_name(self.dtype)
+        if str(self.speculative_config).lower() == "none":
+            self.speculative_config = None
         self.kv_cache_dtype = _dtype_name(self.kv_cache_dtype)
         super().__post_init__()
         self.device = _device_names(self.device)

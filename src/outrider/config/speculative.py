@@ -10,12 +10,13 @@ Quantization = Literal["int8", "int4"]
 
 
 class SpeculativeConfig(Settings, kw_only=True):
-    method: Literal["ngram", "draft_model", "eagle3", "mtp"]
+    method: Literal["auto", "ngram", "suffix", "draft_model", "eagle3", "mtp"]
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 7
     adaptive: bool = True
     run_ahead: bool = True
+    cpu_only: bool = False  # with any other backend, there is then no drafter
     quantization: Quantization | None = None  # the target's, if unset
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] | None = None
@@ -27,9 +28,11 @@ class SpeculativeConfig(Settings, kw_only=True):
             raise ValueError(f"speculative_config: the method {self.method!r} needs a 'model'")
         if self.method != "eagle3" and self.eagle_aux_hidden_state_layer_ids:
             raise ValueError("speculative_config: only the method 'eagle3' reads hidden states")
-        if self.method == "ngram" and (self.model or self.revision or self.quantization):
+        if self.method in ("auto", "ngram", "suffix") and (
+            self.model or self.revision or self.quantization
+        ):
             raise ValueError(
-                "speculative_config: the method 'ngram' uses no model; "
+                f"speculative_config: the method {self.method!r} uses no model; "
                 "remove 'model', 'revision' and 'quantization'"
             )
         if self.method == "mtp" and self.revision and not self.model:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from outrider.core.block_keys import block_key
+from outrider.core.passages import Passage
 from outrider.core.spans import NewRequest
 from outrider.core.text import Thought, Transcript
 from outrider.outputs import CompletionOutput, FinishReason, TokenLogprobs
@@ -31,6 +32,13 @@ class Request:
         self.max_length = min(context, len(prompt) + (params.max_tokens or context))
         self.transcript = transcript
         self.thought: Thought | None = None  # if it has a budget
+        self.biases = b""  # logit_bias, packed
+        self.prediction: Passage | None = None
+        self.predicted: list[tuple[int, int]] = []  # the positions and drafts taken from that
+        self.drafted: set[int] = set()  # the positions whose drafts were right
+        self.num_drafted = 0
+        self.group: object = self  # the completions that one caller asked for together
+        self.priority = 0  # the lowest goes first
         self.logprobs: list[TokenLogprobs] = []
         self.prompt_logprobs: list[TokenLogprobs] = []  # from the second token on
         self.finish_reason: FinishReason | None = None
@@ -71,12 +79,23 @@ class Request:
         wanted = self.params.prompt_logprobs is not None
         return wanted and len(self.prompt_logprobs) < self.prompt_length - 1
 
+    @property
+    def grammar(self) -> str | None:
+        wanted = self.params.structured_outputs
+        return wanted.grammar if wanted else None
+
     def new_request(self, **changes: object) -> NewRequest:
         # The key stands for the seed, which may be too long to encode; text is no stage's concern.
         params = self.params.replace(seed=None, stop=None, prediction=None, **changes)
-        accepted = self.tokens[: self.length]
+        accepted, stop_ids = self.tokens[: self.length], list(self.stop_ids)
         return NewRequest(
-            params, self.noise_key, accepted, self.prompt_length, list(self.stop_ids), self.thought
+            params,
+            self.noise_key,
+            accepted,
+            self.prompt_length,
+            stop_ids,
+            self.thought,
+            self.biases,
         )
 
     def extend_keys(self, keys: list[bytes], block_size: int, lookahead: int) -> list[bytes]:

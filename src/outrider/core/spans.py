@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from outrider.core.text import Thought
 from outrider.outputs import TokenLogprobs
@@ -12,6 +13,7 @@ from outrider.sampling_params import SamplingParams
 MAX_SCORED_ROWS = 128
 # In a step that is prepared early, this stands for what the step before it samples.
 PENDING = -1
+BIAS = np.dtype([("token", "<i4"), ("bias", "<f4")])
 
 
 class NewRequest(msgspec.Struct):
@@ -23,6 +25,7 @@ class NewRequest(msgspec.Struct):
     prompt_length: int
     stop_ids: list[int]
     thought: Thought | None = None  # if it has a budget
+    biases: bytes = b""  # logit_bias, which would be slow to check again for each choice
 
 
 # How the cache manager tracks a cache: in blocks that last as long as the request, in blocks that
@@ -124,6 +127,7 @@ class Step(msgspec.Struct, array_like=True):
     ahead: bool = False  # it holds only drafts, and may be dropped once they are known to be wrong
     voids: list[int] = []  # the numbers of earlier `ahead` steps whose drafts proved wrong
     store_errors: list[str] = []  # each stage adds its own
+    grammar: tuple[int, str] | None = None  # for the last stage to compile, and its ticket
 
     @property
     def num_tokens(self) -> int:
@@ -136,3 +140,4 @@ class StepResult(msgspec.Struct, array_like=True):
     busy_seconds: list[float]
     draft_rounds: list[tuple[int, float]] = []  # the requests and the seconds of each round
     store_errors: list[str] = []
+    prepared: int = 0  # the ticket of the last grammar that is compiled

@@ -1,20 +1,23 @@
 """Who holds a slot and cache blocks, and who waits for them."""
 
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 from outrider.cache.pool import BlockPool
 from outrider.core.batch import Capacity
 from outrider.core.request import Request
+from outrider.engine.queue import Queue
 from outrider.engine.snapshots import Snapshots
 from outrider.engine.windows import WindowBlocks
 from outrider.kv_transfer.scheduler import Transfers
 from outrider.outputs import Stats
 
+MOST_OVERTAKINGS = 64  # of a request that waits for blocks, by short ones that fit
+
 
 class CacheManager:
-    """First come, first served: the newest running request is the one to lose its place."""
+    """Room is taken from the worst priority, then from the largest group, and then the newest."""
 
     def __init__(
         self,
@@ -28,8 +31,10 @@ class CacheManager:
         self._capacity = capacity
         self.forget_prefixes()
         self.running: dict[Request, None] = {}  # oldest first
-        self.waiting: deque[Request] = deque()
-        self._block_size = capacity.block_size
+        self.waiting = Queue()
+        self._overtaken: Counter[Request] = Counter()
+        self._shut_out: Request | None = None  # it was next, and found no room
+        self._block_size, self._idle_blocks = capacity.block_size, 0
         self._share_prefixes = share_prefixes
         self._lookahead = lookahead
         self._free_slots = list(reversed(range(capacity.slots)))
@@ -49,25 +54,60 @@ class CacheManager:
         pools = [self.pool, self.windows.pool] if self.windows else [self.pool]
         return max(1 - pool.num_free / pool.size for pool in pools)
 
-    def admit_next(self) -> Request | None:
-        """Gives the first waiting request a slot, if there are blocks for all its tokens."""
-        if not (self.waiting and self._free_slots):
+    def keep_idle_at_least(self, tokens: int) -> None:
+        """From the first call on, it keeps no more of old prefixes than the most that was asked."""
+        self._idle_blocks = max(self._idle_blocks, self._blocks_for(tokens))
+        for pool in [self.pool, self.windows.pool] if self.windows else [self.pool]:
+            pool.most_idle = self._idle_blocks
+
+    def admit_next(self, is_busy: bool = False) -> Request | None:
+        """Gives a slot to the request whose turn it is, if there are blocks for all its tokens.
+        A short one may go ahead of it, and while prompts keep the stages busy, only such may."""
+        if not (candidates := self.waiting.candidates(self.running)):
             return None
-        request = self.waiting[0]
-        if self._transfers and not self._transfers.has_looked_up(self.waiting):
+        first, short = candidates[0], self._capacity.tokens
+        if not self._free_slots:
+            self._shut_out = first
             return None
+        if self._transfers and not self._transfers.has_looked_up(candidates):
+            return None
+        if self._admit(first, short if is_busy else None):
+            return first
+        may_pass = not self._transfers and (is_busy or self._overtaken[first] < MOST_OVERTAKINGS)
+        for request in candidates[1:] if may_pass else ():
+            if request.priority == first.priority and self._admit(request, short):
+                self._overtaken[first] += not is_busy
+                return request
+        return None
+
+    def make_way(self) -> None:
+        """Preempts one request for the one that was shut out, if that has the better claim."""
+        claimant, self._shut_out = self._shut_out, None
+        if not (claimant and self.running) or claimant.finish_reason or claimant in self.running:
+            return
+        shares, victim = Counter(each.group for each in self.running), self._victim()
+        claim = claimant.priority, shares[claimant.group] + 1
+        if claim < (victim.priority, shares[victim.group]):
+            self._preempt(victim)
+
+    def _admit(self, request: Request, most_new: int | None) -> bool:
+        """`most_new` is how many of its tokens may be left to compute."""
         needed = self._blocks_for(request.length)
         # A quick refusal: at best, it shares all the blocks of one running request.
         if needed > self.pool.num_free + max((len(x.blocks) for x in self.running), default=0):
-            return None
+            return self._shut(request, most_new)
+        if most_new is not None and not self._may_be_short(request, most_new):
+            return False
         if (hits := self._find_prefix(request)) is None:
-            return None
+            return False
         start, is_local = self._resume_point(request, len(hits))
         del hits[start:]
+        if most_new is not None and request.length - start * self._block_size > most_new:
+            return False
         if needed - len(hits) + self.pool.count_unheld(hits) > self.pool.num_free:
-            return None
+            return self._shut(request, most_new)
         if self.windows and not self.windows.admit(request, start, is_local):
-            return None
+            return self._shut(request, most_new)
         self.pool.hold(hits)
         if self.snapshots.pool and hits and is_local:
             request.restore = self.snapshots.pool.pin(request.block_keys[len(hits) - 1])
@@ -82,8 +122,32 @@ class CacheManager:
             self._stats.prompt_tokens += request.prompt_length
         if is_local:  # a hit in the store counts once it has come
             self.count_hit(request, request.computed)
-        self.running[self.waiting.popleft()] = None
-        return request
+        self._leave_queue(request)
+        self.running[request] = None
+        return True
+
+    def _shut(self, request: Request, most_new: int | None) -> bool:
+        self._shut_out = request if most_new is None else self._shut_out
+        return False
+
+    def _may_be_short(self, request: Request, most_new: int) -> bool:
+        """Quickly, by the one block that it would have to find."""
+        if (last := (request.length - most_new) // self._block_size - 1) < 0:
+            return True
+        self._extend_keys(request)
+        return last < len(request.block_keys) and request.block_keys[last] in self.pool
+
+    def _leave_queue(self, request: Request) -> None:
+        self.waiting.remove(request)
+        self._overtaken.pop(request, None)
+
+    def _victim(self) -> Request:
+        shares = Counter(each.group for each in self.running)
+        return max(reversed(self.running), key=lambda each: (each.priority, shares[each.group]))
+
+    def _preempt(self, request: Request) -> None:
+        self.restart(request)
+        self._stats.preemptions += 1
 
     def count_hit(self, request: Request, tokens: int) -> None:
         """Only the first time: after a preemption, it would count its own blocks."""
@@ -109,13 +173,12 @@ class CacheManager:
     def make_room(self, request: Request, rows: int) -> None:
         """Preempts for the sake of `rows` rows; in the end, the request itself."""
         while request in self.running and self.reserve(request, rows) < rows:
-            self.restart(next(reversed(self.running)))
-            self._stats.preemptions += 1
+            self._preempt(self._victim())
 
     def restart(self, request: Request) -> None:
         """It gives up its place, and is the next to get one."""
         self.remove(request)
-        self.waiting.appendleft(request)
+        self.waiting.add(request, at_front=True)
 
     def fall_back(self, request: Request, first_bad_block: int) -> None:
         """After a failed load. It keeps what came before, and asks the store for no more."""
@@ -140,7 +203,7 @@ class CacheManager:
         if self._transfers:
             self._transfers.forget(request)
         if request not in self.running:
-            self.waiting.remove(request)
+            self._leave_queue(request)
             return
         self._on_leave(request)
         self.snapshots.forget(request)
@@ -150,6 +213,7 @@ class CacheManager:
         if self.windows:
             self.windows.release(request)
         self._free_slots.append(request.slot)
+        self._shut_out = None
         request.blocks = []
 
     def _find_prefix(self, request: Request) -> list[int] | None:

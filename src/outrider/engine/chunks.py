@@ -21,6 +21,7 @@ class ChunkSizer:
         self._stages, self._max_tokens = stages, max_tokens
         self._overhead, self._parity = float(ASSUMED_OVERHEAD), float(ASSUMED_PARITY)
         self._moments, self._targets = np.zeros((3, 3)), np.zeros(3)
+        self._pace = 0.0  # tokens a second
         self._wave = 0.0  # the most work that has been waiting since there was last none
 
     def next_size(self, left: list[range]) -> int:
@@ -41,6 +42,14 @@ class ChunkSizer:
             self._wave = 0.0
             return self._max_tokens
         return size
+
+    def most_within(self, seconds: float) -> int:
+        """At the pace of the latest chunks. Smaller ones would only waste time."""
+        return max(MIN_WORK, int(seconds * self._pace) // TILE * TILE)
+
+    def note_pace(self, tokens: int, seconds: float) -> None:
+        if tokens >= MIN_WORK and seconds > 0:
+            self._pace = tokens / seconds
 
     def observe(self, spans: list[Span], seconds: float) -> None:
         """Least squares on the relative error, with old steps fading."""

@@ -8,8 +8,10 @@ import threading
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
+from random import Random
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -18,30 +20,37 @@ from outrider.config.kv_transfer import Salt
 from outrider.config.nodes import settle_nodes
 from outrider.config.options import EngineOptions
 from outrider.core.block_keys import salted
+from outrider.core.passages import PREDICTION_SIZES, Passage
 from outrider.core.request import Request
+from outrider.core.spans import BIAS, Step
 from outrider.core.text import Markup, Transcript
 from outrider.engine import startup
 from outrider.engine.chat.dialect import Dialect
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
-from outrider.engine.sizing import refuse_before_download
+from outrider.engine.interrupts import Interrupts
+from outrider.engine.scheduler import Scheduler
+from outrider.engine.sizing import refuse_before_download, without_a_head_that_is_too_large
+from outrider.engine.summary import summary
 from outrider.engine.tokenizer import Encoded, Tokenizer, has_tokenizer, open_tokenizer
 from outrider.errors import StageError
+from outrider.executor.cluster.join_server import telling_other_nodes
 from outrider.executor.cluster.node import serve_as_node
 from outrider.executor.connections import ConnectionLost
 from outrider.executor.local import Executor
 from outrider.executor.pipeline import Pipeline
-from outrider.executor.plan import make_plan
+from outrider.executor.plan import Plan, make_plan
 from outrider.kv_transfer.scheduler import Transfers
 from outrider.kv_transfer.setup import check_store
-from outrider.loading.config import read_generation_config
+from outrider.loading.config import check_stored_format, read_generation_config
 from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Exports
 from outrider.outputs import RequestOutput, TokenLogprobs
 from outrider.runner.families import parse_family
 from outrider.runner.source import ModelSource, open_model
 from outrider.sampling.grammar import Grammars, to_lark
-from outrider.sampling.keys import draw_seed, sequence_key
-from outrider.sampling_params import SamplingParams, StructuredOutputsParams
+from outrider.sampling.keys import sequence_key
+from outrider.sampling.vetting import Builder
+from outrider.sampling_params import SamplingParams
 from outrider.validation import Count, checked
 
 logger = logging.getLogger("outrider")
@@ -52,6 +61,9 @@ NO_MARKUP = Markup()
 
 
 class Engine:
+    plan: Plan
+    scheduler: Scheduler
+
     def __init__(
         self,
         options: EngineOptions,
@@ -64,20 +76,11 @@ class Engine:
             raise ValueError(
                 "kv_transfer_config: a store keeps no hidden states to train on; remove it"
             )
-        check_store(options.kv_transfer())
         if options.node_rank:
             serve_as_node(options)
             sys.exit()
-        repository = Repository.of(options)
-        refuse_before_download(repository, options)
-        self.source = open_model(repository, options)
-        self.generation = read_generation_config(repository, options.hf_overrides or {})
-        self.tokenizer = open_tokenizer(repository, options)
-        self.options, self._chat = options, chat or ChatSettings()
-        self._dialects = functools.lru_cache(8)(
-            functools.partial(_dialect, self.tokenizer, self.source, self._chat)
-        )
-        self.plan = make_plan(self.source, options, check_tokenizer=self._check_draft_tokenizer)
+        with telling_other_nodes(options):
+            self._open(options, chat or ChatSettings())
         if aux_layers:
             self.plan = replace(self.plan, exports=Exports(tuple(aux_layers)))
         is_alone = options.num_stages == options.ranks_per_stage == 1
@@ -91,8 +94,30 @@ class Engine:
         self.close = weakref.finalize(
             self, _close, self.executor, self.scheduler.transfers, self._stepping
         )
-        self._is_cut_off = False
+        self._is_cut_off, self._interrupts = False, Interrupts()
         self._losses: dict[Request, int] = {}  # the losses since each one's last token
+
+    def _open(self, options: EngineOptions, chat: ChatSettings) -> None:
+        check_store(options.kv_transfer())
+        repository = Repository.of(options)
+        if options.stored_format:
+            check_stored_format(repository, options.stored_format)
+        refuse_before_download(repository, options)
+        self.source = open_model(repository, options)
+        self.generation = read_generation_config(repository, options.hf_overrides or {})
+        self.generation = self.generation.overridden(
+            options.override_generation_config or {}, options.generation_config == "auto"
+        )
+        if options.override_generation_config:
+            self.generation.sampling_params()
+        self._seeds = Random(options.seed)
+        self.tokenizer = open_tokenizer(repository, options)
+        self.options = options
+        self._dialects = functools.lru_cache(8)(
+            functools.partial(_dialect, self.tokenizer, self.source, chat)
+        )
+        self.plan = make_plan(self.source, options, check_tokenizer=self._check_draft_tokenizer)
+        self.plan = without_a_head_that_is_too_large(self.plan)
 
     def _check_draft_tokenizer(self, draft: Repository) -> None:
         if self.tokenizer and has_tokenizer(draft):
@@ -113,6 +138,8 @@ class Engine:
             self.executor, self.plan, self.ranks, placements, self.grammars
         )
         self.capacity = self.scheduler.capacity
+        if logger.isEnabledFor(logging.INFO):
+            logger.info("%s", summary(self.plan, self.ranks, placements, self.capacity))
 
     def step(self) -> list[Request]:
         """Fills the pipeline, then takes in its oldest result. Returns the requests that grew."""
@@ -120,7 +147,7 @@ class Engine:
             return []
         try:
             with self._stepping:
-                while not self.executor.has_result() and (step := self.scheduler.plan()):
+                while not self.executor.has_result() and (step := self._plan_step()):
                     self.executor.submit(step)
                 if not self.executor.has_result() and self.scheduler.await_store():
                     return []
@@ -128,12 +155,18 @@ class Engine:
         except ConnectionLost:
             self._is_cut_off, running = True, self.scheduler.cache_manager.running
             self._losses = {each: self._losses.get(each, 0) + 1 for each in running}
-            self.scheduler.start_over()
+            with self._interrupts:
+                self.scheduler.start_over()
             return []
-        grown = self.scheduler.apply(result, arrived_at)
+        with self._interrupts:
+            grown = self.scheduler.apply(result, arrived_at)
         for request in grown if self._losses else ():
             self._losses.pop(request, None)
         return grown
+
+    def _plan_step(self) -> Step | None:
+        with self._interrupts:
+            return self.scheduler.plan()
 
     def _recover(self) -> bool:
         """Requests resume from their accepted tokens, and keyed sampling gives the same text."""
@@ -147,16 +180,21 @@ class Engine:
 
     def run(self, requests: list[Request]) -> Generator[list[Request], None, None]:
         """Steps until the requests have finished. Leaving early aborts those that have not."""
-        for request in requests:
-            self.scheduler.add(request)
-        try:
-            while self.scheduler.has_requests:
-                yield self.step()
-        except BaseException:
+        with self._interrupts.deferred():
+            try:
+                self.add(requests)
+                while self.scheduler.has_requests:
+                    yield self.step()
+            except BaseException:
+                with self._interrupts:
+                    self.scheduler.abort_all()
+                raise
+
+    def add(self, requests: list[Request]) -> None:
+        """Between two steps of `run`, which then waits for these too."""
+        with self._interrupts:
             for request in requests:
-                self.scheduler.abort(request)
-            self.scheduler.abandon_steps()
-            raise
+                self.scheduler.add(request)
 
     def check_health(self) -> None:
         """Raises StageError while a stage is missing, even while idle. Any thread may ask."""
@@ -184,27 +222,34 @@ class Engine:
         embeddings: Tensor | None = None,
         cache_salt: str | None = None,
         markup: Markup = NO_MARKUP,
+        grammar: Builder | None = None,
     ) -> list[Request]:
         """One checked request for each of the `n` choices."""
         params = params.replace()  # the caller may have changed fields, or may do so later
         self._check(prompt, params)
         if params.structured_outputs:
-            params.structured_outputs = self._compile(params.structured_outputs)
+            grammar = functools.partial(to_lark, params.structured_outputs)
+        if grammar:
+            lark = self.require_grammars().checked(grammar)
+            params = params.replace(structured_outputs={"grammar": lark})
         if params.thinking_token_budget is not None and markup is NO_MARKUP:
             raise ValueError("thinking_token_budget: only a chat has thoughts; remove it")
         if params.thinking_token_budget is not None:
             self.require_grammars("thinking_token_budget")
-        seed = draw_seed() if params.seed in (None, -1) else params.seed
+        seed = self._seeds.getrandbits(63) if params.seed in (None, -1) else params.seed
         assert seed is not None
         if embeddings is not None:
             if params.prompt_logprobs is not None:
                 raise ValueError("prompt_logprobs: a prompt of embeddings has no tokens to score")
             if self.executor.first.runner.model.routes_by_token or params.repetition_penalty != 1:
                 prompt = nearest_tokens(embeddings, self.source)
+        biases = np.array(list((params.logit_bias or {}).items()), BIAS).tobytes()
+        params.logit_bias = None
+        unscored = params.replace(prompt_logprobs=None)
         requests = [
             Request(
                 prompt,
-                params.replace(prompt_logprobs=None) if choice else params,
+                unscored if choice else params,
                 sequence_key(seed, choice),
                 self._eos_ids,
                 self.capacity.context,
@@ -212,12 +257,14 @@ class Engine:
             )
             for choice in range(params.n)
         ]
+        group, prediction = object(), self._predicted(params)
         rows = None if embeddings is None else embeddings.numpy()
         salt = b"" if rows is None else salted(b"", b"embeddings", rows.data)
         if cache_salt is not None:
             salt = salted(salt, b"request", cache_salt.encode(errors="surrogatepass"))
         for request in requests:
             request.embeddings, request.salt = rows, salt
+            request.biases, request.group, request.prediction = biases, group, prediction
             request.thought = None if params.thinking_token_budget is None else markup.thought
         return requests
 
@@ -256,10 +303,18 @@ class Engine:
                 for token, entry in entries.items():
                     entry.decoded_token = decode([token])
 
-    def _compile(self, wanted: StructuredOutputsParams) -> StructuredOutputsParams:
-        """Compiles it here first, so that a stage never meets a grammar that it cannot use."""
-        self.require_grammars().check(lark := to_lark(wanted))
-        return StructuredOutputsParams(grammar=lark)
+    def _predicted(self, params: SamplingParams) -> Passage | None:
+        if not params.prediction:
+            return None
+        if self.plan.drafter is None:
+            logger.warning("A prediction speeds nothing up without a speculative_config")
+            return None
+        tokenizer, text = self.require_tokenizer("prediction"), params.prediction
+        if tokenizer.start_of_last(self.capacity.context, text):
+            raise ValueError("prediction: it is longer than max_model_len")
+        return Passage(
+            [x for x in tokenizer.encode(text, False) if x < self._vocab_size], PREDICTION_SIZES
+        )
 
     def _transcript(
         self, prompt: list[int], params: SamplingParams, markup: Markup

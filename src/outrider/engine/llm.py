@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
 
+from outrider.config import pasted
 from outrider.config.options import EngineOptions
 from outrider.core.request import Request
 from outrider.engine.chat.conversation import Conversation
@@ -16,6 +17,7 @@ from outrider.engine.tokenizer import Encoded, Message
 from outrider.outputs import RequestOutput, Stats
 from outrider.progress import progress_bar
 from outrider.sampling_params import SamplingParams
+from outrider.validation import checked
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -25,7 +27,8 @@ class LoadedModel:
     """What `LLM` and `AsyncLLM` share: an engine that is dropped when it is closed."""
 
     def __init__(self, model: str | os.PathLike[str], options: dict[str, Any]) -> None:
-        engine = Engine(EngineOptions.from_keywords({"model": model, **options}, "option"))
+        options = pasted.translate({"model": model, **options}, EngineOptions.__struct_fields__)
+        engine = Engine(EngineOptions.from_keywords(options, "option"))
         self._open_engine: Engine | None = engine
         self._stats = engine.scheduler.stats
 
@@ -63,12 +66,13 @@ class LLM(LoadedModel):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues prompts: text, `{"prompt_token_ids": [...]}` or `{"prompt_embeds": tensor}`.
 
         A dictionary may add a `cache_salt`, and then shares its cache only with the same salt.
         `sampling_params` is one for all, one for each, or None for the model's defaults.
-        `use_tqdm` shows a progress bar if stderr is a terminal.
+        `use_tqdm` shows a progress bar if stderr is a terminal. The lowest `priority` goes first.
         """
         batch = prompts if isinstance(prompts, list | tuple) else [prompts]
         engine, each_params = self._engine, self._one_each(sampling_params, len(batch))
@@ -78,6 +82,12 @@ class LLM(LoadedModel):
             engine.make_requests(prompt.token_ids, params, prompt.embeddings, salt_of(given))
             for prompt, params, given in zip(encoded, each_params, batch)
         ]
+        priority = checked("priority", priority, list[int] | None)
+        if priority is not None and len(priority) != len(groups):
+            raise ValueError(f"priority: there are {len(priority)} for {len(groups)} prompts")
+        for group, own in zip(groups, priority or ()):
+            for request in group:
+                request.priority = own
         return self._complete(encoded, groups, use_tqdm)
 
     def chat(

@@ -12,9 +12,13 @@ from outrider.core.request import Request
 from outrider.core.spans import MAX_SCORED_ROWS, PENDING, Span, SpanResult, Step, StepResult
 from outrider.engine.cache_manager import CacheManager
 from outrider.engine.chunks import ChunkSizer
+from outrider.engine.grammar_gate import GrammarGate
 from outrider.kv_transfer.scheduler import OpenStore, Transfers
 from outrider.outputs import Stats
 from outrider.speculation.speculator import Drafts, Speculator
+
+# Tokens, cached ones too, of the requests that begin in one step. Each is hashed and sent.
+MOST_ADMITTED = 1 << 17
 
 
 class Speculation(NamedTuple):
@@ -88,38 +92,54 @@ class Scheduler:
         self._speculation = speculation
         # With a drafter, not even the next step's positions are known until this one has ended.
         self._prepares_early = is_asynchronous and stages == 1 and speculation is None
-        self._numbers = count()
+        self._numbers, self._gate = count(), GrammarGate()
         self._in_flight: deque[SentStep] = deque()
         self._voids: list[int] = []  # for the next step to announce
         self._chunks = ChunkSizer(stages, capacity.tokens)
         self._clock = clock
         self._link_seconds = 0.0
+        self.longest_pause: float | None = None  # that prompts should cause a reply, in seconds
 
     @property
     def has_requests(self) -> bool:
-        return bool(self.cache_manager.running or self.cache_manager.waiting)
+        return bool(self.cache_manager.running or self.num_waiting)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.cache_manager.waiting) + len(self._gate)
 
     def add(self, request: Request) -> None:
-        self.cache_manager.waiting.append(request)
+        if not self._gate.holds(request):
+            self.cache_manager.waiting.add(request)
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
             request.finish("abort")
-            self.cache_manager.remove(request)
+            if not self._gate.remove(request):
+                self.cache_manager.remove(request)
+
+    def abort_all(self) -> None:
+        manager = self.cache_manager
+        for request in [*manager.running, *manager.waiting, *self._gate.requests]:
+            self.abort(request)
+        self.abandon_steps()
 
     def plan(self) -> Step | None:
         """The next step, if there is room and work for one. Decodes come first."""
         if len(self._in_flight) >= self._depth():
             return None
         plan = StepPlan(self._max_tokens)
+        self.cache_manager.make_way()
         self.cache_manager.slide_prompts()
         self._add_decodes(plan)
         self._add_prompt_chunks(plan)
         sent = [*self._speculate(plan), *map(self._chunk, plan.chunks.items())]
-        if not sent:
-            return None
-        spans, ahead = [each.span for each in sent], not (plan.decodes or plan.chunks)
+        if not sent and (self._in_flight or not self._gate):
+            return None  # or else an empty step asks after a grammar
+        spans = [each.span for each in sent]
+        ahead = bool(sent) and not (plan.decodes or plan.chunks)
         step, self._voids = Step(next(self._numbers), spans, [], ahead, self._voids), []
+        step.grammar = None if ahead else self._gate.next_order()
         self._in_flight.append(SentStep(step, sent, self._clock(), not self._in_flight))
         return step
 
@@ -127,12 +147,15 @@ class Scheduler:
         """If no step is in flight, and none can be before a lookup ends, waits a little for it."""
         if self.transfers is None or self._in_flight:
             return False
-        self.transfers.await_lookup(self.cache_manager.waiting)
+        self.transfers.await_lookup(
+            self.cache_manager.waiting.candidates(self.cache_manager.running)
+        )
         return True
 
     def abandon_steps(self) -> None:
         """After an interruption: nothing in flight is awaited, so whoever was in it starts anew."""
         self._in_flight.clear()
+        self._gate.send_again()
         if snapshots := self.cache_manager.snapshots.pool:
             snapshots.clear()  # some may never have been taken
         for request in reversed(list(self.cache_manager.running)):
@@ -152,6 +175,10 @@ class Scheduler:
         if not self._in_flight or self._in_flight[0].step.number != result.number:
             return []  # stale or abandoned
         sent = self._in_flight.popleft()
+        for request in self._gate.release(result.prepared):
+            self.cache_manager.waiting.add(request)
+        if not sent.spans:
+            return []
         self.stats.steps += 1
         self._learn_costs(sent, result, arrived_at)
         grown = []
@@ -184,6 +211,8 @@ class Scheduler:
         if sent.was_alone:  # so the time that no stage accounts for went to the links
             self._link_seconds = max(0.0, arrived_at - sent.at - sum(busy))
         verifying = sum(busy) - sum(seconds for _, seconds in result.draft_rounds)
+        if any(each.span.end <= each.request.prefill_end for each in sent.spans):
+            self._chunks.note_pace(sent.step.num_tokens, verifying)
         if all(each.span.end <= each.request.prefill_end for each in sent.spans):
             self._chunks.observe(sent.step.spans, verifying)
         if self._speculation:
@@ -201,6 +230,7 @@ class Scheduler:
         for request in decoding:
             if len(plan.decodes) < share and self._has_next_row(request):
                 plan.decodes.append(request)
+        plan.decodes = [each for each in plan.decodes if each in self.cache_manager.running]
         plan.budget -= len(plan.decodes)
         plan.held_for_drafts = len(plan.decodes) * (rows_each - 1)
 
@@ -220,13 +250,25 @@ class Scheduler:
     def _add_prompt_chunks(self, plan: StepPlan) -> None:
         prefilling = [each for each in self.cache_manager.running if each.is_prefilling]
         pending = sum(each.prefill_end - each.sent for each in prefilling)
-        while pending < self._stages * self._max_tokens and (
-            new := self.cache_manager.admit_next()
+        full, admitted = self._stages * self._max_tokens, 0
+        # Short ones come in beyond what fills the pipeline, up to as much again.
+        short = sum(
+            left for x in prefilling if (left := x.prefill_end - x.sent) <= self._max_tokens
+        )
+        while (
+            short < full
+            and admitted < MOST_ADMITTED
+            and (new := self.cache_manager.admit_next(pending >= full))
         ):
             prefilling.append(new)
-            pending += new.prefill_end - new.sent
-        left = [range(each.sent, each.prefill_end) for each in prefilling]
-        share = min(self._chunks.next_size(left), plan.budget - plan.held_for_drafts)
+            pending += (left := new.prefill_end - new.sent)
+            admitted += new.length
+            short += left * (left <= self._max_tokens)
+        prefilling.sort(key=lambda x: (x.priority, x.prefill_end - x.sent > self._max_tokens))
+        positions = [range(each.sent, each.prefill_end) for each in prefilling]
+        share = min(self._chunks.next_size(positions), plan.budget - plan.held_for_drafts)
+        if positions and self.longest_pause and len(self.cache_manager.running) > len(prefilling):
+            share = min(share, self._chunks.most_within(self.longest_pause))
         scores = MAX_SCORED_ROWS
         for request in prefilling:
             # State can only be copied between spans.
@@ -357,6 +399,8 @@ class Scheduler:
         first = span.end - sent_span.num_drafts
         written = request.tokens[first : min(span.end, request.length)]
         accepted = sum(a == b for a, b in zip(written, span.tokens[first - span.start :]))
+        request.drafted.update(range(first, first + accepted))
+        request.num_drafted += sent_span.num_drafts
         stats.draft_rounds += 1
         stats.draft_tokens += sent_span.num_drafts
         stats.accepted_tokens += accepted

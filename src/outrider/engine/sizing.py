@@ -3,13 +3,17 @@
 import logging
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from outrider.config.options import EngineOptions
 from outrider.engine.fit import Fit, assess
 from outrider.engine.startup import partition, place_ranks
 from outrider.executor.cluster.machine import find_placements
 from outrider.executor.plan import Plan, make_plan
 from outrider.loading.repository import Repository
+from outrider.modeling.decoder import NO_EXPORTS
 from outrider.runner.source import describe_model
+from outrider.speculation.suffix import Suffix
 
 logger = logging.getLogger("outrider")
 
@@ -39,7 +43,7 @@ def size_up(options: EngineOptions) -> Sizes:
     source = describe_model(Repository.of(options), options)
     if source.doubt:
         logger.warning("%s", source.doubt)
-    plan, stages = make_plan(source, options, will_run=False), []
+    plan, stages = without_a_head_that_is_too_large(make_plan(source, options, will_run=False)), []
     for layers, held in zip(plan.stages, plan.rank_models()):
         per_token, per_window_token, per_slot = held.footprint
         per_request = per_slot + round(per_window_token * plan.window)
@@ -62,8 +66,18 @@ def refuse_before_download(repository: Repository, options: EngineOptions) -> No
     is_due = repository.awaits_download and options.load_format != "dummy"
     if is_due and options.check_memory and options.num_nodes == 1:
         plan = make_plan(describe_model(repository, options), options, will_run=False)
-        if refusal := _fit_here(plan).refusal:
+        if refusal := _fit_here(without_a_head_that_is_too_large(plan)).refusal:
             raise ValueError(refusal)
+
+
+def without_a_head_that_is_too_large(plan: Plan) -> Plan:
+    """`auto` takes a model's own head only if all of it then fits in memory."""
+    config = plan.options.speculation()
+    if config and config.method == "auto" and plan.drafter and plan.drafter.on_last_stage:
+        fit = _fit_here(plan)
+        if fit.refusal or fit.notes:
+            return replace(plan, drafter=Suffix(), exports=NO_EXPORTS).partitioned()
+    return plan
 
 
 def _fit_here(plan: Plan) -> Fit:

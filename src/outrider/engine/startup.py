@@ -13,6 +13,7 @@ from outrider.engine.scheduler import Scheduler, Speculation
 from outrider.executor.cluster.machine import Placement
 from outrider.executor.local import Executor
 from outrider.executor.messages import Loaded, RankSpec
+from outrider.executor.partition import StageBudget
 from outrider.executor.plan import Plan
 from outrider.kv_transfer.catalog import Catalog
 from outrider.kv_transfer.identity import model_id
@@ -25,13 +26,14 @@ from outrider.speculation.adaptive import AdaptiveSpeculator
 from outrider.speculation.method import DraftWorker
 from outrider.speculation.ngram import NgramDrafter
 from outrider.speculation.speculator import FixedSpeculator
+from outrider.speculation.suffix import Replies
 
 logger = logging.getLogger("outrider")
 
 
 def partition(plan: Plan, placements: list[Placement]) -> Plan:
     """By the machines' speed and memory, if those have been measured."""
-    if not (budgets := [each.budget for each in placements if each.budget]):
+    if not (budgets := _budgets(placements)):
         return plan
     try:
         return plan.partitioned(budgets)
@@ -39,9 +41,22 @@ def partition(plan: Plan, placements: list[Placement]) -> Plan:
         raise ValueError(f"{error}. {ways_out(plan)}; or set pipeline_layer_partition") from None
 
 
+def _budgets(placements: list[Placement]) -> list[StageBudget]:
+    """Like processors with as many threads count as equally fast, whatever disturbed a timing."""
+    kinds = [
+        (each.processor or index, each.arithmetic, each.threads)
+        for index, each in enumerate(placements)
+    ]
+    timed = [(kind, each.budget) for kind, each in zip(kinds, placements) if each.budget]
+    return [
+        own._replace(speed=max(x.speed for other, x in timed if other == kind))
+        for kind, own in timed
+    ]
+
+
 def fit_to_machines(plan: Plan, placements: list[Placement]) -> Plan:
     plan = partition(plan, placements)
-    if budgets := [each.budget for each in placements if each.budget]:
+    if budgets := _budgets(placements):
         shares = (
             f"{count} ({each.speed / 1e9:.1f} G weights/s, {each.memory / 1e9:.1f} GB free)"
             for count, each in zip(plan.layer_counts, budgets)
@@ -144,7 +159,11 @@ def _speculation(
     if not ((method := plan.drafter) and (config := plan.options.speculation())):
         return None
     own = method.drafter(config, worker, store.draft if store else None)
-    drafters = [*filter(None, [own]), NgramDrafter(config.lookup_sizes)]
+    remembers = config.method in ("suffix", "auto")
+    drafters = [
+        *filter(None, [own]),
+        NgramDrafter(config.lookup_sizes, Replies() if remembers else None),
+    ]
     fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if method.on_last_stage else None)
     speculator = AdaptiveSpeculator(drafters, plan.workload()) if config.adaptive else fixed
     most = config.num_speculative_tokens

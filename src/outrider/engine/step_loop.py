@@ -18,6 +18,7 @@ from outrider.outputs import CompletionOutput
 log = logging.getLogger(__name__)
 
 LAST_STEP_SECONDS = 10.0  # on closing, before the stages are killed in mid-step
+LONGEST_PAUSE = 0.3  # seconds, in a stream, for the sake of others' prompts
 
 
 class Stream:
@@ -115,7 +116,7 @@ class StepLoop:
 
     def __init__(self, engine: Engine, observe: Observer = lambda delivery, now: None) -> None:
         self.engine = engine
-        self._observe = observe
+        self._observe, engine.scheduler.longest_pause = observe, LONGEST_PAUSE
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._deliveries: dict[Request, Delivery] = {}
         self._failure: str | None = None

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from outrider import patience
 from outrider.config.options import EngineOptions
 from outrider.core.text import Decode
 from outrider.loading.chat_template import is_data
@@ -112,6 +113,7 @@ class Tokenizer:
         return Grammars(lambda: Vocabulary(backend.to_str(), max(vocab_size, len(library)), ends))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        patience.check()
         try:
             text.encode()
         except UnicodeEncodeError as error:

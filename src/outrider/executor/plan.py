@@ -16,11 +16,12 @@ from outrider.executor.partition import StageBudget, partition_layers
 from outrider.layers.weights import bytes_read
 from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder, Exports
+from outrider.ops import rank_devices
 from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
 from outrider.speculation.costs import DENSE, Workload
 from outrider.speculation.method import DraftWorker, Target
-from outrider.speculation.methods import METHODS, AnyMethod
+from outrider.speculation.methods import AnyMethod, open_method
 
 # Decoding reads the LM head at every step, and a prompt only once.
 LM_HEAD_WEIGHT = 0.5
@@ -116,8 +117,8 @@ class Plan(msgspec.Struct, frozen=True):
             model = Repository.of(here := options.replace(model=model)).location
             adapter = adapter.on_this_machine(here.lora or here.model)
             source = replace(source, index=replace(source.index, adapter=adapter))
-        if drafter and config:
-            drafter = drafter.on_this_machine(config.model or model)
+        if drafter:
+            drafter = drafter.on_this_machine((config.model if config else None) or model)
         return replace(self, options=options, source=source.on_this_machine(model), drafter=drafter)
 
     def _allow_for_cards(self, budget: StageBudget, model: Decoder) -> StageBudget:
@@ -149,8 +150,14 @@ def make_plan(
     check_tokenizer: Callable[[Repository], None] = lambda repository: None,
 ) -> Plan:
     plan = plan_model(source, options)
-    if config := options.speculation():
+    if (config := options.speculation()) and (_is_all_cpu(options) or not config.cpu_only):
         target = Target(source, source.declare(), plan.options, will_run, check_tokenizer)
-        drafter = METHODS[config.method].open(config, target)
+        drafter = open_method(config, target)
         plan = replace(plan, drafter=drafter, exports=drafter.exports)
     return plan.partitioned()
+
+
+def _is_all_cpu(options: EngineOptions) -> bool:
+    """As far as this node can tell."""
+    devices = {each for ranks in rank_devices(options, range(options.num_stages)) for each in ranks}
+    return devices == {"cpu"} and options.backend in ("auto", "cpu")

@@ -105,8 +105,11 @@ class Stage:
         What it returns does the rest, and has to be called before the next step begins."""
         if not step.spans:
             self.forward(step, received)  # it only flushes the store
+        prepared = self._sampler.prepare(step)
         if not step.spans or self._last_samples.rules_out(step):
-            return lambda: StepResult(step.number, [], step.busy_seconds, [], step.store_errors)
+            return lambda: StepResult(
+                step.number, [], step.busy_seconds, [], step.store_errors, prepared
+            )
         started, rounds = time.perf_counter(), []
         self._last_samples.fill_in(step)
         with self._moving(step) as around:
@@ -124,7 +127,7 @@ class Stage:
             for span, result in zip(step.spans, results):
                 result.first_bad = span.transfer.first_bad if span.transfer else None
             busy = [*step.busy_seconds, time.perf_counter() - started]
-            return StepResult(step.number, results, busy, rounds, step.store_errors)
+            return StepResult(step.number, results, busy, rounds, step.store_errors, prepared)
 
         return finish
 

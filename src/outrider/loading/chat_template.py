@@ -14,6 +14,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
+from outrider import patience
+
 Templates = str | dict[str, str] | None  # by name, if a model has several
 
 # Clients and templates differ in what they call it. The first that a message has counts.
@@ -108,6 +110,23 @@ def _refuse(message: str) -> NoReturn:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Many templates take quadratic time, and can be stopped only where they look something up."""
+
+    _lookups = 0
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        self._count()
+        return super().getitem(obj, argument)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        self._count()
+        return super().getattr(obj, attribute)
+
+    def _count(self) -> None:
+        self._lookups += 1
+        if self._lookups % 1024 == 0:
+            patience.check()
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Some published templates keep a queue in a list."""
         is_queue = type(obj) is list and attr in ("append", "pop")

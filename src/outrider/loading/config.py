@@ -32,6 +32,20 @@ def _beside(repository: Repository) -> dict[str, Any]:
     return {}
 
 
+def check_stored_format(repository: Repository, expected: str) -> None:
+    scheme = (
+        {"quant_method": "gguf"}
+        if repository.gguf
+        else read_config(repository).get("quantization_config") or {}
+    )
+    found = str(scheme.get("quant_method", "unquantised")).lower()
+    if found.replace("_", "-") != expected.replace("_", "-"):
+        raise ValueError(
+            f"quantization: {repository.name} is stored as {found}, not {expected}; leave the "
+            "option out, or quantise at load with int8 or int4"
+        )
+
+
 def merge_config(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """With all of RoPE's settings in `rope_parameters`, and with no model type."""
     config = {
@@ -78,6 +92,20 @@ class GenerationConfig(msgspec.Struct):
     def eos_ids(self) -> set[int]:
         ids = self.eos_token_id
         return {ids} if isinstance(ids, int) else set(ids or ())
+
+    def overridden(self, values: dict[str, Any], keeps_own: bool = True) -> "GenerationConfig":
+        own = msgspec.structs.asdict(self) if keeps_own else {}
+        values = {"max_new_tokens" if k == "max_tokens" else k: v for k, v in values.items()}
+        if unknown := values.keys() - {*self.__struct_fields__} | values.keys() & {"eos_token_id"}:
+            raise ValueError(
+                f"override_generation_config: {min(unknown)!r} is not a sampling default"
+            )
+        if values.get("max_new_tokens") == -1:  # llama-server's "no limit"
+            values["max_new_tokens"] = None
+        own |= {"eos_token_id": self.eos_token_id} | (
+            {"do_sample": None} if "temperature" in values else {}
+        )
+        return parse(own | values, GenerationConfig, "override_generation_config")
 
     def sampling_params(self) -> SamplingParams:
         values = {

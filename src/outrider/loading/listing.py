@@ -15,8 +15,8 @@ from torch import Tensor
 from outrider.loading.index import FLOAT_TYPES, FileMark, Index, StoredTensor
 from outrider.loading.origin import LFS_POINTER, READS_AT_A_TIME, Origin, refuse_pointer
 from outrider.loading.repository import Repository
-from outrider.loading.views import Shape
 from outrider.quant.schemes import Scheme
+from outrider.validation import Count
 
 LARGEST_HEADER = 100_000_000  # that the safetensors format allows
 TORCH_TYPES = {
@@ -39,8 +39,8 @@ Listing = tuple[dict[str, StoredTensor], FileMark]
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: Shape
-    data_offsets: tuple[int, int]
+    shape: tuple[Count, ...]
+    data_offsets: tuple[Count, Count]
 
 
 def index_tensors(repository: Repository, scheme: Scheme) -> Index:
@@ -118,11 +118,13 @@ def _list_safetensors(origin: Origin, file: str, header_bytes: int) -> Listing:
                 continue
             entry = msgspec.json.decode(raw, type=_Entry)
             (begin, end), dtype = entry.data_offsets, TORCH_TYPES.get(entry.dtype)
-            if dtype and end - begin != math.prod(entry.shape) * getattr(torch, dtype).itemsize:
+            if end < begin or (
+                dtype and end - begin != math.prod(entry.shape) * getattr(torch, dtype).itemsize
+            ):
                 raise msgspec.DecodeError(f"the size of {key} does not match its shape")
             offset, size = header_bytes + begin, max(size, header_bytes + end)
             tensors[key] = StoredTensor(file, key, entry.shape, dtype or entry.dtype, offset)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{origin.describe(file)} is damaged or incomplete: {error}") from None
     mark = FileMark(header_bytes, zlib.crc32(header), size)
     if path := origin.find(file):

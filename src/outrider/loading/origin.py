@@ -1,5 +1,6 @@
 """Where a model's files are: in a folder, or on the Hugging Face hub."""
 
+import difflib
 import hashlib
 import re
 from pathlib import Path
@@ -97,10 +98,25 @@ def is_on_disk(model: str) -> bool:
     if user_path(name).exists():
         return True
     if name.endswith(".gguf"):
-        raise ValueError(f"there is no file {model!r}; for one on the hub, give NAME:Q4_K_M")
-    if not HUB_NAME.fullmatch(name):
-        raise ValueError(f"there is no folder {model!r}")
+        advice = _near_miss(name) or "; for one on the hub, give NAME:Q4_K_M"
+        raise ValueError(f"there is no file {model!r}{advice}")
+    is_slip = ".gg" in name and "/" not in name and _near_miss(name)
+    if is_slip or not HUB_NAME.fullmatch(name):
+        raise ValueError(f"there is no folder {model!r}{_near_miss(name)}")
     return False
+
+
+def _near_miss(name: str) -> str:
+    path = user_path(name)
+    try:
+        close = difflib.get_close_matches(
+            path.name, [x.name for x in path.parent.iterdir()], 1, 0.7
+        )
+    except OSError:
+        return ""
+    return (
+        f"; did you mean {name.rstrip('/').removesuffix(path.name) + close[0]!r}?" if close else ""
+    )
 
 
 def check_exists(model: str, revision: str | None = None) -> None:

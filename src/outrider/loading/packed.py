@@ -91,5 +91,5 @@ def read_manifest(repository: Repository) -> Manifest | None:
         if checksum_of(bytes(sealed.model)) != sealed.checksum:
             raise msgspec.DecodeError("it fails its checksum")
         return msgspec.json.decode(sealed.model, type=Manifest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}; copy or pack the model again") from None

@@ -2,8 +2,12 @@
 
 import functools
 import json
-import threading
+import pickle
+import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 
 import llguidance
 import msgspec
@@ -12,11 +16,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
+from outrider import patience
 from outrider.sampling.schemas import enforced, lark_json
 from outrider.sampling.stack import with_room
+from outrider.sampling.vetting import Builder, Vetting
 from outrider.sampling_params import StructuredOutputsParams
 
 COMPILED_GRAMMARS_KEPT = 32
+SMALL_GRAMMAR = 4096  # bytes, for which llguidance's own limits bound the time
+# A mask usually takes under a millisecond, and the whole step waits for it.
+MASK_SECONDS, MOST_OVERTIME = 0.015, 0.2
 MOST_DIGITS = 24  # in a row, in a JSON number. A model that is unsure would never end it.
 _LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 
@@ -63,7 +72,11 @@ class Grammars:
     def __init__(self, describe: Callable[[], Vocabulary]) -> None:
         self._describe = describe
         self._compiled = functools.lru_cache(COMPILED_GRAMMARS_KEPT)(self._compile)
-        self._copying = threading.Lock()
+        self._checked = functools.lru_cache(COMPILED_GRAMMARS_KEPT)(self._check)
+        self._vetting = Vetting(describe)
+        self._compiler = ThreadPoolExecutor(1, "grammars")
+        self._tickets: deque[tuple[int, Future[Compiled]]] = deque()
+        self._last_compiled = 0
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
@@ -79,27 +92,65 @@ class Grammars:
         spell = self.tokenizer.decode_bytes
         return np.array([spell([each])[:1].isdigit() for each in range(self.vocabulary.size)])
 
-    def check(self, grammar: str) -> None:
-        Matcher(self, grammar).allowed(np.empty(0, np.int64))
+    def checked(self, build: Builder) -> str:
+        """The grammar that it makes, once that has compiled, so that no stage meets a bad one."""
+        return self._checked(pickle.dumps(build))
 
-    def start(self, grammar: str) -> LLMatcher:
-        compiled = self._compiled(grammar)
-        with self._copying:
-            return compiled.deep_copy()
+    def prepare(self, ticket: int, grammar: str) -> None:
+        """Compiles it beside the steps, ahead of the first span that needs it."""
+        self._tickets.append((ticket, self._compiler.submit(self._compiled, grammar)))
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def last_prepared(self, seconds: float) -> int:
+        """The latest ticket that is done, after waiting up to so long for the next."""
+        if self._tickets and seconds:
+            wait([self._tickets[0][1]], seconds)
+        while self._tickets and self._tickets[0][1].done():
+            self._last_compiled = self._tickets.popleft()[0]
+        return self._last_compiled
+
+    def compiled(self, grammar: str) -> "Compiled":
+        return self._compiled(grammar)
+
+    def _check(self, pickled: bytes) -> str:
+        build = pickle.loads(pickled)
+        if len(pickled) > SMALL_GRAMMAR and patience.is_limited():
+            return self._vetting.vet(build)
+        Matcher(self, self._compile(grammar := build())).allowed(np.empty(0, np.int64))
+        return grammar
+
+    def _compile(self, grammar: str) -> "Compiled":
         tokenizer = self.tokenizer
-        return with_room(
-            len(grammar), lambda: LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-        )
+
+        def build() -> LLMatcher:
+            parser = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+            parser.compute_bitmask()  # the first is the slowest, and copies inherit its work
+            return parser
+
+        return Compiled(with_room(len(grammar), build), "%json" in grammar)
+
+
+@dataclass
+class Compiled:
+    """What the requests with one grammar share."""
+
+    parser: LLMatcher  # at the start
+    has_numbers: bool
+    overtime: float = 0.0  # what its masks have lately taken beyond their allowance
+
+    def is_too_slow(self, seconds: float) -> bool:
+        """Takes the time of one more mask."""
+        self.overtime = max(0.0, self.overtime + seconds - MASK_SECONDS)
+        is_over = self.overtime > MOST_OVERTIME
+        self.overtime = min(self.overtime, MOST_OVERTIME)
+        return is_over
 
 
 class Matcher:
     """One request's place in its grammar. Like all state on a stage, it goes by position."""
 
-    def __init__(self, grammars: Grammars, grammar: str) -> None:
-        self._grammars, self._has_numbers = grammars, "%json" in grammar
-        self._start = functools.partial(grammars.start, grammar)
+    def __init__(self, grammars: Grammars, compiled: Compiled) -> None:
+        self._grammars, self._compiled = grammars, compiled
+        self._start = compiled.parser.deep_copy
         self._eos_ids = set(grammars.vocabulary.eos_ids)
         self._parser = self._start()
         self._consumed = 0
@@ -115,7 +166,7 @@ class Matcher:
 
     def allowed(self, generated: NDArray[np.int64]) -> NDArray[np.bool_]:
         """Which tokens may follow these. Each is checked first, since it may be a draft."""
-        parser = self._parser
+        parser, started = self._parser, time.thread_time()
         for token in generated[self._consumed :].tolist():
             if token in self._eos_ids or not parser.try_consume_tokens([token]):
                 self._consumed += parser.is_error()  # so that a rewind past it starts afresh
@@ -124,8 +175,10 @@ class Matcher:
         bits = np.frombuffer(parser.compute_bitmask(), np.uint8)
         if parser.is_error():
             raise self._failure("the grammar allows no token")
+        if self._compiled.is_too_slow(time.thread_time() - started) and len(generated):
+            raise self._failure("the grammar is too slow to follow; is it ambiguous?")
         allowed = np.unpackbits(bits, bitorder="little").view(np.bool_)
-        if self._has_numbers and self._ends_in_long_number(generated):
+        if self._compiled.has_numbers and self._ends_in_long_number(generated):
             digits = self._grammars.starts_with_digit
             allowed[: len(digits)] &= ~digits
         return allowed

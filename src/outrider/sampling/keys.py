@@ -6,11 +6,6 @@ comparing it with that token, and a drafter that uses the same noise tends to ag
 """
 
 import hashlib
-import secrets
-
-
-def draw_seed() -> int:
-    return secrets.randbits(63)
 
 
 def sequence_key(seed: int, choice: int) -> int:

@@ -5,13 +5,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outrider.core.spans import NewRequest
+from outrider.core.spans import BIAS, NewRequest
 
 
 def edits_logits(request: NewRequest) -> bool:
     params = request.params
     penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-    return bool(params.logit_bias or params.min_tokens or penalty)
+    return bool(request.biases or params.min_tokens or penalty)
 
 
 def edit_logits(row: Tensor, request: NewRequest, history: NDArray[np.int64]) -> None:
@@ -19,8 +19,13 @@ def edit_logits(row: Tensor, request: NewRequest, history: NDArray[np.int64]) ->
     params, vocabulary = request.params, len(row)
     generated = history[request.prompt_length :]
     # A drafter's vocabulary may end before the target's, hence the bounds.
-    if biases := {t: bias for t, bias in (params.logit_bias or {}).items() if t < vocabulary}:
-        row[list(biases)] += row.new_tensor(list(biases.values()))
+    if request.biases:
+        biases = np.frombuffer(request.biases, BIAS)
+        biases = biases[biases["token"] < vocabulary]
+        if row.is_cpu:  # PyTorch would wake its own threads
+            row.numpy()[biases["token"]] += biases["bias"]
+        else:
+            row[biases["token"].tolist()] += row.new_tensor(biases["bias"].copy())
     if params.repetition_penalty != 1:
         seen, _ = _count(history, row)
         logits, penalty = row[seen], params.repetition_penalty

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
-from outrider.core.spans import NewRequest, Span, SpanResult
+from outrider.core.spans import NewRequest, Span, SpanResult, Step
 from outrider.ops.interface import Ops
 from outrider.ops.types import DRAW
 from outrider.sampling import logprobs
@@ -16,6 +16,7 @@ from outrider.sampling.keys import position_key
 from outrider.sampling.processors import edit_logits, edits_logits, mask_logits
 
 Draw = tuple[int, float, float, float, int]  # the fields of a DRAW
+IDLE_WAIT_SECONDS = 0.02  # for a grammar, in a step that has nothing else to do
 LEAST_TOP_P = 1e-9  # which keeps only the likeliest token
 
 
@@ -29,7 +30,7 @@ class Slot:
         self.history[: len(request.tokens)] = request.tokens
         wanted = request.params.structured_outputs
         lark = wanted.grammar if wanted else None  # the engine has turned every form into this
-        self.matcher = Matcher(grammars, lark) if grammars and lark else None
+        self.matcher = Matcher(grammars, grammars.compiled(lark)) if grammars and lark else None
         self.budget = None
         if (
             grammars
@@ -131,6 +132,14 @@ class Sampler:
             ]
 
         return Samples(self._ops.sample_on_device(logits, np.array(draws, DRAW)), judge)
+
+    def prepare(self, step: Step) -> int:
+        """Starts on the step's new grammar. Returns the ticket of the last that is ready."""
+        if not self._grammars:
+            return 0
+        if step.grammar:
+            self._grammars.prepare(*step.grammar)
+        return self._grammars.last_prepared(0 if step.spans else IDLE_WAIT_SECONDS)
 
     def _slot_of(self, span: Span) -> Slot:
         if span.new_request:

@@ -19,6 +19,7 @@ class ChatReply(ChoicesReply):
         super().__init__(model, body)
         self._body = body
         self.requests, turn = chat_requests(model, body)
+        self._positions = [each.prompt_length for each in self.requests]
         self._parsers = [turn.parser() for _ in self.requests]
 
     def choice(self, output: CompletionOutput, is_first: bool, streamed: bool) -> Json | None:
@@ -39,6 +40,16 @@ class ChatReply(ChoicesReply):
             choice["logprobs"] = spelling.for_chat(output.token_ids, output.logprobs, top, by_id)
         if body.return_token_ids:
             choice["token_ids"] = output.token_ids
+        if body.return_drafted:
+            request, first = self.requests[output.index], self._positions[output.index]
+            self._positions[output.index] += len(output.token_ids)
+            choice["drafted"] = [
+                {
+                    "bytes": list(self.model.spelling.bytes_of(token)),
+                    "accepted": at in request.drafted,
+                }
+                for at, token in enumerate(output.token_ids, first)
+            ]
         return choice if message or len(choice) > 1 or output.finish_reason else None
 
     def prompt_fields(self) -> Json:

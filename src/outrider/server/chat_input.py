@@ -46,6 +46,7 @@ def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Tu
     token_ids = model.tokenizer.encode_rendered(
         model.bounded("messages", turn.text, body)
     ).token_ids
+    model.check_cost("messages", [len(token_ids)], params)
     with renaming(structured_outputs=field, prompt="messages"):
         return model.requests("messages", token_ids, params, body, turn), turn
 

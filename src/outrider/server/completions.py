@@ -32,15 +32,18 @@ class CompletionReply(ChoicesReply):
             max_tokens=1 if self._only_echoes else max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=scores if echoes_scores else body.prompt_logprobs,
-            structured_outputs=grammar and {"grammar": grammar},
+            structured_outputs=grammar,
         )
         self._prompts = [self._encode(prompt) for prompt in _batch(body)]
+        model.check_cost("prompt", [len(each.token_ids) for each in self._prompts], params, body.n)
         with renaming(structured_outputs=field):
             self.requests = [
                 request
                 for prompt in self._prompts
                 for request in model.requests("prompt", prompt.token_ids, params, body)
             ]
+        for request in self.requests:
+            request.group = self.requests[0].group
         self._offsets = [0] * len(self.requests)
 
     def choice(self, output: CompletionOutput, is_first: bool, streamed: bool) -> Json | None:

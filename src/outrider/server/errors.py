@@ -8,6 +8,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from outrider.errors import StageError
+from outrider.patience import GaveUp
 
 ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -20,12 +21,14 @@ class ApiError(Exception):
         self.status, self.code = status, code
 
     @classmethod
-    def of(cls, error: Exception) -> "ApiError":
+    def of(cls, error: BaseException) -> "ApiError":
         match error:
             case ApiError():
                 return error
             case ValueError():
                 return cls(400, str(error))
+            case GaveUp():
+                return cls(400, f"the request is too costly: {error}", "too_costly")
             case RecursionError():
                 return cls(400, "the request body is nested too deeply")
             case StageError():

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import signal
 import socket
+import ssl
 import sys
 from collections.abc import Callable
 
@@ -26,12 +27,16 @@ class HttpServer(uvicorn.Server):
     def __init__(
         self, app: FastAPI, settings: ServerSettings, stop_work: Callable[[], None] = lambda: None
     ) -> None:
-        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
+        access = logging.getLogger("uvicorn.access")
+        access.setLevel(log.getEffectiveLevel())
+        access.addFilter(_is_news)
         config = uvicorn.Config(
             app,
             log_config=None,
             access_log=settings.access_log,
             lifespan="off",
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_certfile=settings.ssl_certfile,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=settings.shutdown_timeout + FINAL_ERROR_SECONDS,
         )
@@ -42,7 +47,11 @@ class HttpServer(uvicorn.Server):
         host, port = listener.getsockname()[:2]
         listener.listen(self.config.backlog)
         shown = f"[{host}]" if ":" in host else host
-        print(f"{activity} at http://{shown}:{port}", file=sys.stderr, flush=True)
+        print(
+            f"{activity} at http{'s' * self.config.is_ssl}://{shown}:{port}",
+            file=sys.stderr,
+            flush=True,
+        )
         self.run([listener])
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -51,9 +60,24 @@ class HttpServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """Probes, and the page, ask every second."""
+    *_, path, _, status = record.args or ("", "", 0)
+    return log.isEnabledFor(logging.DEBUG) or not (
+        path in ("/health", "/metrics") and status == 200
+    )
+
+
 def take_port(settings: ServerSettings) -> socket.socket:
     # uvicorn raises the signal again once it has drained, which would skip closing the stages.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    if settings.ssl_certfile or settings.ssl_keyfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                settings.ssl_certfile or "", settings.ssl_keyfile
+            )
+        except OSError as error:
+            raise ValueError(f"--ssl-certfile and --ssl-keyfile cannot be used: {error}") from None
     listener = bind(settings.host, settings.port)
     if warning := exposure_warning(listener.getsockname()[0], settings):
         log.warning(warning)

@@ -71,7 +71,7 @@ class Metrics(Collector):
         loaded, cache_use = stats.store_loaded_tokens, cache_manager.usage
         for name, description, level in (
             ("num_requests_running", "Completions with a slot.", len(cache_manager.running)),
-            ("num_requests_waiting", "Completions without a slot.", len(cache_manager.waiting)),
+            ("num_requests_waiting", "Completions without a slot.", self._scheduler.num_waiting),
             ("kv_cache_usage_perc", "The share of cache blocks held, up to 1.", cache_use),
             ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", cache_use),
         ):

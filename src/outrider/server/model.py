@@ -8,12 +8,16 @@ from outrider.engine.chat.conversation import Conversation
 from outrider.engine.chat.turn import Turn
 from outrider.engine.engine import Engine
 from outrider.engine.tokenizer import Tokenizer
-from outrider.sampling.grammar import to_lark
 from outrider.sampling_params import SamplingParams, StructuredOutputsParams
 from outrider.server.errors import ApiError, renaming
 from outrider.server.logprobs import Spelling
 from outrider.server.protocol import NO_LIMIT, Body, GenerationBody, Json, plain_text
-from outrider.server.settings import MAX_GRAMMAR_LENGTH, ServerSettings
+from outrider.server.settings import (
+    MAX_GRAMMAR_LENGTH,
+    MAX_PROMPT_SCORES,
+    MAX_PROMPT_TOKENS,
+    ServerSettings,
+)
 from outrider.validation import checked
 
 SAMPLING_FIELDS = {*GenerationBody.__struct_fields__} & {*SamplingParams.__struct_fields__}
@@ -81,7 +85,30 @@ class ServedModel:
         if len(prompt) >= self.context:
             raise self._too_long(field, f"{len(prompt)} tokens")
         make = turn.requests if turn else self.engine.make_requests
-        return make(prompt, params, cache_salt=body.cache_salt)
+        requests = make(prompt, params, cache_salt=body.cache_salt)
+        for request in requests:
+            request.priority = body.priority
+        return requests
+
+    def check_cost(
+        self, field: str, lengths: list[int], params: SamplingParams, copies: int = 1
+    ) -> None:
+        """Each field may be within its limit, and their product not. The reply has so many
+        `copies` of each prompt's scores."""
+        tokens = sum(min(each, self.context) for each in lengths)
+        if tokens * params.n > max(MAX_PROMPT_TOKENS, self.context):
+            raise ValueError(
+                f"{field}: {tokens} tokens with n = {params.n} are over the limit of "
+                f"{MAX_PROMPT_TOKENS} for one request; split it"
+            )
+        if (alternatives := params.prompt_logprobs) is not None:
+            scores = tokens * (alternatives + 1) * copies
+            most = max(MAX_PROMPT_SCORES, 2 * self.context)
+            if scores > most:
+                raise ValueError(
+                    f"prompt_logprobs: the reply would have {scores} of them, over the limit of "
+                    f"{most}; ask for fewer alternatives, prompts or choices"
+                )
 
     def _too_long(self, field: str, size: str) -> ApiError:
         # Agents look for this code, or the message's first words, and then compact their history.
@@ -92,8 +119,8 @@ class ServedModel:
         return ApiError(400, message, "context_length_exceeded")
 
 
-def answer_grammar(body: GenerationBody) -> tuple[str, str | None]:
-    """The field that gives the answer's form, and that form in Lark."""
+def answer_grammar(body: GenerationBody) -> tuple[str, StructuredOutputsParams | None]:
+    """The field that gives the answer's form, and that form."""
     forms: Json = {
         f"guided_{kind}": {kind: value}
         for kind in ("json", "regex", "choice", "grammar")
@@ -119,7 +146,7 @@ def answer_grammar(body: GenerationBody) -> tuple[str, str | None]:
     try:
         check_grammar_size(field, form)
         with renaming(structured_outputs=field):
-            return field, to_lark(checked(field, form, StructuredOutputsParams))
+            return field, checked(field, form, StructuredOutputsParams)
     except RecursionError:
         raise ValueError(f"{field}: it is nested too deeply") from None
 

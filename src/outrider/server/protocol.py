@@ -176,6 +176,8 @@ class ChatBody(GenerationBody, kw_only=True):
     reasoning: "Reasoning | None" = None
     thinking: "Thinking | None" = None
 
+    return_drafted: bool = False  # each token's bytes, and whether it was an accepted draft
+
 
 class Reasoning(Struct):
     effort: str | None = None

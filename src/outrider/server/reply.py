@@ -114,7 +114,18 @@ class ChoicesReply(Reply):
         prompts = self.requests[:: self._n]
         prompt_tokens = sum(request.prompt_length for request in prompts)
         cached_tokens = sum(request.num_cached_tokens or 0 for request in prompts)
-        return {
+        predicted = [
+            at in each.drafted and each.tokens[at] == token
+            for each in self.requests
+            for at, token in each.predicted
+        ]
+        details = {
+            "accepted_prediction_tokens": sum(predicted),
+            "rejected_prediction_tokens": predicted.count(False),
+        }
+        return (
+            {"completion_tokens_details": details} if self.requests[0].params.prediction else {}
+        ) | {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
             "total_tokens": prompt_tokens + self._completion_tokens,

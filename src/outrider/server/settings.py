@@ -12,6 +12,9 @@ MAX_STOP_LENGTH = 256
 MAX_LOGPROBS = 20
 MAX_MESSAGES = 20_000
 MAX_TOOLS = 2048
+MAX_PROMPT_TOKENS = 2**23  # of all a request's choices
+MAX_PROMPT_SCORES = 2**18  # or two for each token of the context, if that is more
+MAX_PREPARING_SECONDS = 5  # of processor time
 MAX_TOKENIZED = 2**18  # tokens, if the context is shorter
 MAX_GRAMMAR_LENGTH = 256 * 2**10
 
@@ -30,6 +33,8 @@ class ServerSettings:
     max_waiting_requests: int = 1024
     shutdown_timeout: int = 60
     access_log: bool = True
+    ssl_keyfile: str | None = None
+    ssl_certfile: str | None = None
 
     @property
     def chat(self) -> ChatSettings:

@@ -18,6 +18,7 @@ from outrider.server.web import SILENCE_SECONDS
 
 # LangChain gives up after two minutes without a real event, so some silences end in an empty one.
 SILENCES_PER_HEARTBEAT = 4
+LIGHT_TOKENS = 64  # with more to write up, as for a slow reader, that leaves the event loop
 
 
 class Generation(Response):
@@ -39,18 +40,22 @@ class Generation(Response):
     async def _send_whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
         outputs = _without_errors(await stream.read_all())
         # Naming the tokens of many scored prompts takes long enough to stall other streams.
-        content = await asyncio.to_thread(self._reply.whole, outputs)
-        await web.json_response(content)(scope, receive, send)
+        response = await asyncio.to_thread(lambda: web.json_response(self._reply.whole(outputs)))
+        await response(scope, receive, send)
 
     async def _send_events(self, stream: Stream, send: Send) -> None:
         reply, writer = self._reply, EventWriter(send)
         await send({"type": "http.response.start", "status": 200, "headers": web.STREAM_HEADERS})
         await writer.write(_encode(reply.opening()))
+        is_scored = reply.requests[0].params.prompt_logprobs is not None
         keeping_alive = asyncio.create_task(writer.keep_alive(reply.heartbeat))
         try:
             async for deltas in stream:
                 events = (event for each in _without_errors(deltas) for event in reply.events(each))
-                await writer.write(_encode(events))
+                is_heavy = is_scored or sum(len(x.token_ids) for x in deltas) > LIGHT_TOKENS
+                await writer.write(
+                    await asyncio.to_thread(_encode, events) if is_heavy else _encode(events)
+                )
             ending = reply.closing()
         except (StageError, ApiError) as error:
             ending = reply.failure(ApiError.of(error))

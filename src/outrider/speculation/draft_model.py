@@ -19,7 +19,7 @@ from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder
 from outrider.runner.runner import ModelRunner
 from outrider.runner.source import ModelSource, describe_model, open_model
-from outrider.sampling.grammar import Grammars
+from outrider.sampling.grammar import SMALL_GRAMMAR, Grammars
 from outrider.sampling.sampler import Sampler
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Kind, Offer
@@ -193,7 +193,13 @@ class ModelDrafter(Drafter, DraftWorker):
             self._filled.pop(block, None)
         # Ids past its vocabulary are the target's padding or extra special tokens: any id will do.
         known = [token if token < self.runner.model.vocab_size else 0 for token in tokens]
-        new_request = None if sent else request.new_request(logprobs=None, prompt_logprobs=None)
+        # A large grammar would be compiled within the step, so its drafts go without.
+        unmasked = (
+            {"structured_outputs": None} if len(request.grammar or "") > 4 * SMALL_GRAMMAR else {}
+        )
+        new_request = (
+            None if sent else request.new_request(logprobs=None, prompt_logprobs=None, **unmasked)
+        )
         blocks = request.blocks[sent:]
         span = Span(request.slot, start, known, int(wants_draft), sent, blocks, new_request)
         span.unsettled = max(0, span.end - (request.length - 1))  # it may rerun the last token

@@ -1,13 +1,19 @@
 """Responses with the target's hidden states, on disk. Only those in use are in memory."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+
+from outrider.training.workspace import writing
+
+logger = logging.getLogger("outrider")
 
 EXAMPLES_PER_SHARD = 32
 
@@ -32,7 +38,11 @@ class Corpus:
         self._unsaved: list[Example] = []
         self.num_bytes = 0
         for path in sorted(folder.glob("examples-*.safetensors")):
-            self._index(path)
+            try:
+                self._index(path)
+            except SafetensorError:  # as after a power cut
+                logger.warning("%s is damaged, so its responses will be written again", path)
+                path.unlink()
 
     def __len__(self) -> int:
         return len(self._places)
@@ -64,13 +74,15 @@ class Corpus:
         tensors = {"prompt_lengths": torch.tensor([each.prompt_length for each in self._unsaved])}
         for number, example in enumerate(self._unsaved):
             tensors |= {f"{number}.tokens": example.tokens, f"{number}.states": example.states}
-        path = self._folder / f"examples-{len(self):08}.safetensors"
-        save_file(tensors, partial := path.with_suffix(".partial"))
-        self._index(partial.rename(path))
+        names = (self._folder / f"examples-{n:08}.safetensors" for n in count(len(self)))
+        path = next(each for each in names if not each.exists())
+        with writing(path) as partial:
+            save_file(tensors, partial)
+        self._index(path)
         self._unsaved.clear()
 
     def _index(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            [count] = file.get_slice("prompt_lengths").get_shape()
-        self._places += [(path, number) for number in range(count)]
+            [size] = file.get_slice("prompt_lengths").get_shape()
+        self._places += [(path, number) for number in range(size)]
         self.num_bytes += path.stat().st_size

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from outrider.speculation.eagle3 import AUX_LAYERS_KEY, FORMAT_VERSION
 from outrider.training.student import Student
 from outrider.training.teacher import Teacher
+from outrider.training.workspace import writing
 
 PLACES = {
     "": ["norm"],
@@ -39,7 +40,8 @@ def save_head(
     if len(ids) < layer["vocab_size"]:
         tensors["d2t"] = ids - torch.arange(len(ids))
         tensors["t2d"] = torch.isin(torch.arange(layer["vocab_size"]), ids)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    with writing(folder / "model.safetensors") as partial:
+        save_file(tensors, partial, metadata={"format": "pt"})
     config = {
         "architectures": ["Eagle3DraftModel"],
         "speculators_model_type": "eagle3",

@@ -14,6 +14,7 @@ from outrider.training.corpus import Corpus, Example
 from outrider.training.recipe import Recipe, layer_config
 from outrider.training.student import Pack, Student
 from outrider.training.teacher import Teacher, commonest_tokens
+from outrider.training.workspace import writing
 
 # The learning rate holds, and then falls to zero over this last share of the time.
 DECAY_SHARE = 0.7
@@ -71,8 +72,8 @@ class Fitting:
             "optimizer": self._optimizer.state_dict(),
             "counts": (self.updates, self.examples_seen),
         }
-        torch.save(state, partial := path.with_suffix(".partial"))
-        partial.replace(path)
+        with writing(path) as partial:
+            torch.save(state, partial)
 
     def restore(self, path: Path) -> None:
         state = torch.load(path, self._device, weights_only=True)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from pickle import UnpicklingError
 from random import Random
 
 import torch
@@ -38,6 +39,7 @@ CONTEXT = 1024  # unless max_model_len is set
 HELD_OUT, RESPONSES_PER_PROMPT = 16, 8
 CHECKPOINT_SECONDS = 120
 TRIAL_DRAFTS = 3
+LEAST_TOKENS = 500  # in responses
 
 
 @dataclass
@@ -70,6 +72,11 @@ class TrainingRun:
         """Returns how the draft head did on the held-out prompts."""
         if self._work.state.fitting_since is None:
             self._write()
+            if (tokens := sum(len(each.response) for each in self._corpus)) < LEAST_TOKENS:
+                raise ValueError(
+                    f"the model wrote only {tokens} tokens, and a head needs at least "
+                    f"{LEAST_TOKENS}; run this again with more --minutes, --max-disk-gb or prompts"
+                )
             gc.collect()  # the engine's memory is needed for fitting
             self._work.state.fitting_since = self._work.seconds
             self._work.save()
@@ -129,7 +136,10 @@ class TrainingRun:
         device = torch.device(rank_devices(options, range(1))[0][0])
         fitting = Fitting(self._source, self._corpus, device, options.max_model_len or CONTEXT)
         if work.checkpoint.exists():
-            fitting.restore(work.checkpoint)
+            try:
+                fitting.restore(work.checkpoint)
+            except (RuntimeError, EOFError, OSError, UnpicklingError):  # as after a power cut
+                logger.warning("%s is damaged, so the fitting starts over", work.checkpoint)
         deadline = self._budget.seconds * (1 - TRIAL_SHARE) - 2 * self._load_seconds
         agreement = 0.0
         with milestones("Fitting the head") as report:

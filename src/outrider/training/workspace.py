@@ -1,5 +1,7 @@
 """What an unfinished run keeps beside its output, so that it can be resumed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -21,6 +23,22 @@ class State(msgspec.Struct):
 def check_output(output: Path) -> None:
     if not (output / FOLDER / STATE).exists() and output.exists() and any(output.iterdir()):
         raise ValueError(f"--output: {output} is not empty; choose a new folder")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields where to write a file, which then appears whole or not at all."""
+    partial = path.with_suffix(".partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except Exception as error:  # each library has its own for a full disk
+        with suppress(OSError):
+            partial.unlink()
+        raise OSError(
+            f"{path} could not be written: {error}. If the disk is full, make room or lower "
+            "--max-disk-gb; the same command then resumes"
+        ) from None
 
 
 class Workspace:
@@ -48,6 +66,5 @@ class Workspace:
     def save(self) -> None:
         self.state.seconds = self.seconds
         self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".partial")
-        partial.write_bytes(msgspec.json.encode(self.state))
-        partial.replace(self._path)
+        with writing(self._path) as partial:
+            partial.write_bytes(msgspec.json.encode(self.state))

@@ -16,7 +16,6 @@ from outrider.engine.chat.formats import THINKING, TOOL_FORMATS
 from outrider.engine.chat.formats.base import Call
 from outrider.engine.chat.parser import Expectation, ReplyParser, as_message
 from outrider.engine.chat.reply_grammar import reply_grammar
-from outrider.engine.chat.rules import Rules
 from outrider.sampling.grammar import Grammars, Matcher, Vocabulary
 
 FORMATS = {f"{name}-{n}": x for name, forms in TOOL_FORMATS.items() for n, x in enumerate(forms)}
@@ -115,13 +114,13 @@ def grammar_for(llama, name, single_tokens, **settings):
     )
     grammars = Grammars(lambda: Vocabulary(tokenizer.to_str(), tokenizer.get_vocab_size(), [511]))
     ids = {each: tokenizer.token_to_id(each) for each in markers}
-    rules = Rules({k: x for k, x in ids.items() if grammars.tokenizer.is_special_token(x)})
+    rules = {k: x for k, x in ids.items() if grammars.tokenizer.is_special_token(x)}
     chat = Conversation([], [{"function": each} for each in FUNCTIONS], **settings)
     return tokenizer, grammars, reply_grammar(chat, expectation(name), rules)
 
 
 def accepts(tokenizer, grammars, grammar, text):
-    matcher = grammars.start(grammar)
+    matcher = grammars.compiled(grammar).parser.deep_copy()
     return (
         matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False).ids)
         and matcher.is_accepting()
@@ -156,7 +155,7 @@ def test_a_walk_through_the_grammar_is_a_valid_call(llama, name):
     guide = tokenizer.encode(form.markup + '")', add_special_tokens=False).ids
     opening = tokenizer.encode(form.lead, add_special_tokens=False).ids
     for _ in range(8):
-        matcher, tokens, at = Matcher(grammars, grammar), list(opening), 0
+        matcher, tokens, at = Matcher(grammars, grammars.compiled(grammar)), list(opening), 0
         while len(tokens) < 900 and tokens[-1:] != [511]:
             allowed = matcher.allowed(np.array(tokens, np.int64))
             at = (at + 1) % len(guide)

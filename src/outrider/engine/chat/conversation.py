@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from outrider.engine.chat.values import Json
+from outrider.sampling_params import StructuredOutputsParams
 
 
 @dataclass
@@ -18,7 +19,7 @@ class Conversation:
     parallel_calls: bool = True
     thinks: bool | None = None  # unset: as the template has it
     effort: str | None = None
-    answer_form: str | None = None  # in Lark
+    answer_form: StructuredOutputsParams | None = None
     template: str | None = None
     variables: Json = field(default_factory=dict)  # for the template
 

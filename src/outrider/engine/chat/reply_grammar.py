@@ -5,7 +5,7 @@ from outrider.engine.chat.formats.base import Function, ToolFormat
 from outrider.engine.chat.parser import Expectation
 from outrider.engine.chat.rules import ANYTHING, Rules
 from outrider.engine.chat.values import Json
-from outrider.sampling.grammar import lark_text
+from outrider.sampling.grammar import lark_text, to_lark
 from outrider.sampling.schemas import enforced, relaxed
 
 
@@ -14,11 +14,12 @@ def is_constrained(chat: Conversation) -> bool:
     return bool(chat.answer_form or chat.must_call or is_strict or chat.callable_tools)
 
 
-def reply_grammar(chat: Conversation, expected: Expectation, rules: Rules) -> str:
+def reply_grammar(chat: Conversation, expected: Expectation, markers: dict[str, int]) -> str:
+    rules = Rules(markers)
     thinking, form, endings = expected.thinking, expected.tool_format, []
     opening, closing = (thinking.before_answer, thinking.after_answer) if thinking else ("", "")
     if chat.answer_form and not chat.must_call:
-        answer = rules.rule(f"%lark {{\n{chat.answer_form}\n}}")
+        answer = rules.rule(f"%lark {{\n{to_lark(chat.answer_form)}\n}}")
         endings.append(f"{rules.literal(opening)} {answer} {rules.literal(closing)}")
     if form:
         calls = form.rule(_functions(chat), rules, chat.parallel_calls)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from outrider.core.request import Request
@@ -9,7 +10,6 @@ from outrider.core.text import Markup, Thought
 from outrider.engine.chat.conversation import Conversation
 from outrider.engine.chat.parser import ReplyParser, as_message
 from outrider.engine.chat.reply_grammar import is_constrained, reply_grammar
-from outrider.engine.chat.rules import Rules
 from outrider.outputs import CompletionOutput
 from outrider.sampling_params import SamplingParams
 
@@ -35,15 +35,19 @@ class Turn:
     def requests(
         self, prompt: list[int], params: SamplingParams, cache_salt: str | None = None
     ) -> list[Request]:
+        grammar = None
         if params.structured_outputs:  # which binds all the text, so there is no thought
             self.expected = replace(self.expected, thought="is over", answer_is_json=True)
         elif is_constrained(self._chat):
             known = self._engine.require_grammars().tokenizer
             markers = {text: x for text, x in self._markers.items() if known.is_special_token(x)}
-            grammar = reply_grammar(self._chat, self.expected, Rules(markers))
-            params = params.replace(structured_outputs={"grammar": grammar})
+            # With no messages, so that the next turn finds it checked.
+            asked = replace(self._chat, messages=[], variables={})
+            grammar = partial(reply_grammar, asked, self.expected, markers)
         markup = Markup(frozenset(self._markers.values()), self._thought())
-        return self._engine.make_requests(prompt, params, cache_salt=cache_salt, markup=markup)
+        return self._engine.make_requests(
+            prompt, params, cache_salt=cache_salt, markup=markup, grammar=grammar
+        )
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.expected)

@@ -1,10 +1,12 @@
 """Node 0's side of joining."""
 
 import logging
+import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from msgspec.msgpack import decode
@@ -71,12 +73,17 @@ class JoinServer:
     """Listens for as long as the engine runs, so that a lost node can come back."""
 
     def __init__(
-        self, options: EngineOptions, secret: bytes, post: Callable[[Event], None]
+        self,
+        options: EngineOptions,
+        secret: bytes,
+        post: Callable[[Event], None],
+        refusal: str = "",
     ) -> None:
-        self._secret, self._post = secret, post
+        """With a `refusal`, that is every node's answer."""
+        self._secret, self._post, self._refusal = secret, post, refusal
         self._store, self.address = _open_store(options, secret)
         self._port = options.master_port or 0
-        self._identity = joining.identify(options)
+        self._identity = joining.Identity({}, {}, {}) if refusal else joining.identify(options)
         self._engine = secrets.token_bytes(NONCE_BYTES)
         self._joined: dict[int, RemoteHost] = {}
         self.is_settled = False  # the stages have been laid out for the nodes that have joined
@@ -122,6 +129,10 @@ class JoinServer:
                 logger.warning(joining.NO_LINK, error)
 
     def _judge(self, hello: Hello) -> Answer:
+        if self._refusal or hello.refusal:
+            return Answer(
+                "refused", self._refusal or f"node {hello.node} could not start: {hello.refusal}"
+            )
         if reason := self._identity.difference(hello.identity, hello.node):
             return Answer("refused", reason)
         if not (self._secret or is_loopback(hello.address)):
@@ -141,8 +152,24 @@ class JoinServer:
             time.sleep(POLL_SECONDS)
 
 
+@contextmanager
+def telling_other_nodes(options: EngineOptions) -> Iterator[None]:
+    """On node 0, around what may refuse to start before it listens for them."""
+    try:
+        yield
+    except ValueError as error:
+        if options.num_nodes > 1:
+            with suppress(ValueError, RuntimeError, OSError, queue.Empty):
+                told: queue.SimpleQueue[Event] = queue.SimpleQueue()
+                refusal = f"node 0 could not start: {error}"
+                with closing(JoinServer(options, joining.read_secret(options), told.put, refusal)):
+                    for _ in range(options.num_nodes - 1):
+                        told.get(timeout=joining.TELLING_SECONDS)
+        raise
+
+
 def _unmeasured(placements: list[Placement]) -> list[Placement]:
-    return [replace(placement, memory=[], budget=None) for placement in placements]
+    return [replace(placement, memory=[], budget=None, processor="") for placement in placements]
 
 
 def _open_store(options: EngineOptions, secret: bytes) -> tuple[rendezvous.dist.Store, str]:

@@ -7,13 +7,16 @@ the two connect under a key that takes the secret and a fresh nonce from each.
 import hashlib
 import hmac
 import importlib.metadata
+import json
 import os
+import shlex
 from typing import Any, Literal
 
 import msgspec
 import torch
 
 from outrider.config.options import EngineOptions
+from outrider.config.speculative import SpeculativeConfig
 from outrider.distributed.rendezvous import is_loopback, resolve, sign
 from outrider.executor.cluster.machine import Placement
 from outrider.loading.origin import ADAPTER_CONFIG, MANIFEST, sampled_digest
@@ -25,6 +28,7 @@ HELLOS = "outrider/hellos"
 MAX_HELLO_BYTES = 1 << 20
 NONCE_BYTES, SIGNATURE_BYTES = 16, 32
 NOTICE_SECONDS = 10  # between reminders of who is awaited
+TELLING_SECONDS = 5  # that a node which cannot start spends on letting the others know
 NO_LINK = "Node 0's store was reached, but %s. Nodes must reach each other on any TCP port"
 
 # These describe a machine, so each node may have its own.
@@ -33,6 +37,10 @@ OWN_OPTIONS = (
     "tokenizer",
     "lora",
     "revision",
+    "seed",
+    "generation_config",
+    "override_generation_config",
+    "stored_format",
     "device",
     "backend",
     "num_threads",
@@ -41,6 +49,7 @@ OWN_OPTIONS = (
     "node_rank",
     "master_addr",
     "master_port",
+    "distributed_timeout_seconds",
 )
 
 
@@ -59,7 +68,11 @@ class Identity(msgspec.Struct):
             if (other := theirs.options.get(name)) != ours:
                 values = f"{other!r:.200}, but node 0 has {ours!r:.200}"
                 shown = "set otherwise than node 0" if name == "kv_transfer_config" else values
-                return f"node {node} has {name} {shown}; give all nodes the same options"
+                flag = "--" + name.replace("_", "-")
+                if other is None and name != "kv_transfer_config":
+                    value = ours if isinstance(ours, str) else json.dumps(ours)
+                    return f"node {node} has no {name}; start it with {flag} {shlex.quote(value)}"
+                return f"node {node} has {name} {shown}; give all nodes the same {flag}"
         for name, ours in self.files.items():
             if theirs.files.get(name, ours) != ours:
                 return f"node {node} has another model than node 0: its {name} differs"
@@ -71,6 +84,7 @@ class Hello(msgspec.Struct):
     address: str
     identity: Identity
     placements: msgspec.Raw  # read only once the versions are known to agree
+    refusal: str = ""  # why the node will not start; it has no identity then
 
     def read_placements(self) -> list[Placement]:
         return msgspec.msgpack.decode(self.placements, type=list[Placement])
@@ -112,9 +126,15 @@ def identify(options: EngineOptions) -> Identity:
     files = _describe(repository, "")
     if adapter := repository.adapter:
         files |= _describe(adapter, "adapter's ")
-    if config := options.speculation():
+    if (config := options.speculation()) and config.method == "auto":
+        shared["speculative_config"] = None  # node 0 decides, and needs no other files for it
+    elif config:
         # Each node has its own path to the drafter, and only draft heads run on other nodes.
-        shared["speculative_config"] = msgspec.to_builtins(config) | {"model": None}
+        usual = msgspec.to_builtins(SpeculativeConfig(method="ngram"))
+        own = {k: v for k, v in msgspec.to_builtins(config).items() if v != usual[k]}
+        shared["speculative_config"] = (
+            {"method": config.method} | own | ({"model": "PATH"} if config.model else {})
+        )
         if METHODS[config.method].on_last_stage and config.model:
             files |= _describe(Repository(config.model, config.revision), "head's ")
     return Identity(versions, msgspec.json.decode(msgspec.json.encode(shared)), files)

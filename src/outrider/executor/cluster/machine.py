@@ -33,6 +33,7 @@ class Placement(msgspec.Struct):
     arithmetic: str  # names the kernels; other kernels round differently
     memory: list[Memory] = []  # of each rank's device
     budget: StageBudget | None = None  # not measured if nothing depends on it
+    processor: str = ""  # its model
 
 
 def find_placements(options: EngineOptions) -> list[Placement]:
@@ -54,6 +55,7 @@ def find_placements(options: EngineOptions) -> list[Placement]:
         for placement in placements:
             free = min(_free_memory(each) // everyone.count(each) for each in placement.devices)
             speed = speeds[placement.devices[0], placement.threads[0]]
+            placement.processor = resources.processor() if placement.devices[0] == "cpu" else ""
             placement.budget = StageBudget(speed, free, placement.devices[0] != "cpu")
     for placement in placements:
         placement.memory = [

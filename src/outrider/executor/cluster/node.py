@@ -7,6 +7,7 @@ import secrets
 import socket
 import threading
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import msgspec
@@ -22,8 +23,18 @@ from outrider.executor.cluster import joining
 from outrider.executor.cluster.host import Host
 from outrider.executor.cluster.joining import HELLOS, NONCE_BYTES, NOTICE_SECONDS, Answer, Hello
 from outrider.executor.cluster.machine import find_placements
-from outrider.executor.messages import Assign, Failed, Goodbye, Order, Start, Status
+from outrider.executor.messages import (
+    Assign,
+    Failed,
+    Goodbye,
+    Loaded,
+    Loading,
+    Order,
+    Start,
+    Status,
+)
 from outrider.executor.plan import Plan, plan_model
+from outrider.kv_transfer.setup import check_store
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
 
@@ -34,8 +45,35 @@ RETRY_SECONDS, ANSWER_SECONDS = 0.2, 10
 
 def serve_as_node(options: EngineOptions) -> None:
     """Checks the plan first: node 0 would refuse a bad one without ever listening for nodes."""
-    plan_model(describe_model(Repository.of(options), options), options)
-    Node(options).serve()
+    try:
+        check_store(options.kv_transfer())
+        plan_model(describe_model(Repository.of(options), options), options)
+        node = Node(options)
+    except ValueError as error:
+        _tell_node_0(options, str(error))
+        raise
+    node.serve()
+
+
+def _tell_node_0(options: EngineOptions, refusal: str) -> None:
+    """If that is listening, or soon will be."""
+    hello = Hello(
+        options.node_rank or 0, "", joining.Identity({}, {}, {}), msgspec.Raw(b"\x90"), refusal
+    )
+    for _ in range(int(joining.TELLING_SECONDS / RETRY_SECONDS)):
+        try:
+            master, nonce = (
+                (joining.master_address(options), options.master_port or 0),
+                secrets.token_bytes(NONCE_BYTES),
+            )
+            sealed = joining.seal(joining.read_secret(options), nonce, hello)
+            socket.create_connection(master, RETRY_SECONDS).close()
+            join_store(*master).queue_push(HELLOS, sealed)
+            return
+        except ConnectionRefusedError:
+            time.sleep(RETRY_SECONDS)
+        except (ValueError, OSError, RuntimeError):
+            return
 
 
 class Lost(NamedTuple):
@@ -55,14 +93,15 @@ class Node:
         self._events: queue.SimpleQueue[Order | Lost] = queue.SimpleQueue()
         self._link: Link | None = None
         self._engine: bytes | None = None  # the id of the engine that it has joined
-        self._is_running = False
+        self._is_running, self._assigned_at = False, 0.0
+        self._loaded_bytes: Counter[tuple[int, int]] = Counter()
         self._leaving, self._linking = threading.Event(), threading.Lock()
         self._joiner: threading.Thread | None = None
 
     def serve(self) -> None:
         """Returns when node 0 closes its engine."""
         try:
-            self._join(patience=None)
+            self._join(self._options.distributed_timeout_seconds, "distributed_timeout_seconds")
             while not isinstance(event := self._events.get(), Goodbye):
                 self._handle(event)
             if event.error:
@@ -77,6 +116,7 @@ class Node:
     def _handle(self, event: object) -> None:
         match event:
             case Assign(plan, specs):
+                self._assigned_at = time.monotonic()
                 try:
                     self._host.obey(Assign(self._localise(plan), specs))
                 except ValueError as error:
@@ -89,14 +129,14 @@ class Node:
             case Lost(what_it_did):
                 logger.warning("Node 0 %s", what_it_did)
                 self._hang_up()
-                self._join(max(self._options.recovery_timeout, ANSWER_SECONDS))
+                self._join(max(self._options.recovery_timeout, ANSWER_SECONDS), "recovery_timeout")
 
     def _localise(self, plan: Plan) -> Plan:
         names = (*joining.OWN_OPTIONS, "speculative_config")  # which has the drafter's path
         own = {name: getattr(self._options, name) for name in names}
         return plan.on_this_machine(plan.options.replace(**own), self._model)
 
-    def _join(self, patience: float | None) -> None:
+    def _join(self, patience: float, option: str) -> None:
         """On a thread that can be left behind: nothing frees a call to a frozen store."""
         outcome: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
         self._joiner = threading.Thread(
@@ -104,15 +144,15 @@ class Node:
         )
         self._joiner.start()
         began, wait = time.monotonic(), 1.0
-        while patience is None or time.monotonic() - began < patience:
+        while time.monotonic() - began < patience:
             with contextlib.suppress(queue.Empty):
                 if error := outcome.get(timeout=wait):
                     raise error
                 logger.info("Joined node 0 at %s:%d", *self._master)
                 return
             logger.warning("Waiting for node 0 at %s:%d", *self._master)
-            wait = NOTICE_SECONDS
-        raise StageError(f"node 0 has been out of reach for {patience:g} s (recovery_timeout)")
+            wait = min(NOTICE_SECONDS, patience)
+        raise StageError(f"node 0 has been out of reach for {patience:g} s ({option})")
 
     def _keep_asking(self) -> Exception | None:
         """Asks to join until node 0 accepts. Returns the reason if it has to give up."""
@@ -187,6 +227,16 @@ class Node:
     def _pass_on(self, status: Status) -> None:
         if isinstance(status.report, Failed):
             logger.warning("%s", status.report.reason)
+        if isinstance(status.report, Loading):
+            self._loaded_bytes[status.sender] += status.report.loaded_bytes
+        if isinstance(status.report, Loaded):
+            size, seconds = (
+                self._loaded_bytes.pop(status.sender, 0),
+                time.monotonic() - self._assigned_at,
+            )
+            logger.info(
+                "Stage %d has loaded %.2f GB, after %.1f s", status.sender[0], size / 1e9, seconds
+            )
         if link := self._link:
             link.send(messages.encode(status))
 

@@ -1,6 +1,7 @@
 """The parent's handle on a rank's process."""
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -17,8 +18,9 @@ from msgspec.msgpack import decode
 from outrider.distributed.link import HEARTBEAT_SECONDS, MISSED_HEARTBEATS
 from outrider.executor.messages import Alive, Assign, Connected, Failed, Report, Start, encode
 
-# Imports and page faults on a slow disk can keep the heartbeat's thread waiting for the GIL.
+# For a process that gets no processor time, but is loading, or waits for a core or a disk
 MISSED_WHILE_LOADING = 60
+WAITING_STATES = {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP}
 
 
 def launch(connection: Connection) -> subprocess.Popen[bytes]:
@@ -89,19 +91,27 @@ class RankProcess:
 
     def _is_silent(self, heartbeats: int) -> bool:
         """Counts waits and not seconds, so that time spent suspended is not held against it."""
-        times_stopped = 0
-        for _ in range(heartbeats):
+        missed = dead = 0
+        spent = math.inf  # not looked up until a heartbeat is late
+        while missed < max(heartbeats, MISSED_WHILE_LOADING) and dead < MISSED_HEARTBEATS:
             if self._connection.poll(HEARTBEAT_SECONDS):
                 return False
-            times_stopped += self._is_stopped()  # a slow disk does not explain SIGSTOP
-            if times_stopped == MISSED_HEARTBEATS:
-                break
+            before, (spent, states) = spent, self._activity()
+            if spent > before:  # it is only slow, and its heartbeat waits for the GIL
+                missed = dead = 0
+                continue
+            is_excused = heartbeats > MISSED_HEARTBEATS or states & WAITING_STATES
+            missed, dead = missed + 1, dead + (psutil.STATUS_STOPPED in states or not is_excused)
         return True
 
-    def _is_stopped(self) -> bool:
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
-        return False
+    def _activity(self) -> tuple[float, set[str]]:
+        """Its processor time, and what its threads are doing."""
+        try:
+            process = psutil.Process(self._process.pid)
+            states: set[str] = {psutil.Process(each.id).status() for each in process.threads()}
+            return sum(process.cpu_times()[:2]), states
+        except psutil.Error:
+            return 0.0, set()
 
     def _explain(self, status: int, failure: Failed | None) -> Failed:
         if failure:

@@ -84,11 +84,16 @@ class Supervisor:
 
     def gather(self) -> list[Placement]:
         """Waits for every node to join. Returns a placement for each stage."""
-        wait = 1.0
+        wait, patience = 1.0, self._options.distributed_timeout_seconds
+        deadline = time.monotonic() + patience
         with self._changed:
             while not self._wait_for(lambda: not self._absent(), wait):
+                if (wait := min(NOTICE_SECONDS, deadline - time.monotonic())) <= 0:
+                    raise StageError(
+                        f"node {self._absent()[0]} has not joined within {patience:g} s "
+                        "(distributed_timeout_seconds)"
+                    )
                 self._say_who_is_awaited()
-                wait = NOTICE_SECONDS
             if self._join_server:
                 self._join_server.is_settled = True
             remotes = [host for _, host in sorted(self._remotes.items())]

@@ -1,0 +1,59 @@
+"""What an engine says of itself once it has started."""
+
+from collections import Counter
+
+from outrider.config.options import EngineOptions
+from outrider.core.batch import Capacity
+from outrider.engine.fit import size
+from outrider.executor.cluster.machine import Placement
+from outrider.executor.messages import RankSpec
+from outrider.executor.plan import Plan
+from outrider.ops.cpu.backend import instruction_set
+from outrider.runner.families import parse_family
+
+DRAFTERS = {"ngram": "n-grams", "suffix": "n-grams and earlier replies", "mtp": "an MTP head"}
+
+
+def summary(
+    plan: Plan, ranks: list[RankSpec], placements: list[Placement], capacity: Capacity
+) -> str:
+    options, held = plan.options, plan.rank_models()
+    family = parse_family(plan.source.config).model_type
+    rows = {"Model": f"{options.model} ({family}), in {weight_format(plan)}"}
+    firsts = [each for each in ranks if each.rank == 0]
+    for spec, layers, own, placement in zip(firsts, plan.stages, held, placements):
+        where = _device(spec, placement, options)
+        rows[f"Stage {spec.stage}"] = (
+            f"layers {layers[0]} to {layers[-1]}, {size(own.weight_bytes)} on {where}"
+        )
+    tokens = capacity.blocks * capacity.block_size
+    cache = round(tokens * sum(each.footprint.per_token for each in held))
+    rows["Context"] = (
+        f"{capacity.context:,} tokens; the cache may grow to {tokens:,} ({size(cache)})"
+    )
+    rows["Drafter"] = "none"
+    if plan.drafter and (config := options.speculation()):
+        method = str(plan.drafter.__struct_config__.tag)
+        rows["Drafter"] = (
+            f"{config.model or DRAFTERS[method]}, up to {config.num_speculative_tokens} tokens"
+        )
+    return "\n".join(f"{name:<8} {text}" for name, text in rows.items())
+
+
+def _device(spec: RankSpec, placement: Placement, options: EngineOptions) -> str:
+    details = placement.arithmetic
+    if spec.device == "cpu":
+        is_known = spec.node == 0 and options.backend != "reference"
+        details = f"{instruction_set()}, " * is_known + f"{spec.threads} thread"
+        details += "s" * (spec.threads > 1)
+    node, others = f" of node {spec.node}" * (options.num_nodes > 1), options.ranks_per_stage - 1
+    return f"{spec.device} ({details}){node}" + f", and {others} more ranks like it" * bool(others)
+
+
+def weight_format(plan: Plan) -> str:
+    precision = plan.source.precision
+    layouts = Counter(
+        x.name or f"{'FP' if x.floating else 'int'}{x.bits}" for x in precision.layouts.values()
+    )
+    stored = " and ".join(name for name, _ in layouts.most_common(2))
+    return precision.quantization or stored or precision.dtype_name
