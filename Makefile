@@ -48,7 +48,7 @@ bench: .venv/installed .venv/tools
 
 .venv/tools: requirements-dev.txt | .venv/installed
 	$(INSTALL) --requirement requirements-dev.txt
-	$(INSTALL) --no-deps speculators==0.9.0 compressed-tensors==0.21.0 accelerate==1.16.0 peft==0.22.0 mistral-common==1.13.1  # oracles; their pins are not needed
+	$(INSTALL) --no-deps speculators==0.9.0 dflash==0.1.0 compressed-tensors==0.21.0 accelerate==1.16.0 peft==0.22.0 mistral-common==1.13.1  # oracles; their pins are not needed
 	touch $@
 
 # The kernels without Python, for the tests to run under an emulator: as installed, and for Arm.

@@ -1,6 +1,6 @@
 """Two nodes in network namespaces, with one thread each: `python benchmarks/nodes.py [PART...]`.
 
-The two sides of every ratio run in alternation. `run_ahead` also records what projection.py needs.
+The two sides of every ratio run in alternation.
 """
 
 import argparse
@@ -11,7 +11,6 @@ import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -23,15 +22,12 @@ from outrider.benchmark.measure import (
     Timing,
     overall_rate,
     random_prompt,
-    step_seconds,
     time_requests,
 )
-from simulated import Text
 
 TARGET, SMALL, DRAFT = (f"HuggingFaceTB/SmolLM2-{n}-Instruct" for n in ("1.7B", "360M", "135M"))
 COMMON = {"quantization": "int8", "device": "cpu", "num_threads": 1, "max_model_len": 4096}
 GREEDY = SamplingParams(temperature=0, max_tokens=128)
-RECORD = Path(__file__).parent.parent / "build" / "benchmarks" / "two_nodes.json"
 
 
 def start_second_node(network: Network, model: str, **options: Any) -> subprocess.Popen[bytes]:
@@ -92,28 +88,9 @@ def run_ahead() -> None:
         two_nodes(TARGET, speculative_config={"model": DRAFT}) as on,
         two_nodes(TARGET, speculative_config={"model": DRAFT, "run_ahead": False}) as off,
     ):
-        record: dict[str, Any] = {"step_seconds": step_seconds(on._engine, repeats=5)}
-        record["rates"] = {
-            kind: compare(f"run-ahead on against off, {kind}", race(on, off, kind), target)
-            for kind, target in (("chat", 0.97), ("edit", 1.4))
-        }
+        for kind, target in (("chat", 0.97), ("edit", 1.4)):
+            compare(f"run-ahead on against off, {kind}", race(on, off, kind), target)
         print("layers:", *(llm._engine.plan.layer_counts for llm in (on, off)))
-        with LLM(DRAFT, **COMMON) as draft:
-            record["draft_seconds"] = step_seconds(draft._engine, repeats=9)
-            record["texts"] = {
-                kind: [asdict(transcribe(on, draft, prompt)) for prompt in workload(on, kind)]
-                for kind in record["rates"]
-            }
-    RECORD.parent.mkdir(parents=True, exist_ok=True)
-    RECORD.write_text(json.dumps(record))
-
-
-def transcribe(target: LLM, draft: LLM, prompt: list[int]) -> Text:
-    tokens = prompt + target.generate({"prompt_token_ids": prompt}, GREEDY)[0].outputs[0].token_ids
-    scoring = SamplingParams(max_tokens=1, prompt_logprobs=0)
-    scores = draft.generate({"prompt_token_ids": tokens}, scoring)[0].prompt_logprobs
-    agrees = [bool(row) and row[token].rank == 1 for token, row in zip(tokens, scores)]
-    return Text(tokens, len(prompt), agrees)
 
 
 def latency() -> None:

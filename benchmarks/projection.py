@@ -1,21 +1,24 @@
 """SIMULATED speeds of one request on many stages: `python benchmarks/projection.py`.
 
-It replays the texts and costs that `nodes.py run_ahead` has recorded through the real scheduler.
+It replays the texts and costs that traces.py has recorded through the real scheduler.
 """
 
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from nodes import COMMON, DRAFT, RECORD, TARGET
 from outrider.config.options import EngineOptions
 from outrider.executor.plan import make_plan
 from outrider.layers.weights import bytes_read
 from outrider.loading.repository import Repository
 from outrider.runner.source import describe_model
 from simulated import Cluster, Text
+from traces import COMMON, DRAFT, RECORD, TARGET
+
+BRANCH_ODDS = (0.02, 0.05, 0.1, 0.15, 0.2)
 
 
 def curve(measured: dict[str, float]) -> Callable[[int], float]:
@@ -24,11 +27,12 @@ def curve(measured: dict[str, float]) -> Callable[[int], float]:
     return lambda count: float(np.interp(count, rows, seconds)) * max(1, count / rows[-1])
 
 
-def shares(stages: int, drafter: bool, run_ahead: bool) -> list[float]:
+@functools.cache
+def shares(stages: int, drafter: bool, apart: bool) -> list[float]:
     """Each stage's part of a step's time under the default partition, by the bytes it reads."""
-    config = {"model": DRAFT, "run_ahead": run_ahead} if drafter else None
+    config = {"model": DRAFT, "own_stage": apart} if drafter else None
     options = EngineOptions(
-        model=TARGET, pipeline_parallel_size=stages, speculative_config=config, **COMMON
+        model=TARGET, pipeline_parallel_size=stages + apart, speculative_config=config, **COMMON
     )
     plan = make_plan(describe_model(Repository(TARGET), options), options, will_run=False)
     model, precision = plan.declare(), plan.source.precision
@@ -38,40 +42,42 @@ def shares(stages: int, drafter: bool, run_ahead: bool) -> list[float]:
     return [size / sum(sizes) for size in sizes]
 
 
-def rates(
-    record: dict[str, Any], stages: int, link: float, drafter: bool, run_ahead: bool
-) -> dict[str, float]:
-    whole, parts = curve(record["step_seconds"]), shares(stages, drafter, run_ahead)
+def rate(
+    record: dict[str, Any],
+    stages: int,
+    link: float,
+    drafter: bool = True,
+    apart: bool = False,
+    sure: bool = True,
+    **settings: Any,
+) -> float:
+    """`apart` adds a stage for the drafter. If it is not `sure`, it tells no confidences."""
+    whole, parts = curve(record["step_seconds"]), shares(stages, drafter, apart)
     cluster = Cluster(
-        stages,
-        link,
+        len(parts),
+        link * (len(parts) > 1),
         lambda stage, step: whole(step.num_tokens) * parts[stage],
         curve(record["draft_seconds"]) if drafter else None,
-        run_ahead,
+        **settings,
     )
-    found = {}
-    for kind, recorded in record["texts"].items():
-        texts = [Text(**each) for each in recorded]
-        tokens = sum(len(text.tokens) - text.prompt_length - 1 for text in texts)
-        found[kind] = tokens / sum(cluster.write(text)[1] for text in texts)
-    return found
+    texts = [Text(**each | ({} if sure else {"confidences": []})) for each in record["texts"]]
+    tokens = sum(len(text.tokens) - text.prompt_length - 1 for text in texts)
+    return tokens / sum(cluster.write(text)[1] for text in texts)
 
 
 def main() -> None:
     record = json.loads(RECORD.read_text())
-    on, off = (rates(record, 2, 0.0002, True, run_ahead) for run_ahead in (True, False))
-    for kind, (measured_on, measured_off) in record["rates"].items():
-        print(
-            f"2 stages, {kind}, run-ahead on / off: simulated {on[kind]:.1f} / {off[kind]:.1f}, "
-            f"measured {measured_on:.1f} / {measured_off:.1f} tok/s"
-        )
-    print("Simulated tok/s: stages, link, no drafter, then drafter / with run-ahead for each kind")
-    for stages in (4, 8, 16):
-        for link in (0.0002, 0.005, 0.025):
-            plain = rates(record, stages, link, False, False)["chat"]
-            on, off = (rates(record, stages, link, True, run_ahead) for run_ahead in (True, False))
-            cells = " | ".join(f"{off[kind]:.1f} / {on[kind]:.1f}" for kind in on)
-            print(f"| {stages} | {link * 1000:g} ms | {plain:.1f} | {cells} |")
+    print(
+        "Stages | link | tok/s with no drafter | and as multiples of that: no confidence |", end=" "
+    )
+    print("no run-ahead | as it is | own stage | that with second choices, at the best threshold")
+    for stages, link in [(1, 0), (2, 2e-4), (4, 2e-4), (8, 2e-4), (16, 2e-4), (4, 5e-3), (8, 5e-3)]:
+        run = functools.partial(rate, record, stages, link)
+        chains = [run(sure=False), run(run_ahead=False), run(), run(apart=stages > 1)]
+        tree = max(run(apart=stages > 1, branch_at=odds) for odds in BRANCH_ODDS)
+        plain = run(drafter=False)
+        cells = " | ".join(f"{each / plain:.2f}" for each in [*chains, tree])
+        print(f"| {stages} | {link * 1000:g} ms | {plain:.1f} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ using OptionalNorm = std::optional<std::pair<Vector, double>>;
 using RotationFields = std::tuple<Rows, int, bool, bool>;
 using OptionalRotation = std::optional<RotationFields>;
 using MixFields = std::tuple<Rows, Vector, Vector, double>;
-using SoftmaxFields = std::tuple<double, std::optional<int>, std::optional<Vector>, double, bool>;
+using SoftmaxFields =
+    std::tuple<double, std::optional<int>, std::optional<Vector>, double, bool, bool, bool>;
 using CurveFields = std::pair<std::string, double>;
 using ConvolutionFields = std::tuple<Rows, std::optional<Vector>, int, std::string>;
 using RecurrenceFields = std::tuple<int, int, int, int, int, Vector, Vector, std::optional<double>,
@@ -104,9 +105,14 @@ Rotation to_rotation(const OptionalRotation& rotation, size_t width) {
 }
 
 Softmax to_softmax(const SoftmaxFields& fields, int heads) {
-  const auto& [scale, window, sinks, soft_cap, chunked] = fields;
-  return {float(scale), window.value_or(INT32_MAX), data_or_null(sinks, heads), float(soft_cap),
-          chunked};
+  const auto& [scale, window, sinks, soft_cap, chunked, whole_span, anchored] = fields;
+  return {float(scale),
+          window.value_or(INT32_MAX),
+          data_or_null(sinks, heads),
+          float(soft_cap),
+          chunked,
+          whole_span,
+          anchored};
 }
 
 HyperMix to_mix(const MixFields& fields, int streams) {

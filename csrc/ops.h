@@ -83,6 +83,8 @@ struct Softmax {
   const float* sinks = nullptr;  // optional: a logit for each query head
   float soft_cap = 0;            // 0 for none
   bool chunked = false;          // the window begins at a multiple of its size
+  bool whole_span = false;       // a query also sees the rest of its span
+  bool anchored = false;         // every query has the window of its span's first
 };
 
 struct Embed {

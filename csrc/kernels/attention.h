@@ -95,7 +95,8 @@ class Attention {
   struct Band {
     const int32_t* blocks;
     int head, first_query, queries;
-    int begin, end;  // the positions that any of them sees
+    int span_first, span_last;  // positions
+    int begin = 0, end = 0;     // the positions that any of them sees
 
     int first_segment() const { return begin / kSegment; }
     int segments() const { return ceil_div(end, kSegment) - first_segment(); }
@@ -106,21 +107,28 @@ class Attention {
     std::vector<Band> bands;
     for (int span = 0; span < *layout.spans; ++span) {
       const int32_t* blocks = layout.block_tables + size_t(layout.slots[span]) * layout.table_width;
-      const int last = layout.span_starts[span + 1] * group_;
+      const int32_t* rows = layout.span_starts + span;
+      const int last = rows[1] * group_;
       for (int head = 0; head < op_.cache.heads; ++head) {
-        for (int query = layout.span_starts[span] * group_; query < last; query += kQueryBand) {
+        for (int query = rows[0] * group_; query < last; query += kQueryBand) {
           const int count = std::min(kQueryBand, last - query);
-          bands.push_back({blocks, head, query, count, begin(query), end(query + count - 1)});
+          Band band{
+              blocks, head, query, count, layout.positions[rows[0]], layout.positions[rows[1] - 1]};
+          band.begin = begin(band, query), band.end = end(band, query + count - 1);
+          bands.push_back(band);
         }
       }
     }
     return bands;
   }
 
-  int length(int query) const { return op_.layout.positions[query / group_] + 1; }
-  int end(int query) const { return op_.shard.before(length(query)); }
-  int begin(int query) const {
-    const int last = length(query) - 1, window = op_.softmax.window;
+  int position(int query) const { return op_.layout.positions[query / group_]; }
+  int end(const Band& band, int query) const {
+    return op_.shard.before((op_.softmax.whole_span ? band.span_last : position(query)) + 1);
+  }
+  int begin(const Band& band, int query) const {
+    const int last = op_.softmax.anchored ? band.span_first : position(query);
+    const int window = op_.softmax.window;
     return op_.shard.before(op_.softmax.chunked ? last - last % window
                                                 : std::max(0, last - (window - 1)));
   }
@@ -205,7 +213,8 @@ class Attention {
       float* scores = scores_ + index * kSegment + from - origin;
       if (op_.softmax.soft_cap > 0) cap(scores, to - from, op_.softmax.soft_cap);
       partials[index].clear(width_);
-      soften(scores, to - from, begin(query) - from, end(query) - from, partials[index]);
+      soften(scores, to - from, begin(band, query) - from, end(band, query) - from,
+             partials[index]);
     }
     for (int position = from; position < to; position += kTile) {
       const int later = position + kSegment < band.end ? position + kSegment : position;

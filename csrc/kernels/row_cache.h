@@ -15,6 +15,7 @@ class Token {
 
   int span() const { return span_; }
   int position() const { return layout_.positions[row_]; }
+  int rows_before() const { return row_ - layout_.span_starts[span_]; }
   int rows_after() const { return layout_.span_starts[span_ + 1] - row_ - 1; }
   int visible(const RowStorage& paged) const { return (position() + 1) / paged.ratio; }
 

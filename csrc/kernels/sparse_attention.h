@@ -195,8 +195,11 @@ class RowAttention {
       if (++waiting == kRowsAtOnce) absorb(std::exchange(waiting, 0));
     };
     if (op_.recent.rows != nullptr) {
-      const int end = token.position() + 1;
-      for (int at = std::max(0, end - op_.softmax.window); at < end; ++at) add(op_.recent, at);
+      const Softmax& softmax = op_.softmax;
+      const int origin = token.position() - (softmax.anchored ? token.rows_before() : 0);
+      const int last = token.position() + (softmax.whole_span ? token.rows_after() : 0);
+      for (int at = std::max(0, origin - (softmax.window - 1)); at <= last; ++at)
+        add(op_.recent, at);
     }
     if (selected != nullptr) {
       for (int i = 0; i < op_.selected_count && selected[i] >= 0; ++i)

@@ -36,6 +36,11 @@ def processor(root: Path = ROOT) -> str:
     return found[0] if found else ""
 
 
+def has_bfloat16(root: Path = ROOT) -> bool:
+    """Whether the processor multiplies it natively."""
+    return "avx512_bf16" in _words(root / "proc/cpuinfo")
+
+
 def free_memory(root: Path = ROOT) -> int:
     """Bytes that can be had without swapping, within any cgroup limit."""
     free = psutil.virtual_memory().available

@@ -54,9 +54,9 @@ def assert_plain(request):
 
 
 class CheckedRemoteDrafter(RemoteDrafter):
-    def receive(self, request, drafts):
+    def receive(self, request, drafts, confidences):
         assert SPOILT not in drafts
-        super().receive(request, drafts)
+        super().receive(request, drafts, [0.8] * len(drafts) * (request.length % 2))
 
 
 def simulate(seed, with_store=False, with_head=False, with_window=False):
@@ -82,7 +82,7 @@ def simulate(seed, with_store=False, with_head=False, with_window=False):
     drafter, ngrams = FakeDrafter(random, accuracy), NgramDrafter(range(1, 4))
     speculators = [None, FixedSpeculator(drafter), AdaptiveSpeculator([drafter, ngrams])]
     if with_head:
-        remote = CheckedRemoteDrafter(first_order=most)
+        remote = CheckedRemoteDrafter(most, most)
         speculators = [FixedSpeculator(remote, ahead=drafter), AdaptiveSpeculator([remote, ngrams])]
     speculator, run_ahead = random.choice(speculators), random.random() < 0.7
     speculation = speculator and Speculation(speculator, most, run_ahead, int(with_head))

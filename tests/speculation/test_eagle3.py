@@ -11,7 +11,9 @@ from torch.testing import assert_close
 from outrider import SamplingParams
 from support import tiny_models
 from support.helpers import as_prompts, complete, cpu_llm, eagle3, edit_json
+from support.tiny_blocks import gguf_name, write_gguf
 from support.tiny_heads import LAYER, Head, load_with_speculators, speculators_chain
+from to_gguf import interleave_rope_rows
 
 PROMPT = tiny_models.prompt(90)
 
@@ -74,6 +76,20 @@ def test_draft_logits_match_the_speculators_library(llama, tmp_path, draft_logit
     assert_close(
         ours, speculators_chain(oracle, target, [*PROMPT, first], drafts), atol=1e-4, rtol=0
     )
+
+
+def test_a_gguf_head(llama, tmp_path, draft_logits):
+    head, tensors = Head(switches={"norm_before_residual": True, "norm_before_fc": True}), {}
+    own = {"fc": "fc", "input_norm": "enc.output_norm", "layers.0.hidden_norm": "blk.0.attn_norm_2"}
+    for name, weight in head.weights.items():
+        if name.endswith(("q_proj", "k_proj")):
+            weight = interleave_rope_rows(weight, len(weight) // LAYER["head_dim"])
+        tensors[f"{own[name]}.weight" if name in own else gguf_name(f"{name}.weight")] = weight
+    settings = {"target_layers": head.aux_layers} | head.switches
+    path = write_gguf(
+        tmp_path / "head.gguf", "eagle3", LAYER, settings, tensors | {"d2t": head.ids}
+    )
+    assert_drafts_like(head, llama, path, draft_logits)
 
 
 def test_a_head_with_a_sliding_window(llama, tmp_path, draft_logits):

@@ -170,7 +170,7 @@ class FakeDrafter(Drafter):
         self.known.add(request)
         return Offer([Kind("fake", 0.6)] * limit)
 
-    def round_seconds(self, requests):
+    def round_seconds(self, requests, depth=0):
         return self.seconds if requests else 0.0
 
     def propose(self, orders):

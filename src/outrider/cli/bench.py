@@ -60,7 +60,8 @@ def bench(
         work = measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
         figures = measure.measure(engine, work)
     if engine.plan.drafter:
-        plain = options.replace(speculative_config=None, pipeline_layer_partition=figures["layers"])
+        layers = None if engine.plan.drafts_apart else figures["layers"]
+        plain = options.replace(speculative_config=None, pipeline_layer_partition=layers)
         del engine
         gc.collect()  # the two may not fit side by side
         with closing(Engine(plain)) as engine:

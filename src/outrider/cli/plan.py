@@ -42,9 +42,10 @@ def _print_stages(sizes: "Sizes") -> None:
     table = Table(*(Column(name, justify="right") for name in names), box=None, pad_edge=False)
     rows = [(str(rank), [stage]) for rank, stage in enumerate(sizes.stages)]
     for label, stages in rows + [("all", sizes.stages)] * (len(rows) > 1):
+        stop = stages[-1].first_layer + stages[-1].num_layers
         table.add_row(
             label,
-            f"{stages[0].first_layer} to {stages[-1].first_layer + stages[-1].num_layers - 1}",
+            f"{stages[0].first_layer} to {stop - 1}" if stop else "none",
             decimal(sum(stage.weight_bytes for stage in stages)),
             f"{sum(stage.cache_bytes_per_token for stage in stages):,.0f} bytes",
             decimal(sum(stage.cache_bytes_per_request for stage in stages)),

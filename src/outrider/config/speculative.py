@@ -10,12 +10,13 @@ Quantization = Literal["int8", "int4"]
 
 
 class SpeculativeConfig(Settings, kw_only=True):
-    method: Literal["auto", "ngram", "suffix", "draft_model", "eagle3", "mtp"]
+    method: Literal["auto", "ngram", "suffix", "draft_model", "eagle3", "mtp", "dflash", "dspark"]
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Meta(ge=1, le=64)] = 7
     adaptive: bool = True
     run_ahead: bool = True
+    own_stage: bool = False  # the first stage has the draft model, and none of the target's layers
     cpu_only: bool = False  # with any other backend, there is then no drafter
     quantization: Quantization | None = None  # the target's, if unset
     prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] | None = None
@@ -24,10 +25,12 @@ class SpeculativeConfig(Settings, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.method in ("draft_model", "eagle3") and self.model is None:
+        if self.method in ("draft_model", "eagle3", "dflash") and self.model is None:
             raise ValueError(f"speculative_config: the method {self.method!r} needs a 'model'")
         if self.method != "eagle3" and self.eagle_aux_hidden_state_layer_ids:
-            raise ValueError("speculative_config: only the method 'eagle3' reads hidden states")
+            raise ValueError(
+                "speculative_config: only 'eagle3' takes eagle_aux_hidden_state_layer_ids"
+            )
         if self.method in ("auto", "ngram", "suffix") and (
             self.model or self.revision or self.quantization
         ):
@@ -35,7 +38,7 @@ class SpeculativeConfig(Settings, kw_only=True):
                 f"speculative_config: the method {self.method!r} uses no model; "
                 "remove 'model', 'revision' and 'quantization'"
             )
-        if self.method == "mtp" and self.revision and not self.model:
+        if self.revision and not self.model:
             raise ValueError(
                 "speculative_config: 'revision' is that of a 'model', and there is none"
             )

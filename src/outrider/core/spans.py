@@ -116,6 +116,7 @@ class SpanResult(msgspec.Struct, array_like=True):
     error: str | None = None  # why the request's grammar has no way on after `tokens`
     drafts: list[int] = []
     first_bad: int | None = None  # the first block that failed to load, which voids this result
+    confidences: list[float] = []  # the drafter's own odds for each of `drafts`, if it has any
 
 
 class Step(msgspec.Struct, array_like=True):

@@ -26,6 +26,7 @@ class Speculation(NamedTuple):
     max_drafts: int
     run_ahead: bool
     lookahead: int = 0  # tokens after a position that the drafter's cache row for it depends on
+    block_rows: int = 0  # that the drafter takes in the cache, if it drafts in blocks
 
 
 class SentSpan(NamedTuple):
@@ -364,6 +365,10 @@ class Scheduler:
             return 0
         wanted = self._speculation.speculator.drafter.drafts_wanted(request)
         # If all the span's drafts hold, the new ones start from its very end.
+        if wanted and (block := self._speculation.block_rows):
+            is_due = end < request.max_length - 2 and end + block <= self.capacity.context
+            fits = is_due and self.cache_manager.reserve(request, end + block) == end + block
+            return wanted if fits else 0
         rows = min(end + wanted - 1, request.max_length - 2)
         return max(0, self.cache_manager.reserve(request, rows) - end + 1)
 
@@ -392,7 +397,9 @@ class Scheduler:
         if request.finish_reason:
             self.cache_manager.remove(request)
         elif self._speculation and outcome.tokens:
-            self._speculation.speculator.drafter.receive(request, outcome.drafts)
+            self._speculation.speculator.drafter.receive(
+                request, outcome.drafts, outcome.confidences
+            )
 
     def _count_drafts(self, sent_span: SentSpan) -> None:
         stats, request, span = self.stats, sent_span.request, sent_span.span

@@ -14,7 +14,7 @@ from outrider.executor.cluster.machine import Placement
 from outrider.executor.local import Executor
 from outrider.executor.messages import Loaded, RankSpec
 from outrider.executor.partition import StageBudget
-from outrider.executor.plan import Plan
+from outrider.executor.plan import Plan, name_layers
 from outrider.kv_transfer.catalog import Catalog
 from outrider.kv_transfer.identity import model_id
 from outrider.kv_transfer.scheduler import OpenStore
@@ -77,7 +77,7 @@ def place_ranks(plan: Plan, placements: list[Placement]) -> list[RankSpec]:
     options, specs = plan.options, []
     for stage, (layers, placement) in enumerate(zip(plan.stages, placements)):
         node, name = node_of(options, stage), f"pipeline stage {stage}"
-        name += f" (layers {layers[0]} to {layers[-1]})"
+        name += f" ({name_layers(layers)})"
         name += f" on node {node}" if options.num_nodes > 1 else ""
         for rank, (device, threads) in enumerate(zip(placement.devices, placement.threads)):
             own = f"rank {rank} of {name}" if options.ranks_per_stage > 1 else name
@@ -140,7 +140,7 @@ def _name_entries(
 ) -> tuple[list[Catalog], StoreKeys]:
     """A layer's rows depend on all layers before it, wherever they run."""
     model, ranks = plan.declare(), range(plan.options.ranks_per_stage)
-    target, worker = plan.rank_model(model, model.all_layers)
+    target, worker = plan.whole(model)
     shards = [*dict.fromkeys(plan.peers(rank).cache_shard for rank in ranks)]
     fingerprints = {name: x for report in reports for name, x in report.fingerprints.items()}
     target_id = model_id(plan.source, model, fingerprints, capacity, shards)
@@ -165,6 +165,7 @@ def _speculation(
         NgramDrafter(config.lookup_sizes, Replies() if remembers else None),
     ]
     fixed = FixedSpeculator(drafters[0], ahead=drafters[-1] if method.on_last_stage else None)
-    speculator = AdaptiveSpeculator(drafters, plan.workload()) if config.adaptive else fixed
+    depth = plan.options.num_stages if config.run_ahead else 1
+    speculator = AdaptiveSpeculator(drafters, plan.workload(), depth) if config.adaptive else fixed
     most = config.num_speculative_tokens
-    return Speculation(speculator, most, config.run_ahead, method.lookahead)
+    return Speculation(speculator, most, config.run_ahead, method.lookahead, method.block_rows)

@@ -7,11 +7,16 @@ from outrider.core.batch import Capacity
 from outrider.engine.fit import size
 from outrider.executor.cluster.machine import Placement
 from outrider.executor.messages import RankSpec
-from outrider.executor.plan import Plan
+from outrider.executor.plan import Plan, name_layers
 from outrider.ops.cpu.backend import instruction_set
 from outrider.runner.families import parse_family
 
-DRAFTERS = {"ngram": "n-grams", "suffix": "n-grams and earlier replies", "mtp": "an MTP head"}
+DRAFTERS = {
+    "ngram": "n-grams",
+    "suffix": "n-grams and earlier replies",
+    "mtp": "an MTP head",
+    "dspark": "a DSpark head",
+}
 
 
 def summary(
@@ -23,9 +28,7 @@ def summary(
     firsts = [each for each in ranks if each.rank == 0]
     for spec, layers, own, placement in zip(firsts, plan.stages, held, placements):
         where = _device(spec, placement, options)
-        rows[f"Stage {spec.stage}"] = (
-            f"layers {layers[0]} to {layers[-1]}, {size(own.weight_bytes)} on {where}"
-        )
+        rows[f"Stage {spec.stage}"] = f"{name_layers(layers)}, {size(own.weight_bytes)} on {where}"
     tokens = capacity.blocks * capacity.block_size
     cache = round(tokens * sum(each.footprint.per_token for each in held))
     rows["Context"] = (

@@ -26,18 +26,28 @@ def partition_layers(
     budgets: Sequence[StageBudget],
     options: EngineOptions,
     last_cut: int,
+    drafts_apart: bool = False,
 ) -> tuple[int, ...]:
     """The number of layers in each stage, given each layer's cost and size. The last stage begins
-    at `last_cut` or before."""
+    at `last_cut` or before. If it `drafts_apart`, the first stage has none."""
     total, stages = len(costs), options.num_stages
     counts = options.pipeline_layer_partition
+    if drafts_apart:
+        if stages == 1 or (counts and counts[0]):
+            raise ValueError(
+                "speculative_config: own_stage gives the first stage to the draft model, so "
+                "pipeline_parallel_size has to count it, and pipeline_layer_partition begin with 0"
+            )
+        stages, counts, budgets = stages - 1, counts and counts[1:], budgets[1:]
     if stages > total:
         raise ValueError(
-            f"pipeline_parallel_size is {stages}, but the model has only {total} layers"
+            f"pipeline_parallel_size is {options.num_stages}, but the model has only {total} layers"
         )
     together = f"layers {last_cut} to {total - 1} share caches, so the last stage needs them all"
     if stages > last_cut + 1:
-        raise ValueError(f"pipeline_parallel_size can be {last_cut + 1} at most: {together}")
+        raise ValueError(
+            f"pipeline_parallel_size can be {last_cut + 1 + drafts_apart} at most: {together}"
+        )
     if counts is None:
         costs, sizes = ([*each[:last_cut], sum(each[last_cut:])] for each in (costs, sizes))
         counts = balance(costs, sizes, _level(budgets or [StageBudget()] * stages))
@@ -49,7 +59,7 @@ def partition_layers(
         )
     elif total - counts[-1] > last_cut:
         raise ValueError(f"pipeline_layer_partition {counts} does not fit: {together}")
-    return tuple(counts)
+    return (0, *counts) if drafts_apart else tuple(counts)
 
 
 def balance(costs: list[int], sizes: list[int], budgets: list[StageBudget]) -> list[int]:

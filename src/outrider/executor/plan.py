@@ -20,6 +20,7 @@ from outrider.ops import rank_devices
 from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
 from outrider.speculation.costs import DENSE, Workload
+from outrider.speculation.draft_model import DraftModel
 from outrider.speculation.method import DraftWorker, Target
 from outrider.speculation.methods import AnyMethod, open_method
 
@@ -70,11 +71,22 @@ class Plan(msgspec.Struct, frozen=True):
         """That rank's part of every layer."""
         return self.source.declare(self.peers(rank, device), self.context)
 
+    @property
+    def drafts_apart(self) -> bool:
+        """Whether the first stage has only a draft model."""
+        return bool(self.drafter and (config := self.options.speculation()) and config.own_stage)
+
     def rank_model(self, model: Decoder, layers: range) -> RankModel:
-        method, worker = self.drafter, None
-        if method and model.peers.stage.rank == 0:
-            is_here = model.is_last(layers) if method.on_last_stage else layers.start == 0
-            worker = method.declare(model, self.options) if is_here else None
+        if self.drafter and self.drafter.on_last_stage:
+            return self._holding(model, layers, model.is_last(layers))
+        return self._holding(model, layers, not layers if self.drafts_apart else layers.start == 0)
+
+    def whole(self, model: Decoder) -> RankModel:
+        return self._holding(model, model.all_layers, True)
+
+    def _holding(self, model: Decoder, layers: range, has_drafter: bool) -> RankModel:
+        method = self.drafter if has_drafter and model.peers.stage.rank == 0 else None
+        worker = method.declare(model, self.options) if method else None
         borrowed = worker.borrowed if worker else ()
         runner = ModelRunner(self.source, model, layers, self.options, self.exports, borrowed)
         return RankModel(runner, worker)
@@ -98,7 +110,7 @@ class Plan(msgspec.Struct, frozen=True):
         budgets = [self._allow_for_cards(each, model) for each in budgets]
         reads_from = held.drafter.reads_from if held.drafter else None
         last_cut = model.last_cut if reads_from is None else min(model.last_cut, reads_from)
-        counts = partition_layers(costs, sizes, budgets, self.options, last_cut)
+        counts = partition_layers(costs, sizes, budgets, self.options, last_cut, self.drafts_apart)
         return replace(self, layer_counts=counts)
 
     def workload(self) -> Workload:
@@ -124,8 +136,12 @@ class Plan(msgspec.Struct, frozen=True):
     def _allow_for_cards(self, budget: StageBudget, model: Decoder) -> StageBudget:
         if not budget.is_card:
             return budget
-        whole = self.rank_model(model, model.all_layers)
+        whole = self.whole(model)
         return budget._replace(memory=budget.memory * whole.resident_bytes // whole.weight_bytes)
+
+
+def name_layers(layers: range) -> str:
+    return f"layers {layers[0]} to {layers[-1]}" if layers else "the draft model"
 
 
 def plan_model(source: ModelSource, options: EngineOptions) -> Plan:
@@ -153,6 +169,8 @@ def make_plan(
     if (config := options.speculation()) and (_is_all_cpu(options) or not config.cpu_only):
         target = Target(source, source.declare(), plan.options, will_run, check_tokenizer)
         drafter = open_method(config, target)
+        if config.own_stage and not isinstance(drafter, DraftModel):
+            raise ValueError("speculative_config: only a draft model can have its own_stage")
         plan = replace(plan, drafter=drafter, exports=drafter.exports)
     return plan.partitioned()
 

@@ -120,7 +120,7 @@ def open_transfers(
     config: KVTransferConfig, keys: StoreKeys, runner: ModelRunner, head: Runner | None
 ) -> StageTransfers:
     store, peers = Store(open_connector(config), config.timeout), runner.model.peers
-    is_first = runner.layers.start == peers.stage.rank == 0
+    is_first = 0 in runner.layers and peers.stage.rank == 0
     layers, shard = runner.caches_by_layer, peers.cache_shard
     movers = [Mover(store, keys.models[TARGET], layers, runner.format, shard, is_first)]
     if head:

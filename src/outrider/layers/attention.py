@@ -28,7 +28,9 @@ class AttentionShape:
     epsilon: float = 0
     rotates: bool = True
     window: int | None = None
-    chunked: bool = False  # see Softmax, as for the next two
+    chunked: bool = False  # see Softmax, as for the next four
+    whole_span: bool = False
+    anchored: bool = False
     sinks: bool = False
     soft_cap: float | None = None
     score_scale: float | None = None  # in place of 1 / sqrt(head_size)
@@ -84,7 +86,8 @@ class Reader:
     ) -> Tensor:
         shape, sinks = self._shape, self._sinks.values if self._sinks else None
         scale = shape.score_scale or shape.head_size**-0.5
-        softmax = Softmax(scale, shape.window, sinks, shape.soft_cap, shape.chunked)
+        sight = (shape.chunked, shape.whole_span, shape.anchored)
+        softmax = Softmax(scale, shape.window, sinks, shape.soft_cap, *sight)
         values = self._cache.attend(ops, queries, batch, softmax)
         if shape.value_size:
             values = ops.join_heads(batch, self._heads, HeadPart(values, slice(shape.value_size)))

@@ -34,6 +34,7 @@ class CompressedShape:
     output_rank: int
     window: int
     epsilon: float
+    in_blocks: bool = False  # a span sees all of itself, and a whole window before that
 
 
 def _on_last_dimensions(rope: Rope, size: int, inverse: bool = False) -> Rotation:
@@ -142,7 +143,10 @@ class CompressedAttention:
 
     def _attend(self, ops: Ops, queries: Tensor, batch: Batch, selected: Tensor | None) -> Tensor:
         size, recent = self._shape.size, self._window.storage
-        softmax = Softmax(size**-0.5, self._shape.window, self._sinks.values)
+        block, window = self._shape.in_blocks, self._shape.window
+        softmax = Softmax(
+            size**-0.5, window + block, self._sinks.values, whole_span=block, anchored=block
+        )
         if self._compress is None:
             return ops.attend_rows(queries, batch, softmax, size, recent).values
         return self._compress.entries.attend(ops, queries, batch, softmax, size, selected, recent)

@@ -82,7 +82,7 @@ class Decoder:
 
     def weights(self, layers: range) -> list[Weight]:
         """The largest come first, so that their temporaries come and go while memory is empty."""
-        ends: list[Weight] = [self.embedding.shard] if layers.start == 0 else []
+        ends: list[Weight] = [self.embedding.shard] if 0 in layers else []
         if self.is_last(layers):
             ends += [self.lm_head.shard, *self._ending.weights]
         return [*dict.fromkeys(ends), *(w for index in layers for w in self.scopes[index].weights)]
@@ -111,6 +111,8 @@ class Decoder:
         around_layer: AroundLayer | None = None,
     ) -> Intermediates:
         """The tensors for the next stage; from the last one, its logits and exports."""
+        if not layers:
+            return {}
         carried = dict(batch.received)
         if layers.start:
             x = carried.pop("hidden")

@@ -1,7 +1,8 @@
-"""What EAGLE-3 and MTP have in common: a layer that drafts from its target's hidden states.
+"""What heads have in common: a few layers that draft from their target's hidden states.
 
-Row i pairs a state for position i with token i + 1, and predicts token i + 2. For accepted tokens
-the state comes from the target; further along a chain it is the head's own last output.
+In EAGLE-3 and MTP, row i pairs a state for position i with token i + 1, and predicts token i + 2.
+For accepted tokens the state comes from the target; further along a chain it is the head's own last
+output.
 """
 
 from abc import ABC, abstractmethod

@@ -11,6 +11,7 @@ from outrider.loading.index import Index
 from outrider.validation import Positive
 
 if TYPE_CHECKING:
+    from outrider.modeling.block_head import Backbone
     from outrider.modeling.decoder import Decoder
     from outrider.modeling.draft_head import DraftHead
 
@@ -51,6 +52,10 @@ class Family(msgspec.Struct, kw_only=True):
 
     def declare_mtp(self, target: "Decoder") -> "DraftHead | None":
         """The drafter that its checkpoints come with."""
+        return None
+
+    def declare_backbone(self, scope: Scope, layers: int) -> "Backbone | None":
+        """For a block head that is made of the family's own layers."""
         return None
 
     @classmethod

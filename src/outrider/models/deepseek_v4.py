@@ -15,6 +15,7 @@ from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.loading.gguf.names import DRAFT_NAMES, expert_names
 from outrider.loading.index import Index
 from outrider.loading.views import SomeColumns
+from outrider.modeling.block_head import Backbone
 from outrider.modeling.decoder import OUTPUT, Decoder
 from outrider.modeling.draft_head import DraftHead
 from outrider.modeling.family import Config, Family
@@ -138,6 +139,9 @@ class DeepseekV4(Family, kw_only=True):
     def declare_mtp(self, target: Decoder) -> DraftHead:
         return Mtp(self, target)
 
+    def declare_backbone(self, scope: Scope, layers: int) -> Backbone:
+        return DraftStreams(self, scope, layers)
+
     @classmethod
     def complete(cls, config: Config) -> Config:
         layers, hashed = config["num_hidden_layers"], config["num_hash_layers"]
@@ -150,8 +154,6 @@ class DeepseekV4(Family, kw_only=True):
         rates = dict(config.get("compress_rates") or {SPARSE: 4, HEAVY: 128})
         for kind, key in ((SPARSE, "compress_rate_csa"), (HEAVY, "compress_rate_hca")):
             rates[kind] = config.get(key) or rates[kind]
-        if inner := config.get("intermediate_size"):  # to transformers, the two keys are one
-            config["moe_intermediate_size"] = inner
         if inner := config.get("intermediate_size"):  # to transformers, the two keys are one
             config["moe_intermediate_size"] = inner
         return config | {
@@ -231,7 +233,9 @@ class DeepseekV4(Family, kw_only=True):
             else 0
         )
 
-    def attention(self, scope: Scope, rope: Rope, layer: int) -> CompressedAttention:
+    def attention(
+        self, scope: Scope, rope: Rope, layer: int, in_blocks: bool
+    ) -> CompressedAttention:
         shape = CompressedShape(
             self.hidden_size,
             self.num_attention_heads,
@@ -241,6 +245,7 @@ class DeepseekV4(Family, kw_only=True):
             self.o_lora_rank,
             self.sliding_window,
             self.rms_norm_eps,
+            in_blocks,
         )
         sizes = (self.index_n_heads, self.index_head_dim, self.index_topk)
         index = IndexShape(*sizes, self._reuses_selection(layer))
@@ -284,11 +289,13 @@ def _ropes(config: Config) -> Config:
 
 
 class DeepseekV4Layer:
-    def __init__(self, config: DeepseekV4, rope: Rope, scope: Scope, index: int) -> None:
+    def __init__(
+        self, config: DeepseekV4, rope: Rope, scope: Scope, index: int, in_blocks: bool = False
+    ) -> None:
         width, epsilon = config.hidden_size, config.rms_norm_eps
         self._around_attention = HyperConnection(scope, "hc_attn", config.hyper_shape())
         self._attention_norm = scope.norm("attn_norm", width, epsilon)
-        self._attention = config.attention(scope / "attn", rope, index)
+        self._attention = config.attention(scope / "attn", rope, index, in_blocks)
         self._around_experts = HyperConnection(scope, "hc_ffn", config.hyper_shape())
         self._experts_norm = scope.norm("ffn_norm", width, epsilon)
         self._experts = config.experts(scope / "ffn", index)
@@ -304,6 +311,9 @@ class DeepseekV4Layer:
     def store(self, ops: Ops, x: Tensor, batch: Batch) -> None:
         blend, _ = self._around_attention.read(ops, x)
         self._attention.store(ops, self._attention_norm(ops, blend), batch)
+
+    def remember(self, ops: Ops, context: Tensor, batch: Batch) -> None:
+        self._attention.store(ops, context, batch)
 
 
 class StreamDecoder(Decoder):
@@ -323,6 +333,29 @@ class StreamDecoder(Decoder):
         self._last_mix = HyperConnection(
             self._ending, "hc_head", config.hyper_shape(), only_reads=True
         )
+
+    def collapse(self, ops: Ops, x: Tensor) -> Tensor:
+        return self._last_mix.read(ops, x)[0]
+
+
+class DraftStreams(Backbone):
+    """The layers of its DSpark head."""
+
+    judges_before_norm = True
+
+    def __init__(self, config: DeepseekV4, scope: Scope, layers: int) -> None:
+        self.rope, self.streams, self.epsilon = (
+            config.rope("main"),
+            config.hc_mult,
+            config.rms_norm_eps,
+        )
+        self.layers = [
+            DeepseekV4Layer(
+                config, self.rope, scope / f"layers.{n}", config.num_hidden_layers, True
+            )
+            for n in range(layers)
+        ]
+        self._last_mix = HyperConnection(scope, "hc_head", config.hyper_shape(), only_reads=True)
 
     def collapse(self, ops: Ops, x: Tensor) -> Tensor:
         return self._last_mix.read(ops, x)[0]

@@ -300,7 +300,7 @@ class Ops(ABC):
         softmax: Softmax,
         shard: Shard = WHOLE,
     ) -> Attended:
-        """Causal attention over the positions that the shard holds.
+        """Attention over the positions that the shard holds.
 
         Blocks that lie wholly before the window of a span's first token may have been freed: the
         result depends on neither their contents nor their (in-range) entries in the block table.

@@ -103,6 +103,9 @@ class Softmax(NamedTuple):
     sinks: Tensor | None = None  # a logit for each query head, which takes weight but has no value
     soft_cap: float | None = None  # on the scaled scores
     chunked: bool = False  # the window begins at a multiple of its size, and ends at the query
+    # For a block of drafts:
+    whole_span: bool = False  # a query also sees the rest of its span
+    anchored: bool = False  # every query has the window of its span's first
 
 
 class Attended(NamedTuple):

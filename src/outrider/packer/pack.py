@@ -24,6 +24,7 @@ from outrider.progress import Advance, progress_bar
 from outrider.quant.stored import Stored
 from outrider.runner.families import stored_config
 from outrider.runner.source import ModelSource, WeightSource, open_model
+from outrider.speculation.block import stored_block_head
 from outrider.speculation.mtp import stored_draft_layer
 
 logger = logging.getLogger("outrider")
@@ -99,8 +100,8 @@ def _parts(source: ModelSource) -> list[Part]:
     parts = [*layers, Part("embedding.bin", source, [model.embedding.shard])]
     parts.append(Part("head.bin", source, ending))
     try:
-        if found := stored_draft_layer(source, model):
-            parts.append(Part("mtp.bin", *found))
+        if found := stored_block_head(source, model) or stored_draft_layer(source, model):
+            parts.append(Part("mtp.bin", found[0], found[1]))
     except ValueError as error:
         logger.warning("The checkpoint's drafter is left out: %s", error)
     return parts

@@ -165,6 +165,8 @@ class ModelRunner(Runner):
         self, spans: list[Span], received: Intermediates, around_layer: AroundLayer | None = None
     ) -> Intermediates:
         """All ranks run the same spans on the same tensors. Only rank 0's result is complete."""
+        if not self.layers:  # the stage has only a drafter
+            return {}
         with self.snapshots(spans):
             tensors = self._run(spans, self.batches.build(spans, received), around_layer)
         self._peers.stage.confirm()

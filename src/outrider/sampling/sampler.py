@@ -133,6 +133,10 @@ class Sampler:
 
         return Samples(self._ops.sample_on_device(logits, np.array(draws, DRAW)), judge)
 
+    def next_draw(self, span: Span, vocabulary: int) -> Draw:
+        """How the token after a span was sampled."""
+        return self._slots[span.slot].draw(span.end, vocabulary)
+
     def prepare(self, step: Step) -> int:
         """Starts on the step's new grammar. Returns the ticket of the last that is ready."""
         if not self._grammars:

@@ -21,6 +21,7 @@ from outrider.runner.runner import ModelRunner
 from outrider.runner.source import ModelSource, describe_model, open_model
 from outrider.sampling.grammar import SMALL_GRAMMAR, Grammars
 from outrider.sampling.sampler import Sampler
+from outrider.speculation.confidence import confidence
 from outrider.speculation.costs import CostCurve
 from outrider.speculation.drafter import Drafter, Kind, Offer
 from outrider.speculation.method import DraftMethod, DraftWorker, Target
@@ -67,10 +68,21 @@ class Cached:
     settled: int  # rows of accepted tokens
     tentative: list[int] = field(default_factory=list)  # the tokens of the rows after those
     blocks_sent: int = 0
+    # Drafts that have been made and not sent, with their odds. They follow `ready_after`.
+    ready: list[tuple[int, float]] = field(default_factory=list)
+    ready_after: tuple[int, int] = (0, 0)  # the request's epoch, and its number of tokens
 
     @property
     def end(self) -> int:
         return self.settled + len(self.tentative)
+
+    def drop_passed_drafts(self, request: Request) -> None:
+        epoch, start = self.ready_after
+        if self.ready:
+            added = request.tokens[start:]
+            holds = epoch == request.epoch and added == [x for x, _ in self.ready[: len(added)]]
+            del self.ready[: len(added) if holds else None]
+        self.ready_after = request.epoch, len(request.tokens)
 
 
 class ModelDrafter(Drafter, DraftWorker):
@@ -78,6 +90,7 @@ class ModelDrafter(Drafter, DraftWorker):
     It falls behind while it is not asked for drafts, and catches up when it is."""
 
     runner: ModelRunner
+    extends = True
 
     def __init__(self, runner: ModelRunner, target_vocab_size: int) -> None:
         self.runner, self._target_vocab_size = runner, target_vocab_size
@@ -103,26 +116,38 @@ class ModelDrafter(Drafter, DraftWorker):
         count = min(limit, self.runner.model.rope.max_context - len(request.tokens))
         if count <= 0:
             return Offer([])
+        cached = self._reconcile(request)
         # A fully accepted run leaves it two tokens behind, which is an ordinary round.
-        behind = len(request.tokens) - self._reconcile(request).end
+        behind = len(request.tokens) - cached.end
         setup = self._costs.seconds(behind) - self._costs.seconds(2) if behind > 2 else 0.0
-        return Offer([FIRST] + [LATER] * (count - 1), setup_seconds=setup)
+        tokens, confidences = (
+            [x for x, _ in cached.ready[:count]],
+            [x for _, x in cached.ready[:count]],
+        )
+        return Offer([FIRST] + [LATER] * (count - 1), tokens, setup, confidences)
 
-    def round_seconds(self, requests: int) -> float:
+    def round_seconds(self, requests: int, depth: int = 0) -> float:
         return self._costs.seconds(requests)
 
-    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
-        drafts: dict[Request, list[int]] = {request: [] for request in orders}
-        unseen = {request: request.tokens[self._reconcile(request).end :] for request in orders}
+    def extend(self, requests: list[Request]) -> None:
+        unseen = {}
+        for request in requests:
+            cached = self._reconcile(request)
+            unseen[request] = (
+                [cached.ready[-1][0]] if cached.ready else request.tokens[cached.end :]
+            )
         while unseen:
-            for request, draft in self._advance(unseen):
-                drafts[request].append(draft)
-                if len(drafts[request]) < orders[request]:
-                    unseen[request] = [draft]
+            self._advance(unseen)
+
+    def propose(self, orders: dict[Request, int]) -> dict[Request, list[int]]:
+        ready = {request: self._reconcile(request).ready for request in orders}
+        for depth in range(max(orders.values(), default=0)):
+            if short := [x for x, count in orders.items() if len(ready[x]) == depth < count]:
+                self.extend(short)
         if self.store:
             for request in orders:
                 self.store.save(request)
-        return drafts
+        return {x: [token for token, _ in ready[x][:count]] for x, count in orders.items()}
 
     def forget(self, request: Request) -> None:
         if request in self._cached:
@@ -132,14 +157,16 @@ class ModelDrafter(Drafter, DraftWorker):
             self.store.forget(request)
 
     def _reconcile(self, request: Request) -> Cached:
-        """Keeps the rows whose tokens the request still has, short of its last."""
+        """Keeps the drafts that still follow the request, and the rows that lead to the last."""
         size = self._capacity.block_size
         if request not in self._cached:
             self._cached[request] = Cached(self._head_start(request) * size)
         cached = self._cached[request]
-        kept = 0
-        for token in cached.tentative[: len(request.tokens) - 1 - cached.settled]:
-            if token != request.tokens[cached.settled + kept]:
+        cached.drop_passed_drafts(request)
+        text = request.tokens[cached.settled : cached.end] + [token for token, _ in cached.ready]
+        most, kept = len(request.tokens) + len(cached.ready) - 1 - cached.settled, 0
+        for token, wanted in zip(cached.tentative[:most], text):
+            if token != wanted:
                 break
             kept += 1
         settled = min(cached.settled + kept, request.length - 1)
@@ -164,7 +191,7 @@ class ModelDrafter(Drafter, DraftWorker):
         self._filled.update(zip(request.blocks[:loaded], keys))
         return loaded
 
-    def _advance(self, unseen: dict[Request, list[int]]) -> list[tuple[Request, int]]:
+    def _advance(self, unseen: dict[Request, list[int]]) -> None:
         """Runs one step over what fits of `unseen`; drafts for the requests that it finishes."""
         started, budget = time.perf_counter(), self._capacity.tokens
         spans: dict[Request, Span] = {}
@@ -181,8 +208,14 @@ class ModelDrafter(Drafter, DraftWorker):
         if logits.shape[1] > self._target_vocab_size:
             logits[:, self._target_vocab_size :] = -torch.inf
         results = self._sampler(step, logits)
+        rows = iter(logits)
+        for (request, span), result in zip(spans.items(), results):
+            row = next(rows) if span.num_outputs else None
+            if row is not None and result.tokens:
+                draw = self._sampler.next_draw(span, len(row))
+                odds = confidence(row, result.tokens[0], draw)
+                self._cached[request].ready.append((result.tokens[0], odds))
         self._costs.observe(self._capacity.tokens - budget, time.perf_counter() - started)
-        return [(each, result.tokens[0]) for each, result in zip(spans, results) if result.tokens]
 
     def _span(self, request: Request, tokens: list[int], wants_draft: bool) -> Span:
         cached, size = self._cached[request], self._capacity.block_size

@@ -1,26 +1,29 @@
 """Reads an EAGLE-3 head in any published layout, and checks that it fits its target."""
 
 import logging
-import re
 from typing import Any, Self
-
-import torch
 
 from outrider.config.options import EngineOptions
 from outrider.config.speculative import SpeculativeConfig
 from outrider.kv_transfer.config_key import config_key
-from outrider.layers.precision import Precision
+from outrider.loading.gguf.model import GgufModel
 from outrider.loading.index import Index
-from outrider.loading.listing import index_tensors, main_dtype
 from outrider.loading.repository import Repository
-from outrider.loading.tensors import TensorReader
 from outrider.modeling.decoder import Decoder, Exports
 from outrider.modeling.settings import completed
 from outrider.models import families
-from outrider.quant.schemes import read_scheme
-from outrider.runner.source import WeightSource, check_tensors, fetch_if_alone
+from outrider.models.llama import Llama
+from outrider.runner.source import WeightSource
 from outrider.speculation.eagle3_head import Eagle3Config, Eagle3Head
 from outrider.speculation.head import HeadDrafter, HeadMethod
+from outrider.speculation.head_files import (
+    check_fit,
+    list_gguf_tensors,
+    list_tensors,
+    open_weights,
+    read_config,
+    take_target_ids,
+)
 from outrider.speculation.method import DraftWorker, Target
 from outrider.validation import checked, parse
 
@@ -50,9 +53,8 @@ class Eagle3(HeadMethod, frozen=True, tag="eagle3"):
     def open(cls, config: SpeculativeConfig, target: Target) -> Self:
         assert config.model is not None
         repository = Repository(config.model, config.revision)
-        options = target.options if target.will_run else target.options.replace(load_format="dummy")
         try:
-            method = cls(*_read(repository, config, target.model, options))
+            method = cls(*_read(repository, config, target))
         except ValueError as error:
             raise ValueError(f"speculative_config: the head {repository.name}: {error}") from None
         layers = ", ".join(map(str, method.config.aux_layers))
@@ -84,21 +86,19 @@ class Eagle3(HeadMethod, frozen=True, tag="eagle3"):
 
 
 def _read(
-    repository: Repository, wanted: SpeculativeConfig, target: Decoder, options: EngineOptions
+    repository: Repository, wanted: SpeculativeConfig, target: Target
 ) -> tuple[WeightSource, Eagle3Config, list[int] | None]:
-    if repository.gguf:
-        raise ValueError("a GGUF file holds a whole model; its method is draft_model")
-    stored = repository.read_json("config.json")
-    if stored is None:
-        raise ValueError("it has no config.json")
+    model, gguf = target.model, repository.gguf
+    stored, index = _from_gguf(gguf, model) if gguf else (read_config(repository), None)
     settings = stored | (stored.get("eagle_config") or {})
     _check_kind(settings)
     is_speculators = "transformer_layer_config" in stored
     layer = stored["transformer_layer_config"] if is_speculators else stored
     layer = _layer_config(layer)
-    index = None if options.load_format == "dummy" else _index(repository, stored)
+    if index := index or list_tensors(repository, stored, target):
+        index = _checked(index.replaced({r"^midlayer\.": "layers.0."}))
     has_fc = settings.get("use_aux_hidden_state", True)
-    layers = len(target.all_layers)
+    layers = len(model.all_layers)
     aux_layers = wanted.eagle_aux_hidden_state_layer_ids or _aux_layers(stored, layers)
     found = {
         "layer": layer,
@@ -114,15 +114,30 @@ def _read(
     config = parse(
         {"norm_before_residual": is_speculators} | given | found, Eagle3Config, "config.json"
     )
-    _check_fit(config, target, index)
-    target_ids = _target_ids(config, target, index)
-    head = Eagle3Head(config, target)
-    layouts = check_tensors("it", head.scope.weights, index) if index else {}
-    fetch_if_alone(head.scope.weights, index, options)
-    stored_dtype = main_dtype(index) if index else "bfloat16"
-    dtype = stored_dtype if options.dtype == "auto" else options.dtype
-    precision = Precision(dtype, wanted.quantization or options.quantization, layouts)
-    return WeightSource(index, precision), config, target_ids
+    borrows = not (config.has_embedding and config.has_head and has_fc)
+    is_misfit = borrows and layer["hidden_size"] != model.width
+    width = layer["hidden_size"] if is_misfit else config.target_width
+    check_fit(model, width, layer["vocab_size"], config.aux_layers, index if has_fc else None)
+    target_ids = take_target_ids(config.draft_vocab_size, model, index, bool(gguf))
+    scope = Eagle3Head(config, model).scope
+    return open_weights(scope, index, repository, wanted, target.options), config, target_ids
+
+
+def _from_gguf(gguf: GgufModel, target: Decoder) -> tuple[dict[str, Any], Index]:
+    """The config.json that it was converted from, and its tensors."""
+    if gguf.metadata.architecture != "eagle3":
+        raise ValueError(f"its architecture is {gguf.metadata.architecture}, not eagle3")
+    metadata = gguf.metadata.with_embedding((target.vocab_size, target.width))
+    stored = Llama.from_gguf(metadata) | {
+        AUX_LAYERS_KEY: metadata.get("target_layers", list[int]),
+        "target_hidden_size": metadata.get("target_hidden_size", default=None),
+        "draft_vocab_size": (metadata.shape("output.weight") or [None])[0],
+        "norm_before_residual": metadata.get("norm_before_residual", bool, False),
+        "norm_before_fc": metadata.get("norm_before_fc", bool, False),
+    }
+    names = {"attn_norm_2": "hidden_norm", "enc.output_norm.weight": "input_norm.weight"}
+    layer = parse(_layer_config(stored), Llama, gguf.name)
+    return stored, layer.deinterleaved(list_gguf_tensors(gguf, Llama.gguf_names | names))
 
 
 def _layer_config(layer: dict[str, Any]) -> dict[str, Any]:
@@ -140,7 +155,7 @@ def _layer_config(layer: dict[str, Any]) -> dict[str, Any]:
 
 def _check_kind(settings: dict[str, Any]) -> None:
     if (kind := settings.get("speculators_model_type", "eagle3")) != "eagle3":
-        raise ValueError(f"its kind is {kind!r}, and only EAGLE-3 heads are supported")
+        raise ValueError(f"its kind is {kind!r}, not EAGLE-3")
     if checked("outrider_format", settings.get("outrider_format", 0), int) > FORMAT_VERSION:
         raise ValueError("a newer Outrider wrote it; upgrade this one")
     for name, value in EAGLE3_SWITCHES.items():
@@ -148,13 +163,7 @@ def _check_kind(settings: dict[str, Any]) -> None:
             raise ValueError(f"it is not an EAGLE-3 head: {name} is {settings[name]}")
 
 
-def _index(repository: Repository, config: dict[str, Any]) -> Index:
-    def declared_name(name: str) -> str | None:
-        if name == "t2d" or name.startswith("verifier_"):  # these serve only training
-            return None
-        return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
-
-    index = index_tensors(repository, read_scheme(config)).renamed(declared_name)
+def _checked(index: Index) -> Index:
     if "mask_hidden" in index:
         raise ValueError("it is a parallel drafter (P-EAGLE), which is not supported")
     if "layers.0.hidden_norm.weight" not in index:
@@ -180,47 +189,3 @@ def _aux_layers(stored: dict[str, Any], layers: int) -> list[int]:
         )
         return [each + counts_outputs for each in aux_layers]
     return checked("layer_ids", nested.get("layer_ids") or default_aux_layers(layers), list[int])
-
-
-def _check_fit(config: Eagle3Config, target: Decoder, index: Index | None) -> None:
-    width, vocab_size = config.layer["hidden_size"], config.layer["vocab_size"]
-    borrows = not (config.has_embedding and config.has_head and config.has_fc)
-    differences = []
-    if config.target_width != target.width or (borrows and width != target.width):
-        differences.append(
-            f"it is made for a hidden size of {config.target_width if not borrows else width}, "
-            f"and the model's is {target.width}"
-        )
-    if vocab_size != target.vocab_size:
-        differences.append(
-            f"it is made for a vocabulary of {vocab_size}, and the model's is {target.vocab_size}"
-        )
-    if not all(0 <= each <= len(target.all_layers) for each in config.aux_layers):
-        differences.append(
-            f"it reads layers {config.aux_layers}, and the model has {len(target.all_layers)}"
-        )
-    if index and "fc.weight" in index.tensors and config.has_fc:
-        expected = index.tensors["fc.weight"].shape[-1] // config.target_width
-        if expected != len(config.aux_layers):
-            differences.append(
-                f"it takes {expected} hidden states, and {len(config.aux_layers)} are named"
-            )
-    if differences:
-        raise ValueError(f"it does not fit the model: {'; '.join(differences)}")
-
-
-def _target_ids(config: Eagle3Config, target: Decoder, index: Index | None) -> list[int] | None:
-    """`d2t` holds each draft id's distance to its target id."""
-    size, ids = config.draft_vocab_size, torch.arange(config.draft_vocab_size)
-    if index and "d2t" in index:
-        if index.tensors["d2t"].shape != (size,):
-            raise ValueError(f"d2t does not have one entry for each of its {size} tokens")
-        ids = ids + TensorReader(index).read_any("d2t", (size,)).long()
-        del index.tensors["d2t"]
-    if size == target.vocab_size:
-        return None
-    if ids.min() < 0 or ids.max() >= target.vocab_size:
-        raise ValueError(f"its vocabulary has ids outside the model's {target.vocab_size}")
-    if not config.has_head:
-        raise ValueError("it has a reduced vocabulary, but no lm_head for it")
-    return ids.tolist()

@@ -1,11 +1,13 @@
-"""An EAGLE-3 or MTP head on the last stage. remote.py is the scheduler's side of it.
+"""A head on the last stage. remote.py is the scheduler's side of it.
 
-The host plans for every number of drafts that a span could have right, and the device picks among
-those plans. So all rounds are queued behind the verification, with no wait in between, unless a
-request's grammar or penalties have to see its tokens.
+For a chain of drafts, the host plans for every number of drafts that a span could have right, and
+the device picks among those plans. So all rounds are queued behind the verification, with no wait
+in between, unless a request's grammar or penalties have to see its tokens. A CPU has no queue, so
+there a chain also ends once it is unsure.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -30,12 +32,13 @@ from outrider.runner.runner import Runner
 from outrider.runner.source import WeightSource
 from outrider.sampling.grammar import Grammars
 from outrider.sampling.sampler import Draw, Samples, Slot
+from outrider.speculation.confidence import confidence
 from outrider.speculation.drafter import Drafter
 from outrider.speculation.method import DraftMethod, DraftWorker
 from outrider.speculation.remote import RemoteDrafter
 from outrider.speculation.stopwatch import Stopwatch
 
-PASSES = 3  # of a head for each of its target's, typically
+UNSURE = 0.25  # a chain that is less likely than this to hold is not worth another round
 
 # A tensor on an accelerator. On a CPU, a NumPy array: it is written the same way, and its small
 # operations cost a fraction of PyTorch's.
@@ -51,7 +54,8 @@ class HeadMethod(DraftMethod, frozen=True):
     def drafter(
         self, config: SpeculativeConfig, worker: DraftWorker | None, store: DraftStore | None
     ) -> Drafter:
-        return RemoteDrafter(first_order=1 if config.adaptive else config.num_speculative_tokens)
+        most = self.most_drafts(config)
+        return RemoteDrafter(min(1, most) if config.adaptive else most, most)
 
     def store_id(self, target: bytes, own: Fingerprints, capacity: Capacity) -> bytes | None:
         return digest(target, own["head"], self.exports.aux_layers)
@@ -71,6 +75,7 @@ class Chain:
     position: int
     drafts: list[int]
     wanted: int
+    confidences: list[float] = field(default_factory=list)
 
 
 class NextRows(NamedTuple):
@@ -83,8 +88,10 @@ class NextRows(NamedTuple):
     picks: Array  # of the draws that sample them
 
 
-class HeadDrafter(DraftWorker):
+class HeadWorker(DraftWorker):
     """Its rows are as valid as the target's. `settings` are those that change its cache's bits."""
+
+    passes = 3  # for each of its target's, typically
 
     def __init__(
         self,
@@ -100,10 +107,11 @@ class HeadDrafter(DraftWorker):
         self.reads_from = head.reads_from
         self._vocab_size, self._target_ids = vocab_size, target_ids
         self._slots: dict[int, Slot] = {}
+        self._is_adaptive = bool((config := options.speculation()) and config.adaptive)
 
     @property
     def bytes_read(self) -> int:
-        return PASSES * bytes_read(self.head.weights_read, self.runner.source.precision)
+        return self.passes * bytes_read(self.head.weights_read, self.runner.source.precision)
 
     def fingerprints(self) -> Fingerprints:
         return {"head": head_fingerprint(self.runner, self._settings)}
@@ -117,6 +125,27 @@ class HeadDrafter(DraftWorker):
         self._ops, self._batches = runner.ops, runner.batches
         self._target_columns = torch.tensor(ids, device=self._ops.device) if ids else None
         self._context, self._grammars = capacity.context, grammars
+
+    def _slot_of(self, span: Span) -> Slot:
+        if span.new_request:
+            self._slots[span.slot] = Slot(span.new_request, self._context, self._grammars)
+        return self._slots[span.slot]
+
+    def _widen(self, logits: Tensor) -> Tensor:
+        """Noise is keyed by the target's token ids, so the logits have to stand at those."""
+        if self.head.logit_scale != 1:
+            logits = logits * self.head.logit_scale
+        if self._target_columns is None:
+            return logits
+        wide = logits.new_full((len(logits), self._vocab_size), -torch.inf)
+        return wide.index_copy_(1, self._target_columns, logits)
+
+
+class HeadDrafter(HeadWorker):
+    """EAGLE-3 and MTP, which draft a chain token by token."""
+
+    def allocate(self, capacity: Capacity, grammars: Grammars | None) -> None:
+        super().allocate(capacity, grammars)
         full = self._batches.full  # a batch is built with placeholders, and finished through these
         self._tokens, self._positions, self._kv_slots, self._tables = map(
             _array, (full.tokens, full.positions, full.kv_slots, full.block_tables)
@@ -146,6 +175,7 @@ class HeadDrafter(DraftWorker):
             for chain, token in zip(chains, tokens.tolist()):
                 if depth < chain.wanted:
                     results[chain.span].drafts.append(token)
+                    results[chain.span].confidences += chain.confidences[depth : depth + 1]
         return [(len(chains), seconds) for (chains, _), seconds in zip(rounds, stopwatch.read())]
 
     def _take_in(
@@ -159,9 +189,7 @@ class HeadDrafter(DraftWorker):
         sampled_rows: list[int] = []
         their_samples: list[int] = []
         for number, span in enumerate(spans):
-            if span.new_request:
-                self._slots[span.slot] = Slot(span.new_request, self._context, self._grammars)
-            slot, wanted = self._slots[span.slot], span.drafts_wanted
+            slot, wanted = self._slot_of(span), span.drafts_wanted
             known = slot.request.tokens[span.start + 1 : span.end + 1]
             unknown = len(span.tokens) - len(known)
             shifted.append(replace(span, tokens=known + [0] * unknown, num_outputs=0))
@@ -215,6 +243,13 @@ class HeadDrafter(DraftWorker):
         logits = self._widen(outputs["logits"])
         self._edit(chains, next_rows, logits, depth)
         tokens = self._ops.sample_on_device(logits, draws, torch.as_tensor(next_rows.picks))
+        if self._is_adaptive and logits.is_cpu:
+            for chain, *drawn in zip(
+                chains, logits, tokens.tolist(), draws[next_rows.picks].tolist()
+            ):
+                chain.confidences.append(confidence(*drawn))
+                if math.prod(chain.confidences) < UNSURE:
+                    chain.wanted = min(chain.wanted, depth + 1)
         return NextRows(
             _array(tokens),
             _array(outputs["state"]),
@@ -243,15 +278,6 @@ class HeadDrafter(DraftWorker):
         if device.type == "cpu":
             return array
         return torch.from_numpy(array).to(device, non_blocking=True)
-
-    def _widen(self, logits: Tensor) -> Tensor:
-        """Noise is keyed by the target's token ids, so the logits have to stand at those."""
-        if self.head.logit_scale != 1:
-            logits = logits * self.head.logit_scale
-        if self._target_columns is None:
-            return logits
-        wide = logits.new_full((len(logits), self._vocab_size), -torch.inf)
-        return wide.index_copy_(1, self._target_columns, logits)
 
 
 def _array(x: Tensor) -> Array:

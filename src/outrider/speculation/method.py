@@ -75,6 +75,14 @@ class DraftMethod(msgspec.Struct, frozen=True, tag_field="method"):
     def exports(self) -> Exports:
         return NO_EXPORTS
 
+    @property
+    def block_rows(self) -> int:
+        """The cache rows that drafting takes, if that is the same for any number of drafts."""
+        return 0
+
+    def most_drafts(self, config: SpeculativeConfig) -> int:
+        return config.num_speculative_tokens
+
     def declare(self, target: Decoder, options: EngineOptions) -> DraftWorker | None:
         return None
 

@@ -21,9 +21,9 @@ from outrider.runner.source import (
     WeightSource,
     check_tensors,
     open_index,
-    planned_layouts,
 )
 from outrider.speculation.head import HeadDrafter, HeadMethod
+from outrider.speculation.head_files import weights_among
 from outrider.speculation.method import DraftWorker, Target
 
 
@@ -65,21 +65,12 @@ def stored_draft_layer(
 ) -> tuple[WeightSource, list[Weight]] | None:
     """The MTP layer's weights and where they are, if the checkpoint has one."""
     if any(key.startswith("dspark_") for key in source.config):
-        raise ValueError("this model's drafter is DSpark, not MTP")
+        raise ValueError("this model's drafter is not MTP; its method is 'dspark'")
     head = model.config.declare_mtp(model)
     if head is None or source.config.get("num_nextn_predict_layers") == 0:
         return None
-    index, precision, layouts, scope = None, source.precision, {}, head.scope
-    if source.index is not None:
-        index = source.index.renamed(lambda n: n if n.startswith(scope.prefix) else None)
-        if not index.tensors:
-            return None
-        layouts = check_tensors("the MTP layer", scope.weights, index, scope.spare_prefixes)
-    elif precision.layouts:  # it is only being sized up
-        layouts = planned_layouts(read_scheme(source.config), model.config, scope.weights)
-    return WeightSource(
-        index, replace(precision, layouts=precision.layouts | layouts)
-    ), scope.weights
+    weights = weights_among(source, model, head.scope, "the MTP layer")
+    return (weights, head.scope.weights) if weights else None
 
 
 def _find(config: SpeculativeConfig, target: Target) -> tuple[WeightSource, bool, Config | None]:

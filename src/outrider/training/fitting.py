@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from outrider import resources
 from outrider.runner.source import ModelSource
 from outrider.training.corpus import Corpus, Example
 from outrider.training.recipe import Recipe, layer_config
@@ -33,6 +34,7 @@ class Fitting:
         kept = commonest_tokens(corpus, self.layer["vocab_size"], recipe.draft_vocab_size)
         self.teacher = Teacher.load(source, kept, device)
         self._corpus, self._device = corpus, device
+        self._has_bfloat16 = device.type != "cpu" or resources.has_bfloat16()
 
         sample = Pack.of(list(itertools.islice(corpus, EXAMPLES_AT_A_TIME)), device)
         # Of responses only: a text's first position has activations thousands of times the rest.
@@ -57,8 +59,7 @@ class Fitting:
         warm_up, decay = self.updates / recipe.warm_up_updates, (1 - time_share_used) / DECAY_SHARE
         schedule = min(1, warm_up, decay)
         self._optimizer.param_groups[0]["lr"] = recipe.learning_rate * max(schedule, 0)
-        on_cpu = self._device.type == "cpu"
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=not on_cpu):
+        with torch.autocast(self._device.type, torch.bfloat16, self._has_bfloat16):
             loss, agreement = self._loss(self._next_pack())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.student.parameters(), 1.0, foreach=True)

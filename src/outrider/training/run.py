@@ -34,7 +34,7 @@ from outrider.training.writer import Writer
 logger = logging.getLogger("outrider")
 
 # Shares of the time. Fitting gets what is left between these two.
-WRITING_SHARE, TRIAL_SHARE = 0.45, 0.02
+WRITING_SHARE, TRIAL_SHARE = 0.55, 0.02
 CONTEXT = 1024  # unless max_model_len is set
 HELD_OUT, RESPONSES_PER_PROMPT = 16, 8
 CHECKPOINT_SECONDS = 120

@@ -13,7 +13,7 @@ from outrider.quant.blocks import Blocks
 from outrider.quant.layouts import FP4, GROUP_SIZES, Layout
 
 FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
-PLAIN_NAMES = FLOAT_NAMES | {"I32": "int32"}
+PLAIN_NAMES = FLOAT_NAMES | {"I32": "int32", "I64": "int64"}
 WEIGHTS_AT_A_TIME = 1 << 18  # keeps the temporaries in the processor's cache
 
 

@@ -42,6 +42,11 @@ class GgufMetadata:
         self._asked: set[str] = set()
         self.architecture = str(metadata.get("general.architecture"))
 
+    def with_embedding(self, shape: tuple[int, int]) -> "GgufMetadata":
+        """For a draft head, which may borrow its target's."""
+        borrowed = {"token_embd.weight": StoredTensor("", "token_embd.weight", shape)}
+        return GgufMetadata(self._metadata, borrowed | self._tensors, self._read_floats)
+
     def get(self, key: str, kind: Any = Positive, default: Any = REQUIRED) -> Any:
         self._asked.add(key)
         name = f"{self.architecture}.{key}"

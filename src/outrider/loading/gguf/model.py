@@ -19,6 +19,7 @@ from outrider.loading.origin import PART, READS_AT_A_TIME, Origin
 logger = logging.getLogger("outrider")
 
 DRAFTER = re.compile(r"(^|/)mtp-[^/]*$", re.IGNORECASE)  # as llama.cpp's converter names one
+HEAD = re.compile(r"(^|/)(eagle3|dflash|dspark)-[^/]*$", re.IGNORECASE)  # kept beside its model
 
 
 class GgufModel:
@@ -50,7 +51,7 @@ class GgufModel:
         types = {each.dtype for each in self._tensors.values()}
         if "bfloat16" in types:
             return "bfloat16"
-        return "float32" if types <= {"float32", "float64", "int32"} else "float16"
+        return "float32" if types <= {"float32", "float64", "int32", "int64"} else "float16"
 
     def index(self, names: GgufNames) -> Index:
         tensors, views = declared_tensors(self._tensors, names)
@@ -108,5 +109,5 @@ def with_tag(models: dict[str, str], tag: str, loosely: bool = True) -> list[str
     # Unsloth's UD-Q4_K_M is not the Q4_K_M beside it.
     for pattern in (rf"(^|(?<!-UD)[-./_]){ending}$", rf"[-./_]{ending}($|[-./])")[: 1 + loosely]:
         if found := [f for stem, f in models.items() if re.search(pattern, stem, re.IGNORECASE)]:
-            return sorted(found)
+            return sorted([each for each in found if not HEAD.search(each)] or found)
     return []

@@ -56,6 +56,7 @@ class Vocabulary(msgspec.Struct):
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     unknown_token_id: int | None = None
+    mask_token_id: int | None = None
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True

@@ -18,6 +18,7 @@ from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.lookup import (
     describe_shard,
     describe_step,
+    find_span,
     find_tile,
     held_before,
     holds,
@@ -102,6 +103,8 @@ def attend(
         SOFT_CAP=softmax.soft_cap * LOG2_E if softmax.soft_cap else None,
         WINDOW=softmax.window,
         CHUNKED=softmax.chunked,
+        WHOLE_SPAN=softmax.whole_span,
+        ANCHORED=softmax.anchored,
         BLOCK_SIZE=batch.block_size // shard.size,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -166,7 +169,8 @@ def _store_heads(x, out, scales, row, HEADS: tl.constexpr, SIZE: tl.constexpr, L
 @triton.jit(do_not_specialize=["num_spans"])
 def _attend(
     queries, cache, scales, shard, out, log_weights, step, num_spans, scale, sinks,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
+    WHOLE_SPAN: tl.constexpr, ANCHORED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
@@ -187,11 +191,18 @@ def _attend(
     live = rows < count * GROUP
     q = tl.load(queries + heads[:, None] * SIZE + dims, live[:, None] & (dims < SIZE), 0.0)
 
-    oldest = 0 if WINDOW is None else tl.maximum(first_position - WINDOW + 1, 0)
+    origin, stop = first_position, first_position + count
+    if WHOLE_SPAN or ANCHORED:
+        _, span_first, span_end = find_span(step, num_spans, first)
+        if ANCHORED:
+            origin -= first - span_first
+        if WHOLE_SPAN:
+            stop = first_position + span_end - first
+    oldest = 0 if WINDOW is None else tl.maximum(origin - WINDOW + 1, 0)
     if CHUNKED:
         oldest = first_position - first_position % WINDOW
     # From here on, a context counts only the positions that this rank holds.
-    oldest, total = held_before(shard, oldest), held_before(shard, first_position + count)
+    oldest, total = held_before(shard, oldest), held_before(shard, stop)
     each = tl.cdiv(total - oldest, splits * KEYS) * KEYS
     begin = oldest + split * each
     end = tl.minimum(begin + each, total)
@@ -206,10 +217,10 @@ def _attend(
         keys = tl.load(addresses, stored, 0.0)
         values = tl.load(addresses + KV_HEADS * SIZE, stored, 0.0)
         key_positions = row_held_at(shard, context)[None, :]
-        visible = key_positions <= own_positions
+        visible = key_positions < (stop if WHOLE_SPAN else own_positions + 1)
         if CHUNKED:
             visible &= key_positions >= own_positions - own_positions % WINDOW
-        elif WINDOW is not None:
+        elif WINDOW is not None and not ANCHORED:
             visible &= key_positions > own_positions - WINDOW
         scores = tl.dot(q, tl.trans(keys.to(q.dtype)), input_precision="ieee") * scale
         if scales is not None:  # codes multiply exactly, and their scales apply to the products

@@ -65,6 +65,8 @@ def attend_rows(
         *(entries and describe_rows(entries), entries and describe_shard(entries.shard)),
         *(selected, softmax.sinks, *describe_step(batch)),
         WINDOW=softmax.window,
+        WHOLE_SPAN=softmax.whole_span,
+        ANCHORED=softmax.anchored,
         SELECTED=0 if selected is None else selected.shape[1],
         HEADS=heads,
         WIDTH=width,
@@ -82,7 +84,7 @@ def attend_rows(
 @triton.jit(do_not_specialize=["num_spans"])
 def _attend_rows(
     queries, out, log_weights, scale, recent, entries, shard, selected, sinks, step, num_spans,
-    WINDOW: tl.constexpr, SELECTED: tl.constexpr,
+    WINDOW: tl.constexpr, WHOLE_SPAN: tl.constexpr, ANCHORED: tl.constexpr, SELECTED: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     TILE_HEADS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
@@ -107,11 +109,14 @@ def _attend_rows(
     peak, mass, mixed = start_softmax(sinks, heads, live, split, VALUES)
 
     if recent is not None:
+        origin = position - (token - first) if ANCHORED else position
+        last = position + (span_end - 1 - token) if WHOLE_SPAN else position
+        seen = tl.minimum(origin + 1, WINDOW) + last - origin
         # The last splits take the window, as they are the likeliest to get no entries.
-        begin, end = _cut(tl.minimum(position + 1, WINDOW), splits - 1 - split, splits, KEYS)
+        begin, end = _cut(seen, splits - 1 - split, splits, KEYS)
         for start in range(begin, end, KEYS):
             ages = start + tl.arange(0, KEYS)
-            rows = ring_rows(recent, slot, first, token, position, position - ages)
+            rows = ring_rows(recent, slot, first, token, position, last - ages)
             peak, mass, mixed = _take_in(
                 query, recent, rows, ages < end, peak, mass, mixed, VALUE_WIDTH
             )

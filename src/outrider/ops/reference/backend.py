@@ -162,9 +162,11 @@ class ReferenceOps(Ops):
             keys, values = widened(cache.tensors, shard.places(kv_slots), size).unbind(1)
             grouped = queries[begin:end].unflatten(1, (heads, -1, size))
             dots = torch.einsum("qhgd,khd->qhgk", grouped, keys).flatten(1, 2)
-            age = positions[:, None, None] - context[shard.holds(kv_slots)]
-            reach = positions[:, None, None] % window if softmax.chunked else window - 1
-            weights, log_sum = formulas.weigh(dots, softmax, hidden=(age < 0) | (age > reach))
+            seen, own = context[shard.holds(kv_slots)], positions[:, None, None]
+            origin = own[:1] if softmax.anchored else own
+            first = origin - (origin % window if softmax.chunked else window - 1)
+            hidden = (seen < first) | (seen > (own[-1:] if softmax.whole_span else own))
+            weights, log_sum = formulas.weigh(dots, softmax, hidden)
             weights = weights.unflatten(1, (heads, -1))
             outputs.append(torch.einsum("qhgk,khd->qhgd", weights, values).flatten(1))
             log_sums.append(log_sum)
@@ -289,7 +291,7 @@ class ReferenceOps(Ops):
         width = row_width(softmax, recent, entries)
         outputs, log_sums = [], []
         for token in each_token(batch):
-            found = [read_rows(recent, token.last(recent, softmax.window))] if recent else []
+            found = [read_rows(recent, token.window(recent, softmax))] if recent else []
             if entries:
                 places = token.last(entries)
                 if selected is not None:

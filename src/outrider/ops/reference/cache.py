@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outrider.core.batch import Batch
-from outrider.ops.types import SCALE_DTYPE, SCALE_GROUP, RowStorage
+from outrider.ops.types import SCALE_DTYPE, SCALE_GROUP, RowStorage, Softmax
 
 
 @dataclass
@@ -36,6 +36,12 @@ class Token:
         """The newest `count` rows that it can see, or all of them."""
         visible = (self.position + 1) // cache.ratio
         return self.find(cache, visible - (count or visible), visible)
+
+    def window(self, ring: RowStorage, softmax: Softmax) -> Tensor:
+        assert softmax.window
+        origin = self.position - (self.row - self.span[0]) * softmax.anchored
+        last = self.position + (self.span[-1] - self.row) * softmax.whole_span
+        return self.find(ring, origin + 1 - softmax.window, last + 1)
 
 
 def read_rows(cache: RowStorage, rows: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -16,13 +17,13 @@ def sample(logits: Tensor, draw: np.void) -> int:
         ranked = ranked[ranked >= ranked[draw["top_k"] - 1]]
     if draw["top_p"] < 1:
         ranked = ranked[ranked.cumsum(0) - ranked < float(draw["top_p"]) * ranked.sum()]
-    noise = -(-keyed_uniforms(draw["key"], len(logits)).log()).log()
+    noise = -(-torch.from_numpy(keyed_uniforms(draw["key"], np.arange(len(logits)))).log()).log()
     return int(torch.where(scores.exp() >= ranked[-1], scores + noise, -torch.inf).argmax())
 
 
-def keyed_uniforms(key: np.uint64, count: int) -> Tensor:
+def keyed_uniforms(key: np.uint64, tokens: NDArray[np.int64]) -> NDArray[np.float64]:
     """SplitMix64. Adding 0.5 keeps the results off 0 and 1, where the noise would be infinite."""
-    x = key + np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = key + tokens.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return torch.from_numpy(((x >> 41) + 0.5) / 2**23)
+    return ((x >> 41) + 0.5) / 2**23
