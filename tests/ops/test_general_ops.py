@@ -212,6 +212,16 @@ def test_chunks(ops, tokens, start):
     assert_matches(actual, expected[start:].flatten(1))
 
 
+@pytest.mark.parametrize(("window", "anchored"), [(None, False), (30, False), (30, True)])
+def test_a_block_of_drafts_sees_all_of_itself(ops, window, anchored):
+    qkv, results = random_qkv(131), []
+    softmax = Softmax(0.2, window, whole_span=True, anchored=anchored)
+    for each in (ops, reference):
+        cache, queries = filled(each, qkv, 16)
+        results.append(call(each, "attend", queries[126:], cache, step(each, 126, 5, 16), softmax))
+    assert_attended_matches(*results, torch.float32)
+
+
 def test_soft_cap_applies_after_an_int8_caches_scales(ops):
     qkv, softmax, results = random_qkv(20), Softmax(0.2, None, torch.randn(HEADS), 1), []
     for each in (ops, reference):

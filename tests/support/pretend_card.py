@@ -85,7 +85,7 @@ class Stream(NamedTuple):
 
 
 class Event:
-    def __init__(self, enable_timing):
+    def __init__(self, enable_timing=False):
         self.record = self.synchronize = lambda *_: None
         self.elapsed_time = lambda end: 1.0
 

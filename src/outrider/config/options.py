@@ -55,8 +55,8 @@ class EngineOptions(Settings, kw_only=True):
         doc("auto, cpu, cuda, cuda:N, npu or npu:N; or one for each stage, as in cuda,cpu."),
     ] = "auto"
     backend: Annotated[
-        Literal["auto", "reference", "cpu", "cuda"],
-        doc("cpu: native kernels. cuda: Triton kernels. reference: plain PyTorch."),
+        Literal["auto", "reference", "cpu", "cuda", "npu"],
+        doc("cpu: native kernels. cuda and npu: Triton kernels. reference: plain PyTorch."),
     ] = "auto"
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,

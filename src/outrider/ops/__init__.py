@@ -52,7 +52,8 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
     return devices
 
 
-def create_backend(name: str, device: str, threads: int) -> Ops:
+def create_backend(name: str, device: str, threads: int, seat: tuple[int, int] = (0, 1)) -> Ops:
+    """`seat` is the rank's number among those of its machine, and how many they are."""
     kind = device.partition(":")[0]
     if kind == "npu":
         _count_cards(kind)  # a stage's own process has yet to load the plugin
@@ -61,7 +62,7 @@ def create_backend(name: str, device: str, threads: int) -> Ops:
         case "cpu":
             from outrider.ops.cpu.backend import CpuOps
 
-            return CpuOps(threads)
+            return CpuOps(threads, seat)
         case "cuda":
             from outrider.ops.cuda.backend import CudaOps
 

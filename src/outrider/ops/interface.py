@@ -321,11 +321,14 @@ class Ops(ABC):
         multiply each expert's final weight."""
 
     @abstractmethod
-    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    def routed_linear(
+        self, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    ) -> Tensor:
         """One product for each of a row's choices, or for every matrix, side by side.
 
         A row of `x` is one input for them all, or one for each. Each matrix has the bias and
-        activation that it was packed with.
+        activation that it was packed with. With `first`, the stack has only some of the matrices,
+        from that number on, and choosing any other gives zeros.
         """
 
     @abstractmethod

@@ -60,7 +60,7 @@ class CpuOps(Ops):
     cache_alignment = TILE
     maps_panels = True
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, seat: tuple[int, int] = (0, 1)) -> None:
         self._executor = _native.Executor(threads, instruction_set())
         self._packer = Packer(functools.partial(_run, self._executor))
         self.threads, self._buffers = threads, Buffers()

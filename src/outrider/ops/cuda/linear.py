@@ -77,8 +77,10 @@ def linear(
     return out
 
 
-def routed_linear(x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
-    """A pair that chooses no matrix of the stack gets no result."""
+def routed_linear(
+    x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+) -> Tensor:
+    """Padding chooses no matrix of the stack, and gets no result."""
     assert isinstance(stack, CudaStack)
     matrix, tokens = stack.joined, len(x)
     chosen, outputs = stack.size if choices is None else choices.shape[1], stack.outputs
@@ -86,6 +88,8 @@ def routed_linear(x: Tensor, stack: Stack, choices: Tensor | None = None) -> Ten
     pairs_per_input = chosen if x.shape[1] == matrix.inputs else 1
     x = matrix.lined_up(as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype))
     out = x.new_empty(tokens, chosen * width, dtype=x.dtype if matrix.gated else torch.float32)
+    if choices is not None and first is not None:
+        choices, out = choices - first, out.zero_()
     tile = _choose_tiling(pairs / stack.size, x.itemsize)
     if choices is None:
         listed, starts, tiles = None, None, stack.size * triton.cdiv(tokens, tile.rows)

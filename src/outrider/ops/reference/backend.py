@@ -197,15 +197,18 @@ class ReferenceOps(Ops):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return choices.float(), weights * routing.scale * (1 if gains is None else gains[choices])
 
-    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    def routed_linear(
+        self, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    ) -> Tensor:
         assert isinstance(stack, ReferenceStack)
         if choices is None:
             choices = torch.arange(len(stack.matrices), device=self.device).expand(len(x), -1)
         outputs, width = stack.matrices[0].shape
         inputs = x.unflatten(1, (-1, width)).expand(*choices.shape, width)
-        y = x.new_empty(*choices.shape, outputs)
+        y, choices = x.new_zeros(*choices.shape, outputs), choices - (first or 0)
         for index in choices.unique().long().tolist():
-            y[choices == index] = self.linear(inputs[choices == index], stack.matrices[index])
+            if 0 <= index < len(stack.matrices):
+                y[choices == index] = self.linear(inputs[choices == index], stack.matrices[index])
         return y.flatten(1)
 
     def combine(
