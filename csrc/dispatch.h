@@ -21,4 +21,7 @@ using Kernels = void (*)(const Op&, Worker&);
 std::vector<std::string> instruction_sets();
 Kernels kernels_for(const std::string& instruction_set);
 
+// How many times as fast as `trusted` these kernels multiply a prompt, or 0 if any bit differs.
+double trial(Kernels kernels, Kernels trusted);
+
 }  // namespace outrider

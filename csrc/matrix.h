@@ -115,6 +115,10 @@ struct Matrix {
   int lead = 0;                    // columns of the first block that come before the inputs
   int superblock = 0;              // which one, in that format
   Codebook codebook = {};
+  // With several NUMA nodes, each has this many panels of each half, at this distance from the
+  // last.
+  int node_panels = std::numeric_limits<int>::max();
+  size_t node_stride = 0;
 
   int groups() const { return ceil_div(lead + inputs, group); }
   int panels() const {
@@ -124,7 +128,8 @@ struct Matrix {
   // The second half may be a panel short. Another then stands in, and its results are dropped.
   const uint8_t* panel(int half, int index) const {
     const bool exists = activation.gated || (half * panels() + index) * kTile < outputs;
-    return halves[exists ? half : 0] + index * panel_stride;
+    return halves[exists ? half : 0] + index / node_panels * node_stride +
+           index % node_panels * panel_stride;
   }
 
   size_t block_bytes() const {

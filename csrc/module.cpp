@@ -37,15 +37,16 @@ void set_format(Matrix& matrix, const std::string& name,
   }
 }
 
+// A half is [NUMA nodes, panels, blocks, bytes].
 // `codebook` has the folded lattice, the 16 bytes of the levels, and then the lattice.
-void make_matrix(Matrix* self, StridedBytes<3> first, StridedBytes<3> second,
+void make_matrix(Matrix* self, StridedBytes<4> first, StridedBytes<4> second,
                  std::optional<Vector> bias, std::optional<Vector> gains, std::optional<Ints> order,
                  std::optional<Array<uint32_t, 1>> codebook, std::string format, int outputs,
                  int inputs, int lead, int group, bool has_offsets, CurveFields curve,
                  std::optional<CurveFields> second_curve) {
   const bool gated = second_curve.has_value();
   Matrix matrix{{first.data(), second.data()},
-                size_t(first.stride(0)),
+                size_t(first.stride(1)),
                 {},
                 outputs,
                 inputs,
@@ -61,10 +62,15 @@ void make_matrix(Matrix* self, StridedBytes<3> first, StridedBytes<3> second,
                 std::all_of(order->data(), order->data() + inputs, is_input),
             "the order does not match the inputs");
   }
-  const auto holds = [&](const StridedBytes<3>& half, int panels) {
-    return int(half.shape(0)) == panels && int(half.shape(1)) == matrix.groups() &&
-           half.shape(2) == matrix.block_bytes() && (panels == 0 || is_dense_from(half, 1)) &&
-           (panels <= 1 || half.stride(0) == first.stride(0));
+  if (first.shape(0) > 1) matrix.node_panels = first.shape(1), matrix.node_stride = first.stride(0);
+  const auto holds = [&](const StridedBytes<4>& half, size_t panels) {
+    const size_t nodes = half.shape(0), each = half.shape(1);
+    const bool has_all = nodes == 1 ? each == panels
+                                    : each == first.shape(1) && nodes * each >= panels &&
+                                          half.stride(0) == first.stride(0);
+    return nodes == first.shape(0) && has_all && int(half.shape(2)) == matrix.groups() &&
+           half.shape(3) == matrix.block_bytes() && (panels == 0 || is_dense_from(half, 2)) &&
+           (each <= 1 || half.stride(1) == first.stride(1));
   };
   const int panels = matrix.panels(), rest = gated ? panels : ceil_div(outputs, kTile) - panels;
   require(lead >= 0 && holds(first, panels) && holds(second, rest),
@@ -181,14 +187,15 @@ Op route(Ints rows, Ints tokens, Rows logits, std::string scoring, int groups, i
                      choices, weights, data_or_null(gains, experts));
 }
 
-Op routed_linear(Ints rows, Rows x, const Stack& stack, std::optional<Rows> choices, Rows out) {
+Op routed_linear(Ints rows, Rows x, const Stack& stack, std::optional<Rows> choices, int first,
+                 Rows out) {
   const Matrix& shape = stack.matrices[0];
   const int chosen = choices ? choices->shape(1) : stack.matrices.size();
   const bool shared_input = int(x.shape(1)) == shape.inputs;
   require_shape(x, out.shape(0), shape.inputs * (shared_input ? 1 : chosen));
   require_shape(out, x.shape(0), shape.outputs * chosen);
   return make<RoutedLinear>(rows, x, shared_input, &stack.matrices,
-                            data_or_null(choices, x.shape(0) * chosen), chosen, out);
+                            data_or_null(choices, x.shape(0) * chosen), chosen, out, first);
 }
 
 Op combine(Ints rows, Rows x, std::optional<Rows> weights, std::optional<Rows> residual, Rows out) {
@@ -368,8 +375,8 @@ void def_op(nb::class_<Program>& program, const char* name, Op (*make_op)(Argume
 
 class Executor {
  public:
-  Executor(int threads, const std::string& instruction_set)
-      : kernels_(kernels_for(instruction_set)), team_(std::max(1, threads)) {}
+  Executor(int threads, const std::string& instruction_set, const std::vector<Cpus>& nodes)
+      : kernels_(kernels_for(instruction_set)), team_(std::max(1, threads), nodes) {}
 
   void run(const Program& program) {
     team_.run(program.ops.size(),
@@ -398,6 +405,9 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // an engine may be alive when the interpreter exits
   m.attr("TILE") = kTile;
   m.def("instruction_sets", instruction_sets);
+  m.def("trial", [](const std::string& name, const std::string& trusted) {
+    return trial(kernels_for(name), kernels_for(trusted));
+  });
 
   // A matrix keeps its arrays alive. Python keeps a cache's memory.
   def_class(m, "Matrix", make_matrix, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(),
@@ -438,7 +448,7 @@ NB_MODULE(_native, m) {
   def_op(program, "stream", stream);
 
   nb::class_<Executor>(m, "Executor")
-      .def(nb::init<int, const std::string&>())
+      .def(nb::init<int, const std::string&, const std::vector<Cpus>&>())
       .def("run", &Executor::run, nb::call_guard<nb::gil_scoped_release>());
 }
 

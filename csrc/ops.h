@@ -178,6 +178,7 @@ struct RoutedLinear {
   const float* choices;  // optional
   int chosen;
   float* out;
+  int first = 0;  // the number of the stack's first matrix. Choosing one that it lacks gives zeros.
 };
 
 struct Combine {

@@ -1,5 +1,9 @@
 #include "team.h"
 
+#ifdef __linux__
+#include <sched.h>
+#endif
+
 #include <algorithm>
 #include <chrono>
 
@@ -20,6 +24,29 @@ void relax() {
   asm volatile("yield");
 #endif
 }
+
+// Keeps this thread on some processors for a while. If the system refuses, only speed is lost.
+class Pin {
+ public:
+#ifdef __linux__
+  explicit Pin(const Cpus* cpus) {
+    if (!cpus || sched_getaffinity(0, sizeof before_, &before_) != 0) return;
+    cpu_set_t wanted{};
+    for (const int cpu : *cpus) CPU_SET(cpu, &wanted);
+    is_held_ = sched_setaffinity(0, sizeof wanted, &wanted) == 0;
+  }
+
+  ~Pin() {
+    if (is_held_) sched_setaffinity(0, sizeof before_, &before_);
+  }
+
+ private:
+  cpu_set_t before_;
+  bool is_held_ = false;
+#else
+  explicit Pin(const Cpus*) {}
+#endif
+};
 
 // Phases wrap around.
 int32_t phases_since(uint32_t phase, uint64_t word) {
@@ -114,14 +141,18 @@ bool Worker::is_present(int neighbour) const {
          joined_at_.load(std::memory_order_relaxed);
 }
 
-Team::Team(int size) : size_(size), workers_(new Worker[size]) {
+Team::Team(int size, std::vector<Cpus> nodes)
+    : size_(size), nodes_(std::move(nodes)), workers_(new Worker[size]) {
   for (int index = 0; index < size; ++index) {
     Worker& worker = workers_[index];
     worker.team_ = this, worker.index_ = index, worker.size_ = size;
   }
   try {
     for (int index = 1; index < size; ++index) {
-      threads_.emplace_back([this, index] { work(workers_[index]); });
+      threads_.emplace_back([this, index] {
+        const Pin pin(cpus_of(index));
+        work(workers_[index]);
+      });
     }
   } catch (...) {
     stop();
@@ -131,6 +162,10 @@ Team::Team(int size) : size_(size), workers_(new Worker[size]) {
 
 Team::~Team() { stop(); }
 
+const Cpus* Team::cpus_of(int worker) const {
+  return nodes_.empty() ? nullptr : &nodes_[worker * nodes_.size() / size_];
+}
+
 void Team::stop() {
   gate_ = Gate{0, Gate::kStop, 0};
   wake();
@@ -139,6 +174,7 @@ void Team::stop() {
 
 void Team::run(size_t count, const Job& job) {
   const std::lock_guard lock(one_job_at_a_time_);
+  const Pin pin(cpus_of(0));  // not for good, as the caller's new threads and processes inherit it
   job_ = &job;
   for (first_op_ = 0; first_op_ < count; first_op_ += ops_) {
     ops_ = std::min<size_t>(count - first_op_, Gate::kMostOps);

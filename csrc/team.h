@@ -17,6 +17,8 @@ namespace outrider {
 
 constexpr size_t kCacheLine = 64;
 
+using Cpus = std::vector<int>;
+
 // Memory that grows on demand and keeps nothing when it does.
 class Scratch {
  public:
@@ -95,7 +97,8 @@ class alignas(kCacheLine) Worker {
 
 class Team {
  public:
-  explicit Team(int size);
+  // The workers are divided among the NUMA nodes in order, and keep to their node's processors.
+  explicit Team(int size, std::vector<Cpus> nodes = {});
   ~Team();
 
   int size() const { return size_; }
@@ -120,12 +123,14 @@ class Team {
 
   void work(Worker& worker);
   void take_part(Worker& worker, Gate gate);
+  const Cpus* cpus_of(int worker) const;
   void stop();
   template <class Condition>
   void await(Condition&& is_met);
   void wake();
 
   const int size_;
+  const std::vector<Cpus> nodes_;
   std::unique_ptr<Worker[]> workers_;
   std::vector<std::thread> threads_;
   std::mutex one_job_at_a_time_, growing_;

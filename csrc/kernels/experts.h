@@ -82,14 +82,18 @@ class RoutedProduct {
  public:
   explicit RoutedProduct(const RoutedLinear& op) : op_(op), shape_(op.stack->front()) {
     const int count = *op.rows * op.chosen;
+    const int absent = op.stack->size();  // sorts after all the matrices that are there
     const auto matrix_of = [&](int pair) {
-      return op.choices ? int(op.choices[pair]) : pair % op.chosen;
+      if (!op.choices) return pair % op.chosen;
+      const float index = op.choices[pair] - op.first;
+      return index >= 0 && index < absent ? int(index) : absent;
     };
-    std::vector<int> places(op.stack->size());
+    std::vector<int> places(absent + 1);
     for (int pair = 0; pair < count; ++pair) ++places[matrix_of(pair)];
     for (int index = 0, start = 0; index < int(places.size()); ++index) {
       const int end = start + std::exchange(places[index], start);
-      for (; start < end; start += bands_.back().height) {
+      if (index == absent) present_ = start;
+      for (; start < end && index < absent; start += bands_.back().height) {
         bands_.push_back({&(*op.stack)[index], start, std::min(kBand, end - start)});
       }
     }
@@ -102,7 +106,11 @@ class RoutedProduct {
     auto* scratch = static_cast<float*>(worker.own_scratch(row_scratch_bytes(shape_)));
     auto* inputs =
         static_cast<Input*>(worker.shared_scratch(sizeof(Input) * pairs_.size() * groups));
-    worker.split(bands_.size(), [&](int index) {
+    worker.split(bands_.size() + pairs_.size() - present_, [&](size_t index) {
+      if (index >= bands_.size()) {
+        const size_t pair = pairs_[present_ + index - bands_.size()];
+        return void(std::fill_n(op_.out + pair * shape_.outputs, shape_.outputs, 0.0f));
+      }
       const Band& band = bands_[index];
       for (int row = 0; row < band.height; ++row) {
         const size_t source = pairs_[band.first + row] / (op_.shared_input ? op_.chosen : 1);
@@ -110,15 +118,20 @@ class RoutedProduct {
                             inputs + band.first * groups + row, band.height);
       }
     });
-    worker.split(bands_.size() * shape_.panels(), [&](int item) {
-      const Band& band = bands_[item / shape_.panels()];
-      const int panel = item % shape_.panels();
+    // Node by node, as the workers are, so that each reads the panels in its own memory.
+    const int panels = shape_.panels(), run = std::min(panels, shape_.node_panels);
+    const int bands = bands_.size();
+    worker.split(ceil_div(panels, run) * bands * run, [&](int item) {
+      const Band& band = bands_[item / run % bands];
+      const int panel = item / run / bands * run + item % run;
+      if (panel >= panels) return;
       const auto out = [&](int row) {
         return op_.out + size_t(pairs_[band.first + row]) * shape_.outputs;
       };
       for (int row = 0; row < band.height; ++row) prefetch_results(shape_, panel, out(row));
       Totals totals;
-      multiply_band<Format>(*band.matrix, panel, inputs + band.first * groups, band.height, totals);
+      multiply_band<Format>(*band.matrix, panel, inputs + band.first * groups, band.height, totals,
+                            0, groups);
       for (int row = 0; row < band.height; ++row) {
         finish_row(*band.matrix, panel, totals, row, 1, nullptr, out(row));
       }
@@ -129,6 +142,7 @@ class RoutedProduct {
   const RoutedLinear& op_;
   const Matrix& shape_;
   std::vector<int> pairs_;
+  int present_ = 0;  // the pairs that have a matrix, which come first
   std::vector<Band> bands_;
 };
 

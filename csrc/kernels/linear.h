@@ -91,15 +91,17 @@ using Totals = Floats[2][kBand];  // for a panel from each half
 template <class Format>
 __attribute__((flatten, noinline)) void multiply_band(const Matrix& matrix, int panel,
                                                       const typename Format::Input* inputs,
-                                                      int height, Totals& totals) {
+                                                      int height, Totals& totals, int first_group,
+                                                      int end_group) {
   for (auto& half : totals) std::fill_n(half, height, Floats(0));
-  const int groups = matrix.groups();
   const bool has_offsets = matrix.has_offsets;
   const Codebook codebook = matrix.codebook;
   const size_t block_bytes = matrix.block_bytes();
   const uint8_t* block = matrix.panel(0, panel);
   const ptrdiff_t half_bytes = matrix.panel(1, panel) - block;
-  for (int group = 0; group < groups; ++group, block += block_bytes, inputs += height) {
+  block += first_group * block_bytes, inputs += first_group * height;
+  for (int group = first_group; group < end_group;
+       ++group, block += block_bytes, inputs += height) {
     if constexpr (Format::kRows == kBand) {
 #pragma GCC unroll 1
       for (int half = 0; half < 2; ++half) {
@@ -166,15 +168,22 @@ class MatrixProduct {
   void run(Worker& worker) {
     const size_t row_bytes = row_scratch_bytes(op_.weight);
     const size_t input_bytes = sizeof(Input) * rows_ * groups_;
+    const int pieces = pieces_of_inputs(worker);
+    const size_t sum_bytes =
+        (pieces > 1) * sizeof(Floats) * op_.weight.panels() * groups_ * 2 * rows_;
+    auto* shared = static_cast<char*>(rows_ > kRowsPreparedPrivately || sum_bytes
+                                          ? worker.shared_scratch(sum_bytes + input_bytes)
+                                          : nullptr);
     if (rows_ <= kRowsPreparedPrivately) {
       auto* scratch = static_cast<char*>(worker.own_scratch(row_bytes + input_bytes));
       inputs_ = reinterpret_cast<Input*>(scratch + row_bytes);
       for (int row = 0; row < rows_; ++row) prepare(row, reinterpret_cast<float*>(scratch));
     } else {
       auto* scratch = static_cast<float*>(worker.own_scratch(row_bytes));
-      inputs_ = static_cast<Input*>(worker.shared_scratch(input_bytes));
+      inputs_ = reinterpret_cast<Input*>(shared + sum_bytes);
       worker.split(rows_, [&](int row) { prepare(row, scratch); });
     }
+    if (pieces > 1) return multiply_in_pieces(worker, pieces, reinterpret_cast<Floats*>(shared));
     const int bands = ceil_div(rows_, kBand);
     worker.split(op_.weight.panels() * bands,
                  [&](int item) { multiply(item / bands, item % bands * kBand); });
@@ -196,12 +205,50 @@ class MatrixProduct {
     for (int row = 0; row < height; ++row) {
       prefetch_results(matrix, panel, op_.out + (first_row + row) * matrix.outputs);
     }
-    multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals);
-    for (int row = 0; row < height; ++row) {
-      const size_t at = (first_row + row) * matrix.outputs;
+    multiply_band<Format>(matrix, panel, inputs_ + first_row * groups_, height, totals, 0, groups_);
+    finish(panel, first_row, totals);
+  }
+
+  void finish(int panel, size_t first_row, const Totals& totals) const {
+    for (int row = 0; row < band_height(first_row); ++row) {
+      const size_t at = (first_row + row) * op_.weight.outputs;
       const float* residual = op_.residual ? op_.residual + at : nullptr;
-      finish_row(matrix, panel, totals, row, op_.scale, residual, op_.out + at);
+      finish_row(op_.weight, panel, totals, row, op_.scale, residual, op_.out + at);
     }
+  }
+
+  // A router or a stream mixer has too few panels for a large team. In floats, each group has a sum
+  // of its own, so threads can work those out and leave the adding, in order, to one.
+  int pieces_of_inputs(const Worker& worker) const {
+    constexpr int kLeastGroups = 16, kMostRows = 8;
+    if (!std::is_same_v<Format, FloatFormat<float>> || rows_ > kMostRows) return 1;
+    return std::min(worker.team_size() / op_.weight.panels(), groups_ / kLeastGroups);
+  }
+
+  void multiply_in_pieces(Worker& worker, int pieces, Floats* sums) const {
+    const int panels = op_.weight.panels();
+    const auto sums_of = [&](size_t panel, int group, int half) {
+      return sums + ((panel * groups_ + group) * 2 + half) * rows_;
+    };
+    Totals totals;
+    worker.split(panels * pieces, [&](int item) {
+      const int panel = item / pieces, piece = item % pieces;
+      for (int group = piece * groups_ / pieces; group < (piece + 1) * groups_ / pieces; ++group) {
+        multiply_band<Format>(op_.weight, panel, inputs_, rows_, totals, group, group + 1);
+        for (int half : {0, 1}) std::copy_n(totals[half], rows_, sums_of(panel, group, half));
+      }
+    });
+    worker.split(panels, [&](int panel) {
+      for (int half : {0, 1}) {
+        for (int row = 0; row < rows_; ++row) {
+          Floats total = 0;
+          for (int group = 0; group < groups_; ++group)
+            total = total + sums_of(panel, group, half)[row];
+          totals[half][row] = total;
+        }
+      }
+      finish(panel, 0, totals);
+    });
   }
 
   const Linear& op_;

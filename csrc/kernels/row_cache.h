@@ -53,23 +53,28 @@ inline BFloat16* scales_at(const RowStorage& cache, size_t row) {
   return static_cast<BFloat16*>(cache.scales) + row * cache.groups();
 }
 
-// `out` needs room for the width rounded up to whole tiles.
-inline void read_row(const RowStorage& cache, size_t row, float* out) {
+// The columns from `first`, a multiple of `kScaleGroup`, up to `end`, each to its place in `out`.
+// That needs room for them rounded up to whole tiles.
+inline void read_row(const RowStorage& cache, size_t row, float* out, int first, int end) {
   with_cache_element(cache.format, [&]<class Element>() {
     const Element* stored = row_at<Element>(cache, row);
     if constexpr (kScaled<Element>) {
-      const BFloat16* scales = scales_at(cache, row);
-      for (int start = 0, width = cache.width; start < width; start += kScaleGroup) {
+      const BFloat16* scales = scales_at(cache, row) + first / kScaleGroup;
+      for (int start = first; start < end; start += kScaleGroup) {
         const Floats scale = float(*scales++);
         OUTRIDER_UNROLL
         for (int i = start; i < start + kScaleGroup; i += kTile) {
-          if (i < width) store(out + i, load(stored + i) * scale);
+          if (i < end) store(out + i, load(stored + i) * scale);
         }
       }
     } else {
-      for (int i = 0; i < cache.width; i += kTile) store(out + i, load(stored + i));
+      for (int i = first; i < end; i += kTile) store(out + i, load(stored + i));
     }
   });
+}
+
+inline void read_row(const RowStorage& cache, size_t row, float* out) {
+  read_row(cache, row, out, 0, cache.width);
 }
 
 inline void write_row(const RowStorage& cache, size_t row, const float* x) {

@@ -151,6 +151,41 @@ inline void execute(const Ungroup& op, Worker& worker) {
   });
 }
 
+// Where each row that a token attends to is, in the order in which they are added up.
+class RowList {
+ public:
+  struct Place {
+    const RowStorage* cache;
+    size_t row;
+  };
+
+  RowList(const AttendRows& op, size_t row) {
+    const Token token(op.layout, row);
+    const auto add = [&](const RowStorage& cache, int index) {
+      if (cache.shard.holds(index)) places_.push_back({&cache, token.find(cache, index)});
+    };
+    if (op.recent.rows != nullptr) {
+      const Softmax& softmax = op.softmax;
+      const int origin = token.position() - (softmax.anchored ? token.rows_before() : 0);
+      const int last = token.position() + (softmax.whole_span ? token.rows_after() : 0);
+      for (int at = std::max(0, origin - (softmax.window - 1)); at <= last; ++at)
+        add(op.recent, at);
+    }
+    if (op.selected != nullptr) {
+      const float* selected = op.selected + row * op.selected_count;
+      for (int i = 0; i < op.selected_count && selected[i] >= 0; ++i) add(op.entries, selected[i]);
+    } else if (op.entries.rows != nullptr) {
+      for (int entry = 0; entry < token.visible(op.entries); ++entry) add(op.entries, entry);
+    }
+  }
+
+  int size() const { return places_.size(); }
+  const Place& operator[](int index) const { return places_[index]; }
+
+ private:
+  std::vector<Place> places_;
+};
+
 // A running softmax for 16 heads of one token.
 class RowAttention {
  public:
@@ -160,64 +195,72 @@ class RowAttention {
     sums_ = queries_ + kTile * op.width, rows_ = sums_ + kTile * op.value_width;
   }
 
-  void attend(size_t row, int first_head) {
-    const int heads = std::min(kTile, op_.heads - first_head);
-    const size_t first = row * op_.heads + first_head;
-    transpose_heads(op_.queries + first * op_.width, heads, op_.width, op_.softmax.scale, queries_);
-    std::fill_n(sums_, kTile * op_.value_width, 0.0f);
+  void take_heads(size_t row, int tile) {
+    first_head_ = tile * kTile, first_ = row * op_.heads + first_head_;
+    heads_ = std::min(kTile, op_.heads - first_head_);
+  }
+
+  // Of the listed rows from `begin` up to `end`.
+  void score(const RowList& list, int begin, int end, Floats* scores) {
+    take_queries();
+    for (; begin < end; begin += kRowsAtOnce) {
+      dot_rows(rows_, read(list, begin, 0, op_.width), op_.width, queries_, scores + begin);
+    }
+  }
+
+  // The columns of the result from `begin` up to `end`. Without `scores`, it works them out.
+  void attend(const RowList& list, int begin, int end, const Floats* scores) {
+    if (!scores) take_queries();
+    std::fill(sums_ + begin * kTile, sums_ + end * kTile, 0.0f);
     // A sink is a logit with no value.
-    peak_ = op_.softmax.sinks ? load(op_.softmax.sinks + first_head, heads) : Floats(-kInfinity);
+    peak_ = op_.softmax.sinks ? load(op_.softmax.sinks + first_head_, heads_) : Floats(-kInfinity);
     mass_ = op_.softmax.sinks ? 1 : 0;
-    add_rows(Token(op_.layout, row),
-             op_.selected ? op_.selected + row * op_.selected_count : nullptr);
-    if (op_.log_sum_exp != nullptr) write_log_sum_exp(op_.log_sum_exp + first, heads);
+    for (int at = 0; at < list.size(); at += kRowsAtOnce) {
+      Floats weights[kRowsAtOnce];
+      const int count = read(list, at, begin, scores ? end : op_.width);
+      if (scores)
+        std::copy_n(scores + at, count, weights);
+      else
+        dot_rows(rows_, count, op_.width, queries_, weights);
+      absorb(weights, count, begin, end);
+    }
+    if (op_.log_sum_exp != nullptr && begin == 0) write_log_sum_exp();
     const Floats mass = max(1, mass_);  // the peak alone weighs 1, but a shard may have no rows
-    for (int i = 0; i < op_.value_width; ++i)
-      store(sums_ + i * kTile, load(sums_ + i * kTile) / mass);
-    for (int head = 0; head < heads; ++head) {
-      float* out = op_.out + (first + head) * op_.value_width;
-      for (int i = 0; i < op_.value_width; ++i) out[i] = sums_[i * kTile + head];
+    for (int i = begin; i < end; ++i) store(sums_ + i * kTile, load(sums_ + i * kTile) / mass);
+    for (int head = 0; head < heads_; ++head) {
+      float* out = op_.out + (first_ + head) * op_.value_width;
+      for (int i = begin; i < end; ++i) out[i] = sums_[i * kTile + head];
     }
   }
 
  private:
-  void write_log_sum_exp(float* out, int heads) const {
-    float peaks[kTile], masses[kTile];
-    store(peaks, peak_), store(masses, mass_);
-    for (int head = 0; head < heads; ++head) out[head] = peaks[head] + std::log(masses[head]);
+  void take_queries() {
+    transpose_heads(op_.queries + first_ * op_.width, heads_, op_.width, op_.softmax.scale,
+                    queries_);
   }
 
-  void add_rows(const Token& token, const float* selected) {
-    int waiting = 0;
-    const auto add = [&](const RowStorage& cache, int index) {
-      if (!cache.shard.holds(index)) return;
-      read_row(cache, token.find(cache, index), rows_ + waiting * stride_);
-      if (++waiting == kRowsAtOnce) absorb(std::exchange(waiting, 0));
-    };
-    if (op_.recent.rows != nullptr) {
-      const Softmax& softmax = op_.softmax;
-      const int origin = token.position() - (softmax.anchored ? token.rows_before() : 0);
-      const int last = token.position() + (softmax.whole_span ? token.rows_after() : 0);
-      for (int at = std::max(0, origin - (softmax.window - 1)); at <= last; ++at)
-        add(op_.recent, at);
+  // Some columns of the next rows. Returns how many rows that is.
+  int read(const RowList& list, int at, int begin, int end) {
+    const int count = std::min(kRowsAtOnce, list.size() - at);
+    for (int i = 0; i < count; ++i) {
+      read_row(*list[at + i].cache, list[at + i].row, rows_ + i * stride_, begin, end);
     }
-    if (selected != nullptr) {
-      for (int i = 0; i < op_.selected_count && selected[i] >= 0; ++i)
-        add(op_.entries, selected[i]);
-    } else if (op_.entries.rows != nullptr) {
-      for (int entry = 0; entry < token.visible(op_.entries); ++entry) add(op_.entries, entry);
-    }
-    if (waiting > 0) absorb(waiting);
+    return count;
   }
 
-  __attribute__((flatten)) void absorb(int count) {
-    Floats weights[kRowsAtOnce], peak = peak_;
-    dot_rows(rows_, count, op_.width, queries_, weights);
+  void write_log_sum_exp() const {
+    for (int head = 0; head < heads_; ++head) {
+      op_.log_sum_exp[first_ + head] = at(peak_, head) + std::log(at(mass_, head));
+    }
+  }
+
+  __attribute__((flatten)) void absorb(Floats* weights, int count, int begin, int end) {
+    Floats peak = peak_;
     for (int i = 0; i < count; ++i) peak = max(peak, weights[i]);
     const Floats fade = exp(peak_ - peak);
     peak_ = peak, mass_ = mass_ * fade;
     for (int i = 0; i < count; ++i) mass_ = mass_ + (weights[i] = exp(weights[i] - peak));
-    for_row_tiles<kFloatRows>(op_.value_width, [&]<int Rows>(int dimension) {
+    const auto add_columns = [&]<int Rows>(int dimension) {
       float* stored = sums_ + dimension * kTile;
       Floats sums[Rows];
       OUTRIDER_UNROLL
@@ -229,20 +272,51 @@ class RowAttention {
       }
       OUTRIDER_UNROLL
       for (int i = 0; i < Rows; ++i) store(stored + i * kTile, sums[i]);
-    });
+    };
+    for_row_tiles<kFloatRows>(end, add_columns, begin);
   }
 
   const AttendRows& op_;
   const int stride_;
+  int first_head_, heads_;
+  size_t first_;  // among the heads of all tokens
   float *queries_, *sums_, *rows_;
   Floats peak_, mass_;
 };
 
+// For a few tokens on many threads. They divide the rows to score them, and then the columns to add
+// them up, so every sum keeps its order.
+inline void attend_in_pieces(const AttendRows& op, Worker& worker, RowAttention& attention) {
+  const int tiles = ceil_div(op.heads, kTile), whole = *op.layout.rows * tiles;
+  std::vector<RowList> lists;
+  size_t most = 0;
+  for (int row = 0; row < *op.layout.rows; ++row) {
+    most = std::max<size_t>(most, lists.emplace_back(op, row).size());
+  }
+  auto* scores = static_cast<Floats*>(worker.shared_scratch(sizeof(Floats) * (whole * most + 1)));
+  const int pieces = worker.team_size() / whole;
+  const auto divide = [&](int unit, auto size_of, auto body) {
+    worker.split(whole * pieces, [&](int item) {
+      const int row = item / pieces / tiles, size = size_of(lists[row]);
+      const int each = round_up(ceil_div(size, pieces), unit), begin = item % pieces * each;
+      if (begin >= size) return;
+      attention.take_heads(row, item / pieces % tiles);
+      (attention.*body)(lists[row], begin, std::min(size, begin + each),
+                        scores + item / pieces * most);
+    });
+  };
+  divide(kRowsAtOnce, [](const RowList& list) { return list.size(); }, &RowAttention::score);
+  divide(kScaleGroup, [&](const RowList&) { return op.value_width; }, &RowAttention::attend);
+}
+
 inline void execute(const AttendRows& op, Worker& worker) {
   RowAttention attention(op, worker);
-  const int tiles = ceil_div(op.heads, kTile);
-  worker.deal(*op.layout.rows * tiles,
-              [&](int item) { attention.attend(item / tiles, item % tiles * kTile); });
+  const int tiles = ceil_div(op.heads, kTile), whole = *op.layout.rows * tiles;
+  if (whole > 0 && 2 * whole <= worker.team_size()) return attend_in_pieces(op, worker, attention);
+  worker.deal(whole, [&](int item) {
+    attention.take_heads(item / tiles, item % tiles);
+    attention.attend(RowList(op, item / tiles), 0, op.value_width, nullptr);
+  });
 }
 
 }  // namespace outrider::OUTRIDER_ISA

@@ -4,7 +4,7 @@
 
 #include "scalars.h"
 
-namespace outrider::avx2 {
+namespace outrider::OUTRIDER_ISA {
 
 constexpr int kLanes = 8;
 // Of 16 registers, each row of a tile takes two. The weights take two more, and a broadcast one;
@@ -16,6 +16,7 @@ constexpr int kPanels = 1;
 using Vector = float __attribute__((vector_size(32)));
 using IntVector = int32_t __attribute__((vector_size(32)));
 using WordVector = int16_t __attribute__((vector_size(16)));
+using WordPairs = int16_t __attribute__((vector_size(32)));
 
 inline Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
 
@@ -48,34 +49,24 @@ constexpr int kWordTableBits = 0;  // it has no `look_up_words`
 
 constexpr bool kSignedCodes = false;
 
-// Adds adjacent products in saturating int16. `QuantizedInput` keeps them in range.
-inline __m256i pair_sums(IntVector codes, IntVector inputs) {
-  return _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs));
-}
-
-constexpr bool kNarrowSums = true;
-
-inline IntVector finish_nibbles(IntVector sums) {
-  return IntVector(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
-}
-
-inline IntVector finish_nibbles(IntVector sums, IntVector factors) {
-  return IntVector(_mm256_madd_epi16(__m256i(sums), __m256i(factors)));
-}
-
-// Stops the compiler from regrouping a chain of additions into a tree, which spills registers.
-inline IntVector in_order(IntVector sums) {
-  asm("" : "+x"(sums));
-  return sums;
-}
+#ifdef __AVXVNNI__
+constexpr bool kNarrowSums = false;
 
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
-  return in_order(sums + finish_nibbles(IntVector(pair_sums(codes, inputs))));
+  return IntVector(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(inputs)));
+}
+#else
+constexpr bool kNarrowSums = true;
+
+inline WordPairs pair_sums(IntVector codes, IntVector inputs) {
+  return WordPairs(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs)));
 }
 
-// A whole group of narrow products fits in int16, as each pair is at most a code times 128.
-inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
-  return in_order(IntVector(_mm256_add_epi16(__m256i(sums), pair_sums(codes, inputs))));
+inline IntVector add_pairs(IntVector pairs, IntVector factors) {
+  return IntVector(_mm256_madd_epi16(__m256i(pairs), __m256i(factors)));
 }
+#endif
 
-}  // namespace outrider::avx2
+}  // namespace outrider::OUTRIDER_ISA
+
+#include "x86_dots.h"

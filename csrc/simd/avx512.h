@@ -4,7 +4,7 @@
 
 #include "scalars.h"
 
-namespace outrider::avx512 {
+namespace outrider::OUTRIDER_ISA {
 
 constexpr int kLanes = 16;
 constexpr int kFloatRows = 8;
@@ -15,6 +15,7 @@ constexpr int kPanels = 2;
 using Vector = float __attribute__((vector_size(64)));
 using IntVector = int32_t __attribute__((vector_size(64)));
 using WordVector = int16_t __attribute__((vector_size(32)));
+using WordPairs = int16_t __attribute__((vector_size(64)));
 
 inline Vector fma(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -60,18 +61,24 @@ inline Indices look_up_words(const uint16_t* table, Indices indices) {
 
 constexpr bool kSignedCodes = false;
 
+#ifdef __AVX512VNNI__
+constexpr bool kNarrowSums = false;
+
 inline IntVector dot_bytes(IntVector sums, IntVector codes, IntVector inputs) {
   return IntVector(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(inputs)));
 }
+#else
+constexpr bool kNarrowSums = true;
 
-inline IntVector dot_nibbles(IntVector sums, IntVector codes, IntVector inputs) {
-  return dot_bytes(sums, codes, inputs);
+inline WordPairs pair_sums(IntVector codes, IntVector inputs) {
+  return WordPairs(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs)));
 }
 
-constexpr bool kNarrowSums = false;
+inline IntVector add_pairs(IntVector pairs, IntVector factors) {
+  return IntVector(_mm512_madd_epi16(__m512i(pairs), __m512i(factors)));
+}
+#endif
 
-inline IntVector finish_nibbles(IntVector sums) { return sums; }
+}  // namespace outrider::OUTRIDER_ISA
 
-inline IntVector finish_nibbles(IntVector sums, IntVector factors) { return sums * factors; }
-
-}  // namespace outrider::avx512
+#include "x86_dots.h"

@@ -29,6 +29,15 @@ def usable_cores(root: Path = ROOT) -> int:
     return max(1, cores)
 
 
+def numa_nodes(root: Path = ROOT) -> dict[int, list[int]]:
+    """By number, those that have processors within the affinity mask, and those processors."""
+    nodes = {}
+    for folder in root.glob("sys/devices/system/node/node[0-9]*"):
+        cpus = {int(each.name[3:]) for each in folder.glob("cpu[0-9]*")}
+        nodes[int(folder.name[4:])] = sorted(cpus & os.sched_getaffinity(0))
+    return {number: cpus for number, cpus in sorted(nodes.items()) if cpus}
+
+
 def processor(root: Path = ROOT) -> str:
     """What tells one model from another: its name and number, or its part number on Arm."""
     words = " ".join(_words(root / "proc/cpuinfo")[:200])

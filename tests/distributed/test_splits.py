@@ -193,6 +193,14 @@ def test_tensor_ranks_agree_with_one(models, family, ranks):
 
 
 @pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("mixtral", 2), ("deepseek_v3", 4), ("gpt_oss", 2), ("llama4_text", 2), ("nemotron_h", 2)],
+)
+def test_ranks_with_whole_experts_agree_with_one(models, family, ranks):
+    check(models(family), sizes(tensor=ranks), cuts=(0, 3, 6), enable_expert_parallel=True)
+
+
+@pytest.mark.parametrize(
     ("family", "split"),
     [
         ("llama", sizes(2, 2, 2) | {"cp_kv_cache_interleave_size": 4}),

@@ -18,6 +18,7 @@ from outrider.validation import choices_of
 from support import tiny_deepseek, tiny_models
 from support.helpers import NGRAM, complete, cpu_llm, draft_model, eagle3, plan
 from support.planning import plan_for
+from support.tiny_blocks import OwnDSpark, ZLab
 from support.tiny_heads import Head
 
 
@@ -30,12 +31,18 @@ def case(request, llama, small_llama, tmp_path):
         return folder, {"method": "mtp"}
     if request.param == "eagle3":
         return llama, eagle3(Head().save(tmp_path))
-    return llama, {"ngram": NGRAM, "draft_model": draft_model(small_llama)}[request.param]
+    if request.param == "dflash":
+        return llama, {"method": "dflash", "model": str(ZLab().save(tmp_path))}
+    if request.param == "dspark":
+        OwnDSpark(folder := tiny_models.make("deepseek_v4", tmp_path))
+        return folder, {"method": "dspark"}
+    others = {"ngram": NGRAM, "draft_model": draft_model(small_llama)}
+    return llama, others.get(request.param, {"method": request.param})
 
 
 def test_the_option_names_every_registered_method():
     [field] = [each for each in msgspec.structs.fields(SpeculativeConfig) if each.name == "method"]
-    assert set(choices_of(field.type)) == METHODS.keys()
+    assert set(choices_of(field.type)) == {"auto", *METHODS}
 
 
 def test_a_drafter_leaves_its_target_as_it_was(case):

@@ -34,6 +34,7 @@ Lanes<To> convert(Register x) {
 #define _mm512_cvtepu16_epi32(x) __m512i(convert<uint16_t, int32_t>(x))
 #define _mm512_cvtph_ps(x) convert<_Float16, float>(x)
 
+#define __AVX512VNNI__
 #define OUTRIDER_ISA avx512
 #define OUTRIDER_ISA_HEADER "avx512.h"
 #include "kernels.cpp"

@@ -65,6 +65,16 @@ def test_this_processor_has_the_same_bits_as_avx2(x86, avx2_outputs, name):
     np.testing.assert_array_equal(run(x86, name)[1], avx2_outputs)
 
 
+@pytest.mark.skipif("avx512" not in _native.instruction_sets(), reason="needs AVX-512 with VNNI")
+def test_amx_has_the_same_bits_with_scalar_tiles(avx2_outputs, tmp_path):
+    flags = "-std=c++20 -Og -march=icelake-server -ffp-contract=off -fno-strict-aliasing -pthread"
+    sources = ["tests/ops/kernel_outputs.cpp", "tests/ops/amx_twin.cpp"]
+    library, program = next(ROOT.glob("build/cp*/libkernels.a")), tmp_path / "kernel_outputs"
+    command = ["g++", *flags.split(), "-Icsrc", *sources, library, "-o", program]
+    subprocess.run(command, cwd=ROOT, check=True)
+    np.testing.assert_array_equal(run(program)[1], avx2_outputs)
+
+
 def test_a_processor_without_avx_falls_back(x86):
     chosen, outputs = run("qemu-x86_64", "-cpu", "Nehalem", x86)
     assert chosen == "portable"
@@ -78,13 +88,13 @@ spec = importlib.util.spec_from_file_location("_native", {_native.__file__!r})
 native = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(native)
 [name] = native.instruction_sets()
-blocks = np.ones((1, 1, 512), np.float32).view(np.uint8)
-arrays, plain = (blocks, blocks[:0], None, None, None, None), (False, ("identity", np.inf), None)
+blocks = np.ones((1, 1, 1, 512), np.float32).view(np.uint8)
+arrays, plain = (blocks, blocks[:, :0], None, None, None, None), (False, ("identity", np.inf), None)
 matrix = native.Matrix(*arrays, "float32", 1, 32, 0, 32, *plain)
 program = native.Program()
 rows, x, out = np.ones(1, "i"), np.ones((1, 32), "f"), np.ones((1, 1), "f")
 program.linear(rows, x, None, matrix, 1.0, None, out)
-native.Executor(2, name).run(program)
+native.Executor(2, name, []).run(program)
 print(name, out.item())
 """
     qemu = ["qemu-x86_64", "-U", "OPENBLAS_CORETYPE"]  # which would force AVX on NumPy

@@ -222,6 +222,15 @@ def test_a_block_of_drafts_sees_all_of_itself(ops, window, anchored):
     assert_attended_matches(*results, torch.float32)
 
 
+def test_a_stack_of_some_experts_gives_zeros_for_the_others(ops):
+    weights, x = torch.randn(5, 20, 32), torch.randn(3, 32)
+    choices = torch.tensor([[0.0, 2], [3, 4], [1, 3]])
+    stack = ops.stack([ops.pack(each) for each in weights[2:4]])
+    found = ops.routed_linear(x.to(ops.device), stack, choices.to(ops.device), first=2)
+    weights[[0, 1, 4]] = 0
+    assert_matches(found, torch.einsum("ti,tcoi->tco", x, weights[choices.long()]).flatten(1))
+
+
 def test_soft_cap_applies_after_an_int8_caches_scales(ops):
     qkv, softmax, results = random_qkv(20), Softmax(0.2, None, torch.randn(HEADS), 1), []
     for each in (ops, reference):

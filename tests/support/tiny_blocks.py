@@ -212,24 +212,24 @@ def dflash_gguf(path, head, **settings):
 
 
 class OwnDSpark:
-    """DeepSeek-V4's, with two layers. transformers runs them, but for whom each row attends to."""
+    """DeepSeek-V4's, with three layers. transformers runs them, under our mask."""
 
     def __init__(self, folder):
-        only = {"compress_ratios": [0, 0], "num_hash_layers": 0, "num_hidden_layers": 2}
+        only = {"compress_ratios": [0] * 3, "num_hash_layers": 0, "num_hidden_layers": 3}
         self.inner = tiny_models.build("deepseek_v4", seed=1, **only)
         self.inner.save_pretrained(saved := folder / "inner")
         tensors = {tiny_deepseek.released_name(k): v for k, v in tiny_deepseek.read(saved).items()}
         del tensors["embed.weight"], tensors["head.weight"]
         tensors = {
-            re.sub(r"^layers\.|^", lambda x: "mtp." if x[0] else "mtp.1.", k, count=1): v
+            re.sub(r"^layers\.|^", lambda x: "mtp." if x[0] else "mtp.2.", k, count=1): v
             for k, v in tensors.items()
         }
         shapes = {
             "0.main_proj": (WIDTH, 3 * WIDTH),
             "0.main_norm": (WIDTH,),
-            "1.markov_head.markov_w1": (VOCAB, RANK),
-            "1.markov_head.markov_w2": (VOCAB, RANK),
-            "1.confidence_head.proj": (1, WIDTH + RANK),
+            "2.markov_head.markov_w1": (VOCAB, RANK),
+            "2.markov_head.markov_w2": (VOCAB, RANK),
+            "2.confidence_head.proj": (1, WIDTH + RANK),
         }
         self.own = {name.rpartition(".")[2]: draw(name, shape) for name, shape in shapes.items()}
         tensors |= {f"mtp.{name}.weight": draw(name, shape) for name, shape in shapes.items()}

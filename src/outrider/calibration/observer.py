@@ -49,13 +49,15 @@ class InputObserver(CpuOps):
             seen.inputs.append(normalize(x, norm).clone())
         return super().linear(x, weight, norm, residual, scale)
 
-    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    def routed_linear(
+        self, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    ) -> Tensor:
         members = cast(Sequence[CpuMatrix], self._members[id(stack)])
         if id(members[0]) in self.seen:
             parts, _ = _route(x, choices, len(members), members[0].native.inputs)
             for index, rows in parts.items():
                 self.seen[id(members[index])].inputs.append(rows)
-        return super().routed_linear(x, stack, choices)
+        return super().routed_linear(x, stack, choices, first)
 
 
 class GradientObserver(ReferenceOps):
@@ -81,7 +83,9 @@ class GradientObserver(ReferenceOps):
             weight = replace(weight, bias=tap if weight.bias is None else tap + weight.bias)
         return super().linear(x, weight, None, residual, scale)
 
-    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    def routed_linear(
+        self, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    ) -> Tensor:
         """The definition's masks would each have a gradient as large as all the rows."""
         assert isinstance(stack, ReferenceStack)
         parts, order = _route(x, choices, len(stack.matrices), stack.matrices[0].shape[1])

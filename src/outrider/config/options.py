@@ -77,6 +77,10 @@ class EngineOptions(Settings, kw_only=True):
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), doc("The share of a GPU's memory that may be filled.")
     ] = 0.9
+    cpu_moe: Annotated[bool, doc("On a card, keep all routed experts in RAM.")] = False
+    n_cpu_moe: Annotated[
+        Count | None, doc("The same for the first N layers. Unset: as many as it takes to fit.")
+    ] = None
     check_memory: Annotated[bool, doc("Refuse a model that would not fit, before loading.")] = True
     enable_prefix_caching: Annotated[bool, doc("Reuse the cache of shared prefixes.")] = True
 
@@ -87,6 +91,9 @@ class EngineOptions(Settings, kw_only=True):
         list[int] | None, doc("Layers in each stage. Unset: balanced by cost.")
     ] = None
     tensor_parallel_size: Annotated[Positive, doc("Ranks that share each layer's weights.")] = 1
+    enable_expert_parallel: Annotated[
+        bool, doc("Tensor ranks each hold whole experts, not a shard of every one.")
+    ] = False
     prefill_context_parallel_size: Annotated[
         Positive, doc("Ranks that share a prompt's tokens.")
     ] = 1

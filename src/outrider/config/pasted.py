@@ -57,9 +57,7 @@ TABLE = {
     **_each("limit_mm_per_prompt chat_template_content_format uvicorn_log_level", Tuning()),
     **_each("guided_decoding_backend structured_outputs_config mamba_cache_mode", Tuning()),
     **_each("max_parallel_loading_workers stream_interval safetensors_load_strategy", Tuning()),
-    **_each(
-        "ep enable_expert_parallel enable_eplb async_scheduling enable_sleep_mode", Tuning(True)
-    ),
+    **_each("enable_eplb async_scheduling enable_sleep_mode", Tuning(True)),
     **_each("enable_chunked_prefill enable_flashinfer_autotune language_model_only", Tuning(True)),
     **_each(
         "disable_custom_all_reduce disable_hybrid_kv_cache_manager disable_log_stats", Tuning(True)
@@ -80,6 +78,7 @@ TABLE = {
     **_each("task runner convert", Refused("it only generates text", ("auto", "generate", "none"))),
     "rope_scaling": Same("hf_overrides.rope_scaling"),
     "rope_theta": Same("hf_overrides.rope_theta"),
+    "ep": Same("enable_expert_parallel", is_switch=True),
     "q": Same("quantization"),
     "speculative_model": Same("speculative_config.model"),
     "num_speculative_tokens": Same("speculative_config.num_speculative_tokens"),
@@ -99,6 +98,8 @@ TABLE = {
     **_each("temp temperature", Same(f"{_SAMPLING}.temperature")),
     **{name: Same(f"{_SAMPLING}.{name}") for name in ("top_k", "top_p", "min_p")},
     "repeat_penalty": Same(f"{_SAMPLING}.repetition_penalty"),
+    "cmoe": Same("cpu_moe", is_switch=True),
+    "ncmoe": Same("n_cpu_moe"),
     "s": Same("seed"),
     "chat_template_file": Same("chat_template"),
     "chat_template_kwargs": Same("default_chat_template_kwargs"),
@@ -111,10 +112,10 @@ TABLE = {
     **_each(
         "tb threads_batch fa flash_attn sm split_mode ts tensor_split mg main_gpu numa", Tuning()
     ),
-    **_each("ncmoe n_cpu_moe ot override_tensor cache_reuse cram cache_ram fit prio", Tuning()),
+    **_each("ot override_tensor cache_reuse cram cache_ram fit prio", Tuning()),
     **_each("draft_min draft_p_min threads_http", Tuning()),
     **_each("jinja mlock no_mmap cb cont_batching metrics slots no_webui no_warmup", Tuning(True)),
-    **_each("cmoe cpu_moe kvu kv_unified swa_full no_context_shift no_mmproj", Tuning(True)),
+    **_each("kvu kv_unified swa_full no_context_shift no_mmproj", Tuning(True)),
     **_each("ctk ctv cache_type_k cache_type_v", Refused("use --kv-cache-dtype int8", ("f16",))),
     "reasoning_format": Refused("use --reasoning-parser none", ("auto", "deepseek")),
     "reasoning_budget": Refused("send thinking_token_budget in requests", ("-1",)),

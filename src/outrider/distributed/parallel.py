@@ -27,6 +27,7 @@ class Peers(NamedTuple):
     decode: Group
     tensor: Group
     interleave: int = 1  # tokens in a row that go to one `decode` rank
+    whole_experts: bool = False  # tensor ranks divide the routed experts, and not each of them
 
     @classmethod
     def of(cls, group: Group, options: EngineOptions) -> "Peers":
@@ -38,7 +39,10 @@ class Peers(NamedTuple):
             return group.subgroup(rank for rank, each in enumerate(levelled) if each == own)
 
         prefill, decode, tensor = map(along, Place._fields)
-        return cls(group, prefill, decode, tensor, options.cp_kv_cache_interleave_size)
+        whole_experts = options.enable_expert_parallel and tensor.size > 1
+        return cls(
+            group, prefill, decode, tensor, options.cp_kv_cache_interleave_size, whole_experts
+        )
 
     @property
     def cache_shard(self) -> str:

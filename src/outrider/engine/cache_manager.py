@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 from outrider.cache.pool import BlockPool
 from outrider.core.batch import Capacity
@@ -69,7 +70,8 @@ class CacheManager:
         if not self._free_slots:
             self._shut_out = first
             return None
-        if self._transfers and not self._transfers.has_looked_up(candidates):
+        # Its other choices are looked up with it, and so learn of what it saves.
+        if self._transfers and not self._transfers.has_looked_up(chain([first], self.waiting)):
             return None
         if self._admit(first, short if is_busy else None):
             return first

@@ -15,7 +15,7 @@ from outrider.engine.capacity import cache_owner, least_cache_bytes, plan_capaci
 from outrider.executor.cluster.machine import Memory, Placement
 from outrider.executor.messages import Loaded, RankSpec
 from outrider.executor.plan import Plan, RankModel
-from outrider.layers.weights import Experts, total_bytes
+from outrider.layers.weights import routed, total_bytes
 
 # These three are on the low side, so that what would have run is not refused.
 PROCESS_BYTES = 150_000_000  # that a rank takes by importing PyTorch in a process of its own
@@ -84,6 +84,7 @@ def assess(plan: Plan, specs: list[RankSpec], placements: list[Placement]) -> Fi
         devices.append(device := _add_up(plan, ranks, memory))
         budget = memory.cache_bytes or _cache_budget(device)
         reports += [(cache_owner(x, options), Loaded(held.footprint, budget)) for x, held in ranks]
+    _add_host_experts(devices, [each for ranks in sharing.values() for each in ranks], placements)
 
     def name(each: DeviceFit) -> str:
         return each.device + (f" on node {each.node}" if options.num_nodes > 1 else "")
@@ -127,9 +128,11 @@ def ways_out(plan: Plan, short: list[DeviceFit] | None = None) -> str:
         then = total_bytes(weights, replace(source.precision, quantization=scheme))
         if then < 0.95 * now:
             ways.append(f"quantization {scheme} (weights {outcome(then)})")
-    routed = [each for each in weights if isinstance(each, Experts) and each.pager]
-    if routed and now == whole.weight_bytes:
-        rest = now - total_bytes(routed, source.precision)
+    experts = routed(weights)
+    if experts and not plan.options.cpu_moe and any(each.device != "cpu" for each in short):
+        ways.append("the experts in RAM (cpu_moe)")
+    if experts and now == whole.weight_bytes:
+        rest = now - total_bytes(experts, source.precision)
         on_cpu = "" if all(each.device == "cpu" for each in short) else " on a CPU"
         ways.append(
             f"`{_pack_command(plan.options)}`, after which the experts need not fit{on_cpu} "
@@ -169,7 +172,7 @@ def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory)
         footprints[cache_owner(spec, options)].append(held.footprint)
     totals = map(Footprint.total, footprints.values())
     cache = sum(least_cache_bytes(each, plan.window, options) for each in totals)
-    weights = sum(held.weight_bytes for _, held in ranks)
+    weights = sum(held.card_bytes for _, held in ranks)  # on a CPU too: all but those kept apart
     if first.device == "cpu":
         maps = options.backend in ("auto", "cpu")
         resident = sum(held.resident_bytes for _, held in ranks) if maps else weights
@@ -188,6 +191,25 @@ def _add_up(plan: Plan, ranks: list[tuple[RankSpec, RankModel]], memory: Memory)
     return DeviceFit(
         first.node, first.device, resident, mapped, buffers, cache, memory.free, memory.swap
     )
+
+
+def _add_host_experts(
+    devices: list[DeviceFit], ranks: list[tuple[RankSpec, RankModel]], placements: list[Placement]
+) -> None:
+    for spec, held in ranks:
+        if not (held.target.on_host and (memory := placements[spec.stage].host_memory)):
+            continue
+        host = next((x for x in devices if (x.node, x.device) == (spec.node, "cpu")), None)
+        if host is None:
+            devices.append(
+                host := DeviceFit(spec.node, "cpu", 0, 0, 0, 0, memory.free, memory.swap)
+            )
+        precision = held.target.source.precision
+        for weight in held.target.on_host:
+            if weight.is_paged(precision):
+                host.mapped_bytes += weight.num_bytes(precision)
+            else:
+                host.resident_bytes += weight.num_bytes(precision)
 
 
 def _cache_budget(device: DeviceFit) -> int:

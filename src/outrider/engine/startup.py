@@ -3,10 +3,13 @@
 import logging
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from outrider.cache.kinds import Footprint
 from outrider.config.nodes import node_of
 from outrider.core.batch import Capacity
 from outrider.distributed.device_link import can_link
+from outrider.engine import offload
 from outrider.engine.capacity import cache_owner, plan_capacity
 from outrider.engine.fit import assess, ways_out
 from outrider.engine.scheduler import Scheduler, Speculation
@@ -33,11 +36,18 @@ logger = logging.getLogger("outrider")
 
 def partition(plan: Plan, placements: list[Placement]) -> Plan:
     """By the machines' speed and memory, if those have been measured."""
-    if not (budgets := _budgets(placements)):
-        return plan
+    plan = replace(plan, host_layers=offload.asked_for(plan))
+    if budgets := _budgets(placements):
+        plan = _by_budgets(plan, budgets, offload.may_choose(plan, placements))
+    return offload.place_experts(plan, place_ranks(plan, placements), placements)
+
+
+def _by_budgets(plan: Plan, budgets: list[StageBudget], may_offload: bool) -> Plan:
     try:
         return plan.partitioned(budgets)
     except ValueError as error:
+        if may_offload and (layers := offload.expert_layers(plan)):
+            return _by_budgets(replace(plan, host_layers=layers), budgets, False)
         raise ValueError(f"{error}. {ways_out(plan)}; or set pipeline_layer_partition") from None
 
 
@@ -81,7 +91,9 @@ def place_ranks(plan: Plan, placements: list[Placement]) -> list[RankSpec]:
         name += f" on node {node}" if options.num_nodes > 1 else ""
         for rank, (device, threads) in enumerate(zip(placement.devices, placement.threads)):
             own = f"rank {rank} of {name}" if options.ranks_per_stage > 1 else name
-            specs.append(RankSpec(stage, rank, node, device, threads, own))
+            specs.append(
+                RankSpec(stage, rank, node, device, threads, own, seat=placement.seats[rank])
+            )
     for before, after in pairwise(specs[:: options.ranks_per_stage]):
         # Between machines the network sets the pace, and gloo knows which interface to use.
         if before.node == after.node and can_link(before.device, after.device):

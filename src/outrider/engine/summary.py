@@ -7,8 +7,10 @@ from outrider.core.batch import Capacity
 from outrider.engine.fit import size
 from outrider.executor.cluster.machine import Placement
 from outrider.executor.messages import RankSpec
-from outrider.executor.plan import Plan, name_layers
-from outrider.ops.cpu.backend import instruction_set
+from outrider.executor.plan import Plan, RankModel, name_layers
+from outrider.layers.routed_experts import least_streamed_tokens
+from outrider.layers.weights import total_bytes
+from outrider.ops.cpu.instruction_sets import instruction_set
 from outrider.runner.families import parse_family
 
 DRAFTERS = {
@@ -28,7 +30,9 @@ def summary(
     firsts = [each for each in ranks if each.rank == 0]
     for spec, layers, own, placement in zip(firsts, plan.stages, held, placements):
         where = _device(spec, placement, options)
-        rows[f"Stage {spec.stage}"] = f"{name_layers(layers)}, {size(own.weight_bytes)} on {where}"
+        rows[f"Stage {spec.stage}"] = f"{name_layers(layers)}, {size(own.card_bytes)} on {where}"
+    if plan.host_layers:
+        rows["Experts"] = _host_experts(plan, held)
     tokens = capacity.blocks * capacity.block_size
     cache = round(tokens * sum(each.footprint.per_token for each in held))
     rows["Context"] = (
@@ -41,6 +45,15 @@ def summary(
             f"{config.model or DRAFTERS[method]}, up to {config.num_speculative_tokens} tokens"
         )
     return "\n".join(f"{name:<8} {text}" for name, text in rows.items())
+
+
+def _host_experts(plan: Plan, held: list[RankModel]) -> str:
+    experts = [weight for each in held for weight in each.target.on_host]
+    taken = size(total_bytes(experts, plan.source.precision))
+    least = least_streamed_tokens(experts[0].fraction_used)
+    hint = f"; with --max-num-batched-tokens {4 * least}, long prompts stream them to the card"
+    is_short = plan.options.max_num_batched_tokens < least
+    return f"of {len(plan.host_layers)} layers, {taken} in RAM" + hint * is_short
 
 
 def _device(spec: RankSpec, placement: Placement, options: EngineOptions) -> str:

@@ -24,6 +24,7 @@ class RankSpec(msgspec.Struct):
     threads: int
     name: str  # for messages
     direct_links: tuple[bool, bool] = (False, False)  # whether tensors come, and go, card to card
+    seat: tuple[int, int] = (0, 1)  # its number among its machine's ranks, and how many they are
 
     @property
     def id(self) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from outrider.config.options import EngineOptions
 from outrider.distributed.group import Group
 from outrider.distributed.parallel import Peers
 from outrider.executor.partition import StageBudget, partition_layers
-from outrider.layers.weights import bytes_read
+from outrider.layers.weights import bytes_read, routed, total_bytes
 from outrider.loading.repository import Repository
 from outrider.modeling.decoder import Decoder, Exports
 from outrider.ops import rank_devices
@@ -47,6 +47,10 @@ class RankModel(NamedTuple):
         return sum(runner.resident_bytes for runner in self.runners)
 
     @property
+    def card_bytes(self) -> int:
+        return self.weight_bytes - total_bytes(self.target.on_host, self.target.source.precision)
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint.total(runner.footprint for runner in self.runners)
 
@@ -59,6 +63,7 @@ class Plan(msgspec.Struct, frozen=True):
     drafter: AnyMethod | None = None
     exports: Exports = Exports()
     layer_counts: tuple[int, ...] = ()
+    host_layers: frozenset[int] = frozenset()  # whose routed experts stay in RAM, beside a card
 
     @property
     def stages(self) -> list[range]:
@@ -69,7 +74,11 @@ class Plan(msgspec.Struct, frozen=True):
 
     def declare(self, rank: int = 0, device: torch.device | str = "cpu") -> Decoder:
         """That rank's part of every layer."""
-        return self.source.declare(self.peers(rank, device), self.context)
+        model = self.source.declare(self.peers(rank, device), self.context)
+        for index in self.host_layers:
+            for experts in routed(model.scopes[index].weights):
+                experts.is_on_host = True
+        return model
 
     @property
     def drafts_apart(self) -> bool:
@@ -99,15 +108,16 @@ class Plan(msgspec.Struct, frozen=True):
     def partitioned(self, budgets: Sequence[StageBudget] = ()) -> Self:
         """Without budgets, the stages are taken to be alike and large enough."""
         model, precision, costs, sizes = self.declare(), self.source.precision, [], []
+        all_cards = all(each.is_card for each in budgets)
         for index, scope in enumerate(model.scopes):
             held = self.rank_model(model, range(index, index + 1))
             # A layer costs the bytes that a decode step reads of it.
             drafting = held.drafter.bytes_read if held.drafter else 0
             state = sum(cache.traffic for cache in scope.caches)
             costs.append(bytes_read(scope.weights, precision) + state + drafting)
-            sizes.append(held.resident_bytes)
+            sizes.append(held.card_bytes if all_cards else held.resident_bytes)
         costs[-1] += int(LM_HEAD_WEIGHT * model.lm_head.shard.num_bytes(precision))
-        budgets = [self._allow_for_cards(each, model) for each in budgets]
+        budgets = budgets if all_cards else [self._allow_for_cards(x, model) for x in budgets]
         reads_from = held.drafter.reads_from if held.drafter else None
         last_cut = model.last_cut if reads_from is None else min(model.last_cut, reads_from)
         counts = partition_layers(costs, sizes, budgets, self.options, last_cut, self.drafts_apart)
@@ -116,11 +126,13 @@ class Plan(msgspec.Struct, frozen=True):
     def workload(self) -> Workload:
         model, precision = self.declare(), self.source.precision
         weights = [*(x for scope in model.scopes for x in scope.weights), model.lm_head.shard]
-        routed = [each for each in weights if 0 < each.fraction_used < 1 and not each.stays_on_disk]
-        if not routed:
+        some = [each for each in weights if 0 < each.fraction_used < 1 and not each.stays_on_disk]
+        if not some:
             return DENSE
-        share = bytes_read(routed, precision) / bytes_read(weights, precision)
-        return Workload(share, routed[0].fraction_used)
+        # Beside experts in RAM, what a card reads takes next to no time.
+        timed = [each for each in weights if each.is_on_host] or weights
+        share = min(1, bytes_read(some, precision) / bytes_read(timed, precision))
+        return Workload(share, some[0].fraction_used)
 
     def on_this_machine(self, options: EngineOptions, model: str) -> Self:
         """On another node than node 0, with that node's options and its path to the model."""
@@ -137,7 +149,7 @@ class Plan(msgspec.Struct, frozen=True):
         if not budget.is_card:
             return budget
         whole = self.whole(model)
-        return budget._replace(memory=budget.memory * whole.resident_bytes // whole.weight_bytes)
+        return budget._replace(memory=budget.memory * whole.resident_bytes // whole.card_bytes)
 
 
 def name_layers(layers: range) -> str:

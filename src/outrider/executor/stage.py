@@ -29,11 +29,14 @@ class Stage:
 
     def __init__(self, plan: Plan, spec: RankSpec) -> None:
         self.spec, self.options = spec, plan.options
-        self.ops = create_backend(plan.options.backend, spec.device, spec.threads)
+        self.ops = create_backend(plan.options.backend, spec.device, spec.threads, spec.seat)
         model, layers = plan.declare(spec.rank, self.ops.device), plan.stages[spec.stage]
         self.runner, self.drafter = self._held = plan.rank_model(model, layers)
+        host = (
+            create_backend("cpu", "cpu", spec.threads, spec.seat) if self.runner.on_host else None
+        )
         for runner in self._held.runners:
-            runner.bind(self.ops)
+            runner.bind(self.ops, host)
         self.group = model.peers.stage if model.peers.stage.size > 1 else None
         self.is_last = model.is_last(layers)
         self.incoming, self.outgoing = self.runner.incoming, self.runner.outgoing

@@ -9,9 +9,9 @@ from outrider.core.batch import Capacity
 from outrider.kv_transfer.config_key import config_key
 from outrider.kv_transfer.digests import WeightDigests
 from outrider.kv_transfer.entries import FORMAT_VERSION, digest
-from outrider.layers.weights import Weight
+from outrider.layers.weights import Experts, Weight
 from outrider.modeling.decoder import Decoder
-from outrider.ops.cpu.backend import instruction_set
+from outrider.ops.cpu.instruction_sets import stored_name
 from outrider.runner.runner import ModelRunner, Runner
 from outrider.runner.source import ModelSource
 
@@ -32,7 +32,9 @@ def layer_fingerprints(runner: ModelRunner) -> Fingerprints:
     inside = {index: _names(model.scopes[index].weights) for index in runner.layers}
     outside = _names(model.weights(runner.layers)).difference(*inside.values())
     return {name: weights.of([name]) for name in outside} | {
-        str(index): digest(weights.of(names), _arithmetic(runner))
+        str(index): digest(
+            weights.of(names), _arithmetic(runner) + _placement(model.scopes[index].weights)
+        )
         for index, names in inside.items()
     }
 
@@ -65,12 +67,22 @@ def _names(weights: Iterable[Weight]) -> set[str]:
     return {name for weight in weights for name in weight.shapes()}
 
 
+def _placement(weights: list[Weight]) -> list[str | None]:
+    """Experts round differently when they are on the host, or whole on each rank."""
+    experts = [each for each in weights if isinstance(each, Experts)]
+    ways = {
+        "on the host": any(each.is_on_host for each in experts),
+        "whole": any(each.own is not None for each in experts),
+    }
+    return [way for way, holds in ways.items() if holds]
+
+
 def _arithmetic(runner: Runner) -> list[str | None]:
     device, precision = runner.ops.device, runner.source.precision
     is_cpu = device.type == "cpu"
     return [
         BACKENDS.get(runner.ops.name, runner.ops.name),
-        instruction_set() if is_cpu else torch.get_device_module(device).get_device_name(device),
+        stored_name() if is_cpu else torch.get_device_module(device).get_device_name(device),
         precision.dtype_name,
         precision.quantization,
         str(runner.format.dtype),

@@ -7,7 +7,7 @@ the saves; worker.py carries them out.
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from itertools import islice
@@ -74,7 +74,7 @@ class Transfers:
         self._last_error_at = -math.inf
         self._has_met_long_prompt = False
 
-    def has_looked_up(self, waiting: Sequence[Request]) -> bool:
+    def has_looked_up(self, waiting: Iterable[Request]) -> bool:
         """Whether the first can be admitted. It never waits, and starts on the next few."""
         first, *_ = requests = list(islice(waiting, LOOKUPS_AHEAD))
         for request in requests:

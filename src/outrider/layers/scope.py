@@ -64,6 +64,15 @@ class Scope:
         start, stop = (-(-width // unit) * each // size * unit for each in (rank, rank + 1))
         return Split(width, range(start, min(stop, width)))
 
+    def split_experts(self, count: int) -> range | None:
+        """None unless ranks hold whole experts."""
+        rank, size = self.peers.tensor.rank, self.peers.tensor.size
+        if not self.peers.whole_experts:
+            return None
+        if count < size:
+            raise ValueError(f"enable_expert_parallel: {size} ranks cannot share {count} experts")
+        return range(count * rank // size, count * (rank + 1) // size)
+
     def add(self, weight: SomeWeight) -> SomeWeight:
         self.weights.append(weight)
         return weight

@@ -46,6 +46,7 @@ class Weight(ABC):
     fraction_used = 1.0  # by one token
     holds_integers = False
     stays_on_disk = False  # on any backend: a step reads a few of its rows there
+    is_on_host = False  # the CPU kernels multiply it, though its stage is on a card
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
@@ -215,7 +216,9 @@ class Experts(Weight):
     declare: Callable[[int], Linear]  # the member of that number
     fraction_used: float = 1.0
     pager: ExpertPager | None = None  # if they are routed
+    own: range | None = None  # the members that this rank has, if not all
     stacks: list[Stack] = field(init=False, repr=False)
+    ops: Ops = field(init=False, repr=False)  # that it was loaded with
 
     @cached_property
     def members(self) -> list[Linear]:
@@ -227,8 +230,13 @@ class Experts(Weight):
         return self.declare(0)
 
     def __call__(self, ops: Ops, x: Tensor, choices: Tensor | None = None) -> Tensor:
-        products = [ops.routed_linear(x, stack, choices) for stack in self.stacks]
+        first = None if self.own is None else self.own.start
+        products = [ops.routed_linear(x, stack, choices, first) for stack in self.stacks]
         return self._first.merge(ops, products)
+
+    @property
+    def held(self) -> range:
+        return self.own or range(self.count)
 
     def shapes(self) -> dict[str, Shape]:
         return {name: shape for each in self.members for name, shape in each.shapes().items()}
@@ -237,7 +245,7 @@ class Experts(Weight):
         return self._first.projections()
 
     def num_bytes(self, precision: Precision) -> int:
-        return self.count * self._first.num_bytes(precision)
+        return len(self.held) * self._first.num_bytes(precision)
 
     @property
     def num_parameters(self) -> int:
@@ -259,13 +267,14 @@ class Experts(Weight):
         pager = self.pager if ops.maps_panels and self.is_paged(precision) else None
         if pager:
             pager.is_short = reader.files.is_short
-        for number, member in enumerate(self.members):
+        self.ops, members = ops, [self.members[number] for number in self.held]
+        for number, member in zip(self.held, members):
             if pager:
                 pager.add(number, reader.defer(member.shapes()))
             member.load(reader, ops, precision)
-        if len({len(member.pieces) for member in self.members}) > 1:
+        if len({len(member.pieces) for member in members}) > 1:
             raise ValueError(f"{min(self.shapes())} is stored unlike its layer's other experts")
-        self.stacks = [ops.stack(each) for each in zip(*(x.pieces for x in self.members))]
+        self.stacks = [ops.stack(each) for each in zip(*(x.pieces for x in members))]
 
 
 @dataclass(eq=False)
@@ -416,3 +425,7 @@ def total_bytes(weights: Iterable[Weight], precision: Precision) -> int:
 def bytes_read(weights: Iterable[Weight], precision: Precision) -> int:
     """By a step with one token."""
     return int(sum(weight.num_bytes(precision) * weight.fraction_used for weight in weights))
+
+
+def routed(weights: Iterable[Weight]) -> list[Experts]:
+    return [each for each in weights if isinstance(each, Experts) and each.pager]

@@ -26,7 +26,7 @@ class ExpertPager:
         self._unverified.add(expert)
 
     def __call__(self, choices: Tensor) -> None:
-        chosen = set(map(int, choices.numpy().ravel().tolist()))
+        chosen = {int(x) for x in choices.numpy().ravel().tolist() if x in self._extents}
         new = chosen & self._unverified
         before, self._disk_reads = self._disk_reads, disk_reads()
         missing = chosen - new if self._disk_reads > before else set()

@@ -1,6 +1,7 @@
 """DeepSeek-V2: V3's layers, with experts that a softmax scores and no bias sways."""
 
-from outrider.layers.experts import ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.modeling.family import Config

@@ -3,7 +3,8 @@
 from functools import partial
 from typing import ClassVar, Literal
 
-from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import PROJECTIONS, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.latent_attention import IndexShape, LatentAttention, LatentShape
 from outrider.layers.mlp import MLP
 from outrider.layers.rope import Rope, RopeSettings

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.compressed_attention import INDEXED_RATIO, CompressedAttention, CompressedShape
-from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import NUMBERED, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.hyper import HyperConnection, HyperShape
 from outrider.layers.latent_attention import IndexShape
 from outrider.layers.rope import Rope, RopeSettings

@@ -10,7 +10,8 @@ from torch import Tensor
 from outrider.cache.paged import PagedKV
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.attention import Attention, AttentionShape, BorrowingAttention
-from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import PROJECTIONS, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.mlp import MLP
 from outrider.layers.rope import Rope
 from outrider.layers.scope import Scope

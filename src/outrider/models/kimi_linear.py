@@ -11,7 +11,8 @@ from typing import Literal
 from torch import Tensor
 
 from outrider.core.batch import Batch, Intermediates
-from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import NUMBERED, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.latent_attention import LatentShape
 from outrider.layers.recurrent import KimiDeltaAttention, RecurrentShape
 from outrider.layers.rope import Rope, RopeSettings

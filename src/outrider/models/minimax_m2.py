@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from outrider.layers.attention import AttentionShape
-from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import NUMBERED, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GATING, GgufMetadata
 from outrider.loading.gguf.names import expert_names

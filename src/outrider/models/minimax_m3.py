@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from outrider.layers.attention import AttentionShape
-from outrider.layers.experts import NUMBERED, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import NUMBERED, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.latent_attention import IndexShape
 from outrider.layers.mlp import MLP
 from outrider.layers.rope import Rope

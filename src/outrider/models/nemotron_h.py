@@ -6,7 +6,8 @@ from torch import Tensor
 
 from outrider.core.batch import Batch, Intermediates
 from outrider.layers.attention import Attention, AttentionShape
-from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import PROJECTIONS, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.mlp import MLP
 from outrider.layers.recurrent import Mamba2, RecurrentShape
 from outrider.layers.rope import Rope

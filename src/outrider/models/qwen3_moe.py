@@ -1,6 +1,7 @@
 """Qwen3 with experts."""
 
-from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import PROJECTIONS, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GgufMetadata
 from outrider.loading.gguf.names import expert_names

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Literal
 
 from outrider.layers.attention import AttentionShape
-from outrider.layers.experts import PROJECTIONS, ExpertShape, MixtureOfExperts
+from outrider.layers.expert_mlps import PROJECTIONS, ExpertShape
+from outrider.layers.experts import MixtureOfExperts
 from outrider.layers.mlp import MLP
 from outrider.layers.scope import Scope
 from outrider.loading.gguf.metadata import GATING, GgufMetadata

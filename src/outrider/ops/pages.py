@@ -6,7 +6,7 @@ import math
 import mmap
 import resource
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -90,28 +90,40 @@ def release_freed() -> None:
 
 
 class Arena:
-    """Lays weights end to end on huge pages, so that streaming them seldom misses the TLB."""
+    """Lays weights end to end on huge pages, so that streaming them seldom misses the TLB.
+
+    It has a row for each NUMA node, which that node's `attract` places. What is taken from it has
+    the same place in every row, so one stride leads from a matrix's part on one node to the next.
+    """
 
     _CHUNK, _PIECE = 256 << 20, 8 << 20
 
-    def __init__(self) -> None:
-        self._left = torch.empty(0, dtype=torch.uint8)
+    def __init__(self, attract: Sequence[Callable[[Tensor], None]] = ()) -> None:
+        self._attract, self.nodes = attract, max(1, len(attract))
+        self._left = torch.empty(self.nodes, 0, dtype=torch.uint8)
 
     @contextlib.contextmanager
     def expecting(self, size: int, threads: int) -> Iterator[None]:
         """Has that many bytes cleared meanwhile. Clearing a page takes longer than filling it, and
         the threads that fill one would all wait for the first to touch it."""
-        if size > len(self._left):
-            self._left = untouched_zeros(size + self._CHUNK, huge=True)
+        if (size := size // self.nodes) > self._left.shape[1]:
+            self._renew(size + self._CHUNK)
+        pieces = self._left[:, :size].split(self._PIECE, 1) if size > self._PIECE else ()
         pool = ThreadPoolExecutor(threads)
         try:
-            pool.map(populate, self._left[:size].split(self._PIECE) if size > self._PIECE else ())
+            pool.map(populate, (row for piece in pieces for row in piece))
             yield
         finally:
             pool.shutdown(cancel_futures=True)
 
     def take(self, size: int) -> Tensor:
-        if size > self._left.numel():
-            self._left = untouched_zeros(max(size, self._CHUNK), huge=True)
-        taken, self._left = self._left[:size], self._left[size:]
+        """[nodes, size]"""
+        if size > self._left.shape[1]:
+            self._renew(max(size, self._CHUNK))
+        taken, self._left = self._left[:, :size], self._left[:, size:]
         return taken
+
+    def _renew(self, size: int) -> None:
+        self._left = untouched_zeros(self.nodes, size + -size % HUGE_PAGE_BYTES, huge=True)
+        for attract, row in zip(self._attract, self._left):
+            attract(row)

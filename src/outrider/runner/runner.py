@@ -53,6 +53,10 @@ class Runner:
         return total_bytes([x for x in self.weights if not x.is_paged(precision)], precision)
 
     @property
+    def on_host(self) -> list[Weight]:
+        return [weight for weight in self.weights if weight.is_on_host]
+
+    @property
     def footprint(self) -> Footprint:
         return Footprint.total(cache.footprint(self.format) for cache in self.caches)
 
@@ -61,8 +65,10 @@ class Runner:
         """That its caches need for each token of a step."""
         return sum(cache.scratch_bytes(self.format) for cache in self.caches)
 
-    def bind(self, ops: Ops) -> None:
-        """A backend may pad rows, and has its own default type for them."""
+    def bind(self, ops: Ops, host: Ops | None = None) -> None:
+        """A backend may pad rows, and has its own default type for them. `host` is for the weights
+        that stay there."""
+        self._host = host or ops
         self.ops, auto = ops, ops.cache_dtype(self.source.precision.dtype)
         self.format = CacheFormat.of(self._options, auto, ops.cache_alignment)
 
@@ -70,7 +76,8 @@ class Runner:
         reader, precision = TensorReader(self.source.index), self.source.precision
         reader.fetch(name for weight in self.weights for name in weight.shapes())
         held = [x for x in self.weights if not x.stays_on_disk]
-        eager = [x for x in held if not (self.ops.maps_panels and x.is_paged(precision))]
+        backends = {x: self._host if x.is_on_host else self.ops for x in self.weights}
+        eager = [x for x in held if not (backends[x].maps_panels and x.is_paged(precision))]
         # Experts that do not all fit would otherwise push out weights that every step needs.
         is_paging = len(eager) < len(held)
         reader.files.is_short = is_paging and self.source.file_bytes > resources.free_memory()
@@ -79,10 +86,11 @@ class Runner:
             reader.verify(names, self.ops.threads)
         else:
             reader.expect(names)
-        copied, since_release = 0 if precision.packed_as else self.weight_bytes, 0
-        with torch_on_one_thread(), self.ops.loading(copied):
+        copied = [x for x in self.weights if backends[x] is self._host and not precision.packed_as]
+        since_release = 0
+        with torch_on_one_thread(), self._host.loading(total_bytes(copied, precision)):
             for weight in self.weights:
-                weight.load(reader, self.ops, precision)
+                weight.load(reader, backends[weight], precision)
                 advance(size := weight.num_bytes(precision))
                 if (since_release := since_release + size) > RELEASE_EVERY_BYTES:
                     release_freed()

@@ -11,7 +11,7 @@ from outrider.config.nodes import housemates, stages_on
 from outrider.config.options import EngineOptions
 from outrider.executor.partition import StageBudget, share_threads
 from outrider.ops import create_backend, rank_devices
-from outrider.ops.cpu.backend import instruction_set
+from outrider.ops.cpu.instruction_sets import instruction_set
 from outrider.ops.threads import torch_on_one_thread
 
 PROBE_SHAPE, PROBE_ROWS, PROBE_RUNS = (16384, 4096), 4, 40  # too big for most processors' caches
@@ -34,6 +34,8 @@ class Placement(msgspec.Struct):
     memory: list[Memory] = []  # of each rank's device
     budget: StageBudget | None = None  # not measured if nothing depends on it
     processor: str = ""  # its model
+    seats: list[tuple[int, int]] = []  # see `RankSpec`
+    host_memory: Memory | None = None
 
 
 def find_placements(options: EngineOptions) -> list[Placement]:
@@ -45,7 +47,11 @@ def find_placements(options: EngineOptions) -> list[Placement]:
     placements = [
         Placement(ranks, threads[index * size :][:size], _arithmetic(options.backend, ranks[0]))
         for index, ranks in enumerate(devices)
-    ][own.start - stages.start :][: len(own)]
+    ]
+    for index, placement in enumerate(placements):
+        placement.seats = [(index * size + rank, len(threads)) for rank in range(size)]
+        placement.host_memory = _memory("cpu", options, True)
+    placements = placements[own.start - stages.start :][: len(own)]
     is_uniform = options.num_nodes == 1 and len({each.arithmetic for each in placements}) == 1
     is_measured = not (is_uniform or options.pipeline_layer_partition)
     if is_measured:

@@ -1,7 +1,6 @@
 """Hands each op to the native kernels: at once, or into a recording."""
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import cast
@@ -15,8 +14,10 @@ from outrider.core.batch import Batch
 from outrider.ops.cpu import _native
 from outrider.ops.cpu.buffers import Buffers
 from outrider.ops.cpu.cache import CpuKV
+from outrider.ops.cpu.instruction_sets import instruction_set
 from outrider.ops.cpu.packing import TILE, CpuMatrix, CpuStack, Packer, kernel_name, panels_bytes
 from outrider.ops.cpu.recording import Counter, Recording
+from outrider.ops.cpu.sockets import nodes_for
 from outrider.ops.interface import Elementwise, Forward, Ops, row_width
 from outrider.ops.pages import untouched_zeros
 from outrider.ops.regions import Indices, Region
@@ -43,17 +44,6 @@ from outrider.quant.quantized import Quantized
 from outrider.quant.stored import Stored
 
 
-def instruction_set() -> str:
-    available = _native.instruction_sets()
-    chosen = os.environ.get("OUTRIDER_INSTRUCTION_SET", available[0])
-    if chosen not in available:
-        raise ValueError(
-            f"OUTRIDER_INSTRUCTION_SET is {chosen!r}, but this processor runs only "
-            + ", ".join(available)
-        )
-    return chosen
-
-
 class CpuOps(Ops):
     name = "cpu"
     device = torch.device("cpu")
@@ -61,8 +51,9 @@ class CpuOps(Ops):
     maps_panels = True
 
     def __init__(self, threads: int, seat: tuple[int, int] = (0, 1)) -> None:
-        self._executor = _native.Executor(threads, instruction_set())
-        self._packer = Packer(functools.partial(_run, self._executor))
+        nodes = nodes_for(threads, seat)
+        self._executor = _native.Executor(threads, instruction_set(), [x.cpus for x in nodes])
+        self._packer = Packer(functools.partial(_run, self._executor), nodes)
         self.threads, self._buffers = threads, Buffers()
         self._recording: Recording | None = None
 
@@ -189,10 +180,12 @@ class CpuOps(Ops):
         self._issue("route", *inputs, *rule, bias, table, gains, choices, weights)
         return choices, weights
 
-    def routed_linear(self, x: Tensor, stack: Stack, choices: Tensor | None = None) -> Tensor:
+    def routed_linear(
+        self, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    ) -> Tensor:
         assert isinstance(stack, CpuStack)
         width = stack.outputs * (stack.size if choices is None else choices.shape[1])
-        return self._map_rows("routed_linear", x, width, stack, choices)
+        return self._map_rows("routed_linear", x, width, stack, choices, first or 0)
 
     def combine(
         self, x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from outrider.ops.cpu import _native
+from outrider.ops.cpu.sockets import NumaNode
+from outrider.ops.interface import Ops
 from outrider.ops.pages import Arena
 from outrider.ops.types import Activation, Curve, Matrix, Stack
 from outrider.quant.arrangements import Moves, for_kernels, moves_between
@@ -23,11 +25,25 @@ from outrider.quant.panels import FLOAT_GROUP, Format, Panels, group_size, item_
 from outrider.quant.stored import Stored, concatenate, format_of, gains_of
 
 TILE = _native.TILE
+NO_DATA = torch.empty(0)
 
 
 @dataclass
 class CpuMatrix(Matrix):
     native: _native.Matrix
+    halves: list[Tensor]  # [NUMA nodes, panels, blocks, bytes]
+    parts: list[Panels]  # without their data: the whole, or the gate and up rows
+    bias: Tensor | None
+    activation: Activation | None
+
+    def copied_to(self, ops: Ops) -> Matrix:
+        """The bytes travel as they lie, and are rearranged on the other device."""
+        counts = [-(-part.shape[0] // TILE) for part in self.parts]
+        wanted = counts[0] if len(counts) > 1 else -(-counts[0] // 2)
+        halves = [torch.cat([x.to(ops.device) for x in half])[:wanted] for half in self.halves]
+        data = halves if len(counts) > 1 else [torch.cat(halves)[: counts[0]]]
+        parts = [replace(part, data=each) for part, each in zip(self.parts, data)]
+        return ops.pack_parts(parts, self.bias, self.activation)
 
 
 @dataclass
@@ -44,9 +60,9 @@ def kernel_name(format: Format) -> str:
 
 
 class Packer:
-    def __init__(self, issue: Callable[..., None]) -> None:
+    def __init__(self, issue: Callable[..., None], nodes: list[NumaNode]) -> None:
         self._issue = issue  # runs a native op
-        self.arena = Arena()
+        self.arena = Arena([node.attract for node in nodes])
 
     def matrix(
         self, parts: Sequence[Stored], bias: Tensor | None, activation: Activation | None
@@ -55,15 +71,16 @@ class Packer:
         gated, gains = bool(second_curve), gains_of(parts)
         rows = sum(part.shape[0] for part in parts)
         outputs = rows // 2 if gated else rows
-        if not gated:
-            first = self._joined(parts)
-            halves = first.data.tensor_split(2)
-        else:
-            if len(parts) == 1:
-                parts = [parts[0][:outputs], parts[0][outputs:]]
-            first, second = (self._joined([part]) for part in parts)
-            halves = (first.data, second.data)
-        spare = (1 if gated else 2) * len(halves[0]) * TILE - outputs
+        if gated and len(parts) == 1:
+            parts = [parts[0][:outputs], parts[0][outputs:]]
+        joined = [self._joined([part]) for part in parts] if gated else [self._joined(parts)]
+        first = joined[0]
+        whole = [each.data for each in joined] if gated else first.data.tensor_split(2)
+        spare = (1 if gated else 2) * len(whole[0]) * TILE - outputs
+        is_mapped = all(isinstance(part, Panels) for part in parts)
+        halves = (
+            [x[None] for x in whole] if is_mapped or self.arena.nodes == 1 else self._spread(whole)
+        )
         by_lane = [
             None if each is None else pad(each.view(-1, outputs), (0, spare)).flatten()
             for each in (bias, gains)
@@ -77,7 +94,10 @@ class Packer:
             tuple(curve),
             tuple(second_curve[0]) if gated else None,
         )
-        return CpuMatrix(_native.Matrix(*arrays, kernel_name(first.format), *shape, *finish))
+        native = _native.Matrix(*arrays, kernel_name(first.format), *shape, *finish)
+        return CpuMatrix(
+            native, halves, [replace(x, data=NO_DATA) for x in joined], bias, activation
+        )
 
     def interleave(self, weight: Stored, out: Tensor) -> Panels:
         """`out` has the size that `panels_bytes` gives."""
@@ -97,13 +117,25 @@ class Packer:
         self._issue("interleave", [x.numpy() for x in sections], *moves, _items(format), data)
         return Panels(data, format, (outputs, inputs), lead, order, gains_of([weight]))
 
+    def _spread(self, halves: Sequence[Tensor]) -> list[Tensor]:
+        """Gives each NUMA node the run of each half's panels that its threads multiply."""
+        shape = (-(-len(halves[0]) // self.arena.nodes), *halves[0].shape[1:])
+        spread = self.arena.take(2 * math.prod(shape)).unflatten(1, (2, *shape)).unbind(1)
+        for half, places in zip(halves, spread):
+            for run, place in zip(half.split(shape[0]), places):
+                place[: len(run)] = run
+        return list(spread)
+
     def _joined(self, parts: Sequence[Stored]) -> Panels:
         if any(part.shape[0] % TILE for part in parts[:-1]):  # two would share a panel
             parts = [concatenate(parts)]
         panels = [part for part in parts if isinstance(part, Panels)]
         if len(panels) < len(parts) or not all(_follows(*pair) for pair in pairwise(panels)):
             sizes = [panels_bytes(part) for part in parts]
-            spaces = self.arena.take(sum(sizes)).split(sizes)
+            if self.arena.nodes == 1:
+                spaces = self.arena.take(sum(sizes))[0].split(sizes)
+            else:  # only until it is spread
+                spaces = torch.empty(sum(sizes), dtype=torch.uint8).split(sizes)
             panels = [self.interleave(part, space) for part, space in zip(parts, spaces)]
         first, count = panels[0], sum(len(each.data) for each in panels)
         data = first.data.as_strided((count, *first.data.shape[1:]), first.data.stride())
