@@ -99,8 +99,27 @@ def accuracy() -> None:
     print(f"perplexity, int8 {rounded:.3f} / float32 {exact:.3f} = {change:+.2%}, target within 1%")
 
 
+def tool_call() -> None:
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    weather = {"name": "get_weather", "description": "The weather in a city.", "parameters": city}
+    messages = [{"role": "user", "content": "What is the weather in Lisbon now?"}]
+    with open_llm(quantization="int8") as llm:
+
+        def answer() -> dict[str, Any]:
+            tools = [{"type": "function", "function": weather}]
+            [result] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=80), tools=tools)
+            messages.append(result.outputs[0].message)
+            print(messages[-1], flush=True)
+            return messages[-1]
+
+        [call] = answer()["tool_calls"]
+        messages.append({"role": "tool", "tool_call_id": call["id"], "content": '{"celsius": 23}'})
+        assert "Lisbon" in str(call["function"]["arguments"]) and "23" in answer()["content"]
+
+
 def main() -> None:
     checks = {"text": against_transformers, "invariance": invariance, "perplexity": accuracy}
+    checks["tools"] = tool_call
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", default=list(checks), help=", ".join(checks))
     torch.set_num_threads(1)

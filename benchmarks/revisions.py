@@ -15,6 +15,7 @@ from statistics import median
 from typing import Any
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7, "adaptive": False}
+DRAFT = {"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 # The model, its options, and what is timed
 CASES: list[tuple[str, dict[str, Any], list[str]]] = [
     ("360M", {"quantization": "int8"}, ["decode", "prefill", "decode at 4096", "16 requests"]),
@@ -22,15 +23,17 @@ CASES: list[tuple[str, dict[str, Any], list[str]]] = [
     ("360M", {"quantization": "int8", "speculative_config": NGRAM}, ["edit"]),
     ("360M", {"quantization": "int8", "pipeline_parallel_size": 2}, ["decode", "prefill"]),
     ("1.7B", {"quantization": "int8"}, ["decode", "prefill"]),
+    ("1.7B", {"quantization": "int8", "speculative_config": DRAFT}, ["chat"]),
 ]
 
 
 def job(name: str, turn: int) -> tuple[list[Any], int]:
     """Its prompts, and how many tokens each is continued by."""
     random = Random(0 if name == "decode at 4096" else turn)  # a repeated prompt is a prefix hit
-    if name == "edit":
+    if name in ("edit", "chat"):
         lines = Path(__file__).with_name("workloads.jsonl").read_text().splitlines()
-        return [next(x for x in map(json.loads, lines) if x["workload"] == name)["messages"]], 96
+        chats = [x["messages"] for x in map(json.loads, lines) if x["workload"] == name]
+        return [chats[turn % len(chats) * (name == "chat")]], 96
     count, length, tokens = {
         "decode": (1, 4, 48),
         "prefill": (1, 256, 1),
@@ -51,7 +54,7 @@ def serve(model: str, options: dict[str, Any]) -> None:
             prompts, tokens = job(name, turn)
             params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
             started = time.perf_counter()
-            results = (llm.chat if name == "edit" else llm.generate)(
+            results = (llm.chat if name in ("edit", "chat") else llm.generate)(
                 prompts, params, use_tqdm=False
             )
             seconds = time.perf_counter() - started
@@ -97,6 +100,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", nargs="?", help="the other installation's Python")
     parser.add_argument("--turns", type=int, default=10)
+    parser.add_argument("--only", help="the cases that time this, such as chat")
     parser.add_argument("--serve", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
@@ -105,4 +109,5 @@ if __name__ == "__main__":
         parser.error("give the other installation's Python")
     else:
         for case in CASES:
-            compare(args.other, *case, args.turns)
+            if args.only in (None, *case[2]):
+                compare(args.other, *case, args.turns)

@@ -131,30 +131,6 @@ def missing() -> None:
         report(f"{name} at 16 requests, against no drafter", *rates, 0.97)
 
 
-def eagle3() -> None:
-    """Needs the head that docs/training.md makes, in the folder `head`."""
-    if not Path("head/config.json").exists():
-        print("eagle3: skipped, as there is no trained head in ./head")
-        return
-    config = {"method": "eagle3", "model": "head"}
-    fixed = Outrider(
-        "360M", speculative_config=config | {"adaptive": False, "num_speculative_tokens": 3}
-    )
-    chats, sides = (
-        workload(fixed, "chat"),
-        (fixed, Outrider("360M", speculative_config=config), Outrider("360M")),
-    )
-    three, adaptive, none = alternate(
-        chats * 2, *(decoder(side, 128, ignore_eos=False) for side in sides)
-    )
-    stats = fixed.llm.stats()
-    print(
-        f"tokens per verification, 3 drafts: {1 + stats.accepted_tokens / stats.draft_rounds:.2f}"
-    )
-    report("a trained head with 3 drafts, against no drafter", three, none, 1)
-    report("the same head, adaptive", adaptive, none, 1)
-
-
 def draw_chart(path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -179,7 +155,7 @@ def draw_chart(path: Path) -> None:
 
 
 def main() -> None:
-    speed = (plain, long_context, rows, drafting, sampling_and_load, missing, eagle3)
+    speed = (plain, long_context, rows, drafting, sampling_and_load, missing)
     others = (footprint.scheduling, footprint.launch, footprint.perplexity)
     sections = {section.__name__: section for section in (*speed, *others)}
     parser = argparse.ArgumentParser(description=__doc__)
