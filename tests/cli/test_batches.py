@@ -43,6 +43,34 @@ def test_a_bad_row_gets_an_error_row(run, output):
         assert "max_model_len" in long["error"]["message"] and long["input"] == {"id": 7}
 
 
+def test_failed_rows_are_tried_again(run, output):
+    rows = ['"a"', {"prompt": "#" * 400, "weight": float("nan")}]
+    with pytest.raises(ValueError, match="1 of the rows"):
+        run(rows)
+    first = results(output)[0]
+    run(rows, "--max-model-len=600")
+    same, mended = results(output)
+    assert same == first and mended["outputs"] and mended["input"] == {"weight": None}
+
+
+def test_a_rows_fields_mean_what_they_do_to_the_server(run, output):
+    rows = [{"grammar": 'root ::= "a"'}, {"logit_bias": [[9, 100]], "thinking_token_budget": -1}]
+    with pytest.raises(ValueError, match="1 of the rows"):
+        run([{"prompt": "b"} | each for each in (*rows, {"truncate_prompt_tokens": 1})])
+    bound, biased, refused = results(output)
+    assert bound["outputs"][0]["text"] == "a" and biased["outputs"][0]["token_ids"] == [9] * 4
+    assert "batch format" in refused["error"]["message"]
+
+
+def test_flags_apply_to_openais_rows(run, output):
+    row = {"custom_id": "x", "body": {"messages": [{"role": "user", "content": "a"}]}}
+    run([row, '"a"'], "--logprobs=2", "--prediction=b", "--system=Be brief")
+    theirs, own = results(output)
+    reply = ChatCompletion.model_validate(theirs["response"]["body"])
+    assert reply.usage.prompt_tokens == len(own["prompt_token_ids"])
+    assert len(reply.choices[0].logprobs.content[0].top_logprobs) == 2
+
+
 def test_it_resumes_from_wherever_a_kill_has_cut_the_file(run, output):
     rows = [{"prompt": "abca"[n]} for n in range(4)]
     run(rows)
@@ -68,12 +96,14 @@ def test_rows_that_finish_behind_a_long_one_outlive_ctrl_c(run, output, monkeypa
 
 def test_no_other_file_is_added_to(run, output):
     run(['"a"'])
-    with pytest.raises(ValueError, match="another model or other settings"):
-        run(['"a"'], "--seed=1")
-    output.write_text("my notes")
-    with pytest.raises(ValueError, match="holds something else"):
-        run(['"a"'])
-    assert output.read_text() == "my notes"
+    for flag in ("--seed=1", "--kv-cache-dtype=int8", '--hf-overrides={"rms_norm_eps": 1}'):
+        with pytest.raises(ValueError, match="another model or other settings"):
+            run(['"a"'], flag)
+    for text in ("my notes", '{"row": 1}'):
+        output.write_text(text)
+        with pytest.raises(ValueError, match="holds something else"):
+            run(['"a"'])
+        assert output.read_text() == text
 
 
 def test_openais_format_in_and_out(run, output):

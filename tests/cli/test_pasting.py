@@ -47,6 +47,14 @@ def test_llama_servers_spellings(serve, llama):
     assert options.override_generation_config == {"temperature": 0.2}
 
 
+def test_llama_servers_values(serve):
+    line = "MODEL -t -1 -np -1 --temp .6 --presence-penalty 1.5 --draft-max 16 -ncmoe 3 -cd 0"
+    options, _ = serve(line)
+    assert (options.num_threads, options.max_num_seqs, options.n_cpu_moe) == (None, 64, 3)
+    assert options.override_generation_config == {"temperature": 0.6, "presence_penalty": 1.5}
+    assert options.speculative_config == {"method": "auto", "num_speculative_tokens": 16}
+
+
 def test_what_only_tunes_gets_one_notice(serve, caplog):
     serve("MODEL --swap-space 4 --async-scheduling -O3 --compilation_config.pass_config.a true")
     [notice] = (each.message for each in caplog.records if each.levelname == "WARNING")

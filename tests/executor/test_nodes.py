@@ -363,3 +363,17 @@ def test_torchrun(llama, expected, tmp_path):
         [sys.executable, *launcher.split(), script], capture_output=True, text=True, timeout=200
     )
     assert (done.returncode, done.stdout) == (0, f"{expected.token_ids}\n[0, 1]\n"), done.stderr
+
+
+def test_node_0_alone_decides_on_the_default_drafter(start, tmp_path):
+    """A hybrid's rings need room for its drafts, on every node."""
+    model, auto = tiny_models.make("qwen3_next", tmp_path), {"method": "auto", "adaptive": False}
+    params = PARAMS.replace(temperature=3, logit_bias=dict.fromkeys((1, 3, 5), 30))
+    other = start(1, model, speculative_config=None)
+    with start(0, model, speculative_config=auto).result(60) as llm:
+        found = complete(llm, PROMPT, params)
+        assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+        llm._engine.scheduler.stop_drafting()
+        assert complete(llm, PROMPT, params) == found
+    with cpu_llm(model, skip_tokenizer_init=True) as llm:
+        assert complete(llm, PROMPT, params) == found and ending(other).code is None

@@ -280,3 +280,20 @@ def test_other_servers_fields(server):
         != greedy
     )
     assert text(logit_bias=[[7, 100]]) == text(logit_bias={"7": 100})
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_whole(server):
+    with server.says(REPLY):
+        request = {"model": "tiny", "messages": ASK, "tools": CHAT_TOOLS, "stop": "2"}
+        assert server.client.chat.completions.create(**request).choices[0].finish_reason == "stop"
+
+
+def test_anthropics_rarer_fields(server):
+    assert [each.display_name for each in server.claude.models.list()] == ["tiny"]
+    tool, thinking = TOOL | {"input_examples": [{"path": "a.py"}]}, {"type": "adaptive"}
+    with server.says(REPLY) as prompts:
+        message = create(server, tools=[tool], thinking=thinking | {"display": "omitted"})
+    assert message.content[0].thinking == "" and "a.py" in prompts[0]
+    with pytest.raises(anthropic.BadRequestError, match="cannot continue"):
+        config = {"format": {"type": "json_schema", "schema": SCHEMA}}
+        create(server, [*ASK, {"role": "assistant", "content": "{"}], output_config=config)

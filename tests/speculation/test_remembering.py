@@ -3,7 +3,10 @@
 import pytest
 
 from outrider import SamplingParams
+from outrider.cli.flags import BY_DEFAULT
+from outrider.config.options import EngineOptions
 from outrider.core.request import Request
+from outrider.engine.sizing import size_up
 from outrider.speculation import suffix
 from support import tiny_deepseek, tiny_models
 from support.helpers import complete, cpu_llm
@@ -81,3 +84,17 @@ def test_a_store_written_without_auto_still_hits(tmp_path):
     for config, cached in ((None, 0), ({"method": "auto"}, 48)):
         with cpu_llm(folder, speculative_config=config, **options) as llm:
             assert llm.generate({"prompt_token_ids": PROMPT}, PARAMS)[0].num_cached_tokens == cached
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_the_default_drafter_gives_way_to_the_context(tmp_path, backend):
+    tiny_deepseek.add_mtp(tiny_models.make("deepseek_v4", tmp_path), "deepseek_v4")
+    methods = []
+    for size in (1 << 19, 1 << 20, 1 << 21, 1 << 26):
+        options = EngineOptions(model=str(tmp_path), backend=backend, kv_cache_memory_bytes=size)
+        plain, default = (
+            size_up(options.replace(speculative_config=x)) for x in (None, BY_DEFAULT)
+        )
+        assert default.fit.max_model_len >= 0.9 * plain.fit.max_model_len
+        methods.append(default.drafter)
+    assert (methods[-1], None in methods) == ("mtp" if backend == "cpu" else None, True)

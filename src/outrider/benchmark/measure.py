@@ -134,7 +134,7 @@ def decoding(engine: Engine, work: Workload) -> dict[str, Any]:
 def _chosen_options(engine: Engine) -> dict[str, Any]:
     options = engine.options
     chosen = {"weights": weight_format(engine.plan)}
-    chosen |= {"drafter": config.method} if (config := options.speculation()) else {}
+    chosen |= {"drafter": method} if (method := engine.plan.method) else {}
     return chosen | ({} if options.kv_cache_dtype == "auto" else {"cache": options.kv_cache_dtype})
 
 

@@ -118,7 +118,13 @@ class Batch:
             raise ValueError(f"url: expected one of {', '.join(routes.GENERATING)}")
         given = fields.settled(protocol.parse(row["body"], Json, "body"))
         # The file was written for another service, and the command names the model.
-        given = self._sampling | given | {"model": None, "stream": False}
+        is_chat = route.body is protocol.ChatBody
+        given = self._flags_as_fields(is_chat) | given | {"model": None, "stream": False}
+        if self._system is not None:
+            if not is_chat:
+                raise ValueError("--system: it is only for rows of /v1/chat/completions")
+            messages = protocol.parse(given.get("messages"), list[Json], "messages")
+            given["messages"] = replace(job, messages=messages).conversation(self._system)
         try:
             reply = route.reply(self._served, protocol.parse(given, route.body))
         except errors.ApiError as error:
@@ -130,6 +136,14 @@ class Batch:
             return _batch_row(row) | {"response": response, "error": None}
 
         return Work(job, reply.requests, result)
+
+    def _flags_as_fields(self, is_chat: bool) -> Json:
+        fields = dict(self._sampling)
+        if "prediction" in fields:
+            fields["prediction"] = {"content": fields["prediction"]}
+        if is_chat and "logprobs" in fields:
+            fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
+        return fields
 
     @cached_property
     def _served(self) -> "ServedModel":

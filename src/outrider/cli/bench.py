@@ -59,7 +59,10 @@ def bench(
         concurrency = min(concurrency, engine.capacity.slots)
         work = measure.Workload(prompts, params, prefill_tokens, concurrency, repeats)
         figures = measure.measure(engine, work)
-    if engine.plan.drafter:
+        if engine.plan.drafter and options.num_nodes > 1:  # the others would leave with this engine
+            engine.scheduler.stop_drafting()
+            figures["without_drafter"] = measure.decoding(engine, work)
+    if engine.plan.drafter and options.num_nodes == 1:
         layers = None if engine.plan.drafts_apart else figures["layers"]
         plain = options.replace(speculative_config=None, pipeline_layer_partition=layers)
         del engine

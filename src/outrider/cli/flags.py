@@ -31,7 +31,7 @@ LOUDNESS = {
     "verbose": typer.Option("--verbose", "-v", help="Also log the options, and each probe."),
     "quiet": typer.Option("--quiet", help="Log only warnings and errors."),
 }
-DRAFTING = ("generate", "chat", "serve")  # these draft unless they are told not to
+DRAFTING = ("generate", "chat", "serve", "plan")  # these draft unless they are told not to
 BY_DEFAULT = {"method": "auto", "cpu_only": True}
 
 Command = Callable[..., None]
@@ -146,7 +146,7 @@ def _parse(field: msgspec.structs.FieldInfo, value: Any) -> Any:
     kind, flag = _kind(field.type), "--" + field.name.replace("_", "-")
     try:
         if kind is dict:
-            return None if value.lower() == "none" else json.loads(value)
+            return None if value.lower() in ("none", "null") else json.loads(value)
         if kind == list[int]:
             return [int(item) for item in value.strip("[]").split(",")]
     except ValueError as error:

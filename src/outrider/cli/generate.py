@@ -29,7 +29,8 @@ logger = logging.getLogger("outrider")
 Json = dict[str, Any]
 ROWS_TRIED = 20
 # The options that decide the text. A run may be resumed with any others.
-DECISIVE = ("model", "lora", "revision", "quantization", "dtype", "override_generation_config")
+DECISIVE: tuple[str, ...] = ("model", "lora", "revision", "quantization", "dtype", "kv_cache_dtype")
+DECISIVE += ("tokenizer", "hf_overrides", "generation_config", "override_generation_config")
 
 
 @with_flags
@@ -84,7 +85,7 @@ def generate(
             session.report()
         if results and results.num_skipped:
             logger.info("%d rows were in %s already", results.num_skipped, output)
-        if failed := failed + (results.num_failed if results else 0):
+        if failed:
             raise ValueError(
                 f"{failed} of the rows could not be run; each has its error in its place"
             )

@@ -51,6 +51,10 @@ def _print_stages(sizes: "Sizes") -> None:
             decimal(sum(stage.cache_bytes_per_request for stage in stages)),
         )
     Console().print(table)
+    if sizes.drafter:
+        print(
+            f"\nThis is with the drafter {sizes.drafter}; --speculative-config none leaves it out."
+        )
     if sizes.ranks_per_stage > 1:
         print(f"\nEach stage has {sizes.ranks_per_stage} ranks; these are the sizes of its first.")
 

@@ -21,8 +21,10 @@ CONTENT_KEYS = {"prompt": str, "messages": list[dict[str, Any]], "prompt_token_i
 CHAT_FIELDS = {
     *("tool_choice", "parallel_tool_calls", "reasoning_effort", "response_format", "json_schema"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("add_generation_prompt", "continue_final_message"),
+    *("add_generation_prompt", "continue_final_message", "grammar", "verbosity"),
 }
+IF_OBJECTS = ("thinking", "reasoning")  # as text, they are a dataset's columns
+ONLY_IN_REQUESTS = {"truncate_prompt_tokens", "include_stop_str_in_output", "add_special_tokens"}
 # Any other key is the user's own, and is copied. So are these, which datasets have too.
 ORDINARY_WORDS = {
     *("audio", "background", "container", "conversation", "functions", "modalities", "suffix")
@@ -30,7 +32,7 @@ ORDINARY_WORDS = {
 FIELDS = {
     *(*CONTENT_KEYS, *SamplingParams.__struct_fields__, *CHAT_FIELDS, *ALIASES, *UNSUPPORTED),
     *("system", "cache_salt", "tools", "chat_template_kwargs"),
-    *("max_completion_tokens", "top_logprobs"),
+    *("max_completion_tokens", "top_logprobs", *ONLY_IN_REQUESTS),
 } - ORDINARY_WORDS
 
 
@@ -151,6 +153,15 @@ def _read_object(row: Any, job: Job) -> None:
         raise ValueError(f"expected an object with exactly one of {', '.join(CONTENT_KEYS)}")
     setattr(job, key := given[0], checked(key, row[key], CONTENT_KEYS[key]))
     fields = settled({name: value for name, value in row.items() if name in FIELDS})
+    if refused := ONLY_IN_REQUESTS & fields.keys():
+        raise ValueError(f"{min(refused)}: only a row in OpenAI's batch format can have it")
+    job.chat = {
+        name: job.extras.pop(name) for name in IF_OBJECTS if isinstance(row.get(name), dict)
+    }
+    if (budget := job.chat.get("thinking", {}).get("budget_tokens")) is not None:
+        fields["thinking_token_budget"] = budget
+    if isinstance(pairs := fields.get("logit_bias"), list):
+        fields["logit_bias"] = dict(checked("logit_bias", pairs, list[tuple[Count, float]]))
     alternatives = fields.pop("top_logprobs", 0)
     if isinstance(wanted := fields.get("logprobs"), bool):  # as a chat request has it
         fields["logprobs"] = alternatives if wanted else None
@@ -161,7 +172,7 @@ def _read_object(row: Any, job: Job) -> None:
     for name, value in fields.items():
         if name in SamplingParams.__struct_fields__ or name == "max_completion_tokens":
             job.sampling[name.replace("completion_", "")] = (
-                None if (name, value) == ("max_tokens", -1) else value
+                None if value == -1 and name in ("max_tokens", "thinking_token_budget") else value
             )
         elif name in CHAT_FIELDS:
             job.chat[name] = value

@@ -97,6 +97,7 @@ TABLE = {
     **_each("n predict n_predict", Same(f"{_SAMPLING}.max_new_tokens")),
     **_each("temp temperature", Same(f"{_SAMPLING}.temperature")),
     **{name: Same(f"{_SAMPLING}.{name}") for name in ("top_k", "top_p", "min_p")},
+    **{f"{x}_penalty": Same(f"{_SAMPLING}.{x}_penalty") for x in ("presence", "frequency")},
     "repeat_penalty": Same(f"{_SAMPLING}.repetition_penalty"),
     "cmoe": Same("cpu_moe", is_switch=True),
     "ncmoe": Same("n_cpu_moe"),
@@ -113,17 +114,19 @@ TABLE = {
         "tb threads_batch fa flash_attn sm split_mode ts tensor_split mg main_gpu numa", Tuning()
     ),
     **_each("ot override_tensor cache_reuse cram cache_ram fit prio", Tuning()),
-    **_each("draft_min draft_p_min threads_http", Tuning()),
+    **_each("draft_min draft_p_min threads_http cd ctx_size_draft", Tuning()),
     **_each("jinja mlock no_mmap cb cont_batching metrics slots no_webui no_warmup", Tuning(True)),
     **_each("kvu kv_unified swa_full no_context_shift no_mmproj", Tuning(True)),
     **_each("ctk ctv cache_type_k cache_type_v", Refused("use --kv-cache-dtype int8", ("f16",))),
     "reasoning_format": Refused("use --reasoning-parser none", ("auto", "deepseek")),
     "reasoning_budget": Refused("send thinking_token_budget in requests", ("-1",)),
+    **_each("dev devd device_draft", Refused("use --device, as in cuda:0 or cpu")),
     "mmproj": Refused("it reads only text"),
     "context_shift": Refused("a prompt has to fit; raise --max-model-len", is_switch=True),
 }
 
 SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+UNSET_BY_MINUS_ONE = ("num_threads", "max_num_seqs", "max_tokens")
 # vLLM is told how a checkpoint is stored, where we read that from it.
 STORED_FORMATS = re.compile(r"(awq|gptq|fp8|modelopt|compressed.tensors|mxfp4|gguf)(_marlin|_fp4)?")
 DRAFTER_TUNING = (
@@ -156,6 +159,14 @@ def translate(
                 _put(options, name, value)
     for name in options.keys() & SIZES:
         options[name] = _size(options[name])
+    for name in options.keys() & UNSET_BY_MINUS_ONE:
+        options[name] = None if options[name] == "-1" else options[name]
+    if options.get("load_format") in ("safetensors", "gguf", "pt"):  # the files say which
+        options["load_format"] = "auto"
+    overrides = options.get("hf_overrides")
+    if isinstance(overrides, dict) and isinstance(kind := overrides.get("rope_scaling"), str):
+        example = json.dumps({"rope_type": kind, "factor": 4})
+        raise ValueError(f"{spell('rope_scaling')}: it needs its factor, as in {example}")
     if str(options.get("kv_cache_dtype")).startswith("fp8"):
         raise ValueError(
             f"{spell('kv_cache_dtype')}: there is no FP8 cache; int8 has the same size"
@@ -163,6 +174,8 @@ def translate(
     if isinstance(drafter := options.get("speculative_config"), dict):
         passed_over += [f"speculative_config's {key}" for key in DRAFTER_TUNING if key in drafter]
         drafter = {key: value for key, value in drafter.items() if key not in DRAFTER_TUNING}
+        if drafter.keys() == {"num_speculative_tokens"}:
+            drafter["method"] = "auto"
         options["speculative_config"] = drafter | (
             {"method": "mtp"} if str(drafter.get("method")).endswith("_mtp") else {}
         )
@@ -192,6 +205,8 @@ def _parsed(value: Any) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError:
+        if re.fullmatch(r"-?(\.\d+|\d+\.)", value):
+            return float(value)
         return {"True": True, "False": False}.get(value, value)
 
 

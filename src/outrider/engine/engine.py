@@ -25,11 +25,12 @@ from outrider.core.request import Request
 from outrider.core.spans import BIAS, Step
 from outrider.core.text import Markup, Transcript
 from outrider.engine import startup
+from outrider.engine.auto_drafter import affordable
 from outrider.engine.chat.dialect import Dialect
 from outrider.engine.embeddings import checked_embeddings, nearest_tokens
 from outrider.engine.interrupts import Interrupts
 from outrider.engine.scheduler import Scheduler
-from outrider.engine.sizing import refuse_before_download, without_a_head_that_is_too_large
+from outrider.engine.sizing import refuse_before_download
 from outrider.engine.summary import summary
 from outrider.engine.tokenizer import Encoded, Tokenizer, has_tokenizer, open_tokenizer
 from outrider.errors import StageError
@@ -110,14 +111,13 @@ class Engine:
         )
         if options.override_generation_config:
             self.generation.sampling_params()
-        self._seeds = Random(options.seed)
+        self._seeds = Random(None if options.seed == -1 else options.seed)
         self.tokenizer = open_tokenizer(repository, options)
         self.options = options
         self._dialects = functools.lru_cache(8)(
             functools.partial(_dialect, self.tokenizer, self.source, chat)
         )
         self.plan = make_plan(self.source, options, check_tokenizer=self._check_draft_tokenizer)
-        self.plan = without_a_head_that_is_too_large(self.plan)
 
     def _check_draft_tokenizer(self, draft: Repository) -> None:
         if self.tokenizer and has_tokenizer(draft):
@@ -127,7 +127,7 @@ class Engine:
         family, placements = parse_family(self.source.config), self.executor.placements()
         if self.options.kv_cache_dtype == "int8" and (caveat := family.int8_cache_caveat):
             logger.warning("%s; compare the answers with kv_cache_dtype 'auto'", caveat)
-        self.plan = startup.fit_to_machines(self.plan, placements)
+        self.plan = startup.fit_to_machines(affordable(self.plan, placements), placements)
         self.options, self.ranks = self.plan.options, startup.place_ranks(self.plan, placements)
         self._vocab_size = family.vocab_size
         self._eos_ids, self.grammars = self.generation.eos_ids, None

@@ -144,6 +144,10 @@ class Scheduler:
         self._in_flight.append(SentStep(step, sent, self._clock(), not self._in_flight))
         return step
 
+    def stop_drafting(self) -> None:
+        """Only while it has no requests."""
+        self._speculation = None
+
     def await_store(self) -> bool:
         """If no step is in flight, and none can be before a lookup ends, waits a little for it."""
         if self.transfers is None or self._in_flight:

@@ -3,17 +3,14 @@
 import logging
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from outrider.config.options import EngineOptions
+from outrider.engine.auto_drafter import affordable
 from outrider.engine.fit import Fit, assess
 from outrider.engine.startup import partition, place_ranks
 from outrider.executor.cluster.machine import find_placements
 from outrider.executor.plan import Plan, make_plan
 from outrider.loading.repository import Repository
-from outrider.modeling.decoder import NO_EXPORTS
 from outrider.runner.source import describe_model
-from outrider.speculation.suffix import Suffix
 
 logger = logging.getLogger("outrider")
 
@@ -37,13 +34,14 @@ class Sizes:
     stages: list[StageSize]
     ranks_per_stage: int
     fit: Fit  # on this machine
+    drafter: str | None = None
 
 
 def size_up(options: EngineOptions) -> Sizes:
     source = describe_model(Repository.of(options), options)
     if source.doubt:
         logger.warning("%s", source.doubt)
-    plan, stages = without_a_head_that_is_too_large(make_plan(source, options, will_run=False)), []
+    (plan, fit), stages = _here(make_plan(source, options, will_run=False)), []
     for layers, held in zip(plan.stages, plan.rank_models()):
         per_token, per_window_token, per_slot = held.footprint
         per_request = per_slot + round(per_window_token * plan.window)
@@ -57,7 +55,8 @@ def size_up(options: EngineOptions) -> Sizes:
         plan.context,
         stages,
         options.ranks_per_stage,
-        _fit_here(plan),
+        fit,
+        plan.method,
     )
 
 
@@ -66,21 +65,11 @@ def refuse_before_download(repository: Repository, options: EngineOptions) -> No
     is_due = repository.awaits_download and options.load_format != "dummy"
     if is_due and options.check_memory and options.num_nodes == 1:
         plan = make_plan(describe_model(repository, options), options, will_run=False)
-        if refusal := _fit_here(without_a_head_that_is_too_large(plan)).refusal:
+        if refusal := _here(plan)[1].refusal:
             raise ValueError(refusal)
 
 
-def without_a_head_that_is_too_large(plan: Plan) -> Plan:
-    """`auto` takes a model's own head only if all of it then fits in memory."""
-    config = plan.options.speculation()
-    if config and config.method == "auto" and plan.drafter and plan.drafter.on_last_stage:
-        fit = _fit_here(plan)
-        if fit.refusal or fit.notes:
-            return replace(plan, drafter=Suffix(), exports=NO_EXPORTS).partitioned()
-    return plan
-
-
-def _fit_here(plan: Plan) -> Fit:
+def _here(plan: Plan) -> tuple[Plan, Fit]:
     """Any other nodes are taken to be like this one."""
     options = plan.options
     if options.num_nodes > 1:  # which saves timing each
@@ -88,7 +77,7 @@ def _fit_here(plan: Plan) -> Fit:
     try:
         nodes = [options.replace(node_rank=node) for node in range(options.num_nodes)]
         placements = [each for node in nodes for each in find_placements(node)]
-        plan = partition(plan, placements)
+        plan = partition(affordable(plan, placements), placements)
     except ValueError as error:  # such as a card that this machine lacks
-        return Fit.refused(str(error))
-    return assess(plan, place_ranks(plan, placements), placements)
+        return plan, Fit.refused(str(error))
+    return plan, assess(plan, place_ranks(plan, placements), placements)

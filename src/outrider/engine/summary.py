@@ -39,8 +39,7 @@ def summary(
         f"{capacity.context:,} tokens; the cache may grow to {tokens:,} ({size(cache)})"
     )
     rows["Drafter"] = "none"
-    if plan.drafter and (config := options.speculation()):
-        method = str(plan.drafter.__struct_config__.tag)
+    if (method := plan.method) and (config := options.speculation()):
         rows["Drafter"] = (
             f"{config.model or DRAFTERS[method]}, up to {config.num_speculative_tokens} tokens"
         )

@@ -85,6 +85,11 @@ class Plan(msgspec.Struct, frozen=True):
         """Whether the first stage has only a draft model."""
         return bool(self.drafter and (config := self.options.speculation()) and config.own_stage)
 
+    @property
+    def method(self) -> str | None:
+        """What `speculative_config` has come to."""
+        return str(self.drafter.__struct_config__.tag) if self.drafter else None
+
     def rank_model(self, model: Decoder, layers: range) -> RankModel:
         if self.drafter and self.drafter.on_last_stage:
             return self._holding(model, layers, model.is_last(layers))
@@ -177,8 +182,10 @@ def make_plan(
     will_run: bool = True,
     check_tokenizer: Callable[[Repository], None] = lambda repository: None,
 ) -> Plan:
+    if (config := options.speculation()) and config.cpu_only and not _is_all_cpu(options):
+        options = options.replace(speculative_config=None)
     plan = plan_model(source, options)
-    if (config := options.speculation()) and (_is_all_cpu(options) or not config.cpu_only):
+    if config := options.speculation():
         target = Target(source, source.declare(), plan.options, will_run, check_tokenizer)
         drafter = open_method(config, target)
         if config.own_stage and not isinstance(drafter, DraftModel):

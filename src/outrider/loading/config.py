@@ -86,6 +86,8 @@ class GenerationConfig(msgspec.Struct):
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     max_new_tokens: int | None = None
 
     @property
@@ -114,6 +116,8 @@ class GenerationConfig(msgspec.Struct):
             "top_k": self.top_k,
             "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
             "max_tokens": self.max_new_tokens,
         }
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -54,7 +55,9 @@ class Api:
         return json_response({"version": version("outrider")})
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, self._model.names)]})
+        names = self._model.names
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}  # Anthropic's
+        return json_response({"object": "list", "data": [*map(self._card, names)]} | page)
 
     async def model(self, name: str) -> Response:
         return json_response(self._card(self._model.name_for(Body(model=name))))
@@ -108,4 +111,9 @@ class Api:
             "created": self._model.created,
             "owned_by": "outrider",
             "max_model_len": self._model.context,
+            # Anthropic's
+            "type": "model",
+            "lifecycle": "active",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(self._model.created, UTC).isoformat(),
         }

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from outrider.engine.chat.parser import as_message
 from outrider.outputs import CompletionOutput
-from outrider.server.chat_input import chat_requests
+from outrider.server.chat_input import chat_requests, shows_thoughts
 from outrider.server.model import ServedModel
 from outrider.server.protocol import ChatBody, Json
 from outrider.server.reply import ChoicesReply
@@ -26,13 +26,14 @@ class ChatReply(ChoicesReply):
         body, parser = self._body, self._parsers[output.index]
         earlier_calls = parser.num_calls
         parts = parser.feed(output.text, output.finish_reason)
-        parts = [each for each in parts if body.include_reasoning or each.kind != "reasoning"]
+        parts = [each for each in parts if shows_thoughts(body) or each.kind != "reasoning"]
         message = as_message(parts, earlier_calls, streamed)
         if is_first:  # a role sent sooner would count as the first token in benchmarks
             content = None if message and not streamed else ""  # null beside calls or a thought
             message = {"role": "assistant", "content": content} | message
         choice: Json = {"delta" if streamed else "message": message}
-        if output.finish_reason == "stop" and parser.num_calls:
+        is_cut = isinstance(output.stop_reason, str)  # a stop string may fall inside a call
+        if output.finish_reason == "stop" and parser.num_calls and not is_cut:
             choice["finish_reason"] = "tool_calls"
         if output.logprobs is not None:
             top, by_id = body.top_logprobs or 0, body.return_tokens_as_token_ids

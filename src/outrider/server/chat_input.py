@@ -14,7 +14,15 @@ from outrider.engine.chat.turn import Turn
 from outrider.loading.tokenizer import TokenizersBackend
 from outrider.server.errors import renaming
 from outrider.server.model import ServedModel, answer_grammar, check_grammar_size
-from outrider.server.protocol import NO_LIMIT, ChatBody, Json, Message, ToolChoice, plain_text
+from outrider.server.protocol import (
+    NO_LIMIT,
+    ChatBody,
+    Json,
+    Message,
+    Reasoning,
+    ToolChoice,
+    plain_text,
+)
 
 # What the code that renders a template takes for itself, with transformers or without
 RESERVED = {"messages", *inspect.signature(TokenizersBackend.apply_chat_template).parameters}
@@ -30,12 +38,19 @@ def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Tu
         raise ValueError("top_logprobs: it needs logprobs to be true")
     field, answer = answer_grammar(body)
     chat = replace(conversation(body), answer_form=answer)
+    if chat.variables.get("continue_final_message") and (answer or chat.must_call):
+        raise ValueError(
+            f"{field if answer else 'tool_choice'}: it binds a whole reply, so it cannot continue "
+            "a final assistant message; remove one"
+        )
     if chat.tools and is_constrained(chat):
         field = "tools" if chat.must_call or not answer else f"{field} (or tools)"
         check_grammar_size("tools", [each.get("parameters") for each in chat.functions])
     turn = Turn(model.engine, chat)
     limits = (body.max_completion_tokens, body.max_tokens, model.engine.generation.max_new_tokens)
-    budget = body.thinking and body.thinking.budget_tokens
+    budget = (
+        body.thinking.budget_tokens if body.thinking else (body.reasoning or Reasoning()).max_tokens
+    )
     params = model.sampling_params(
         body,
         max_tokens=next((limit for limit in limits if limit is not None), NO_LIMIT),
@@ -51,6 +66,13 @@ def chat_requests(model: ServedModel, body: ChatBody) -> tuple[list[Request], Tu
         return model.requests("messages", token_ids, params, body, turn), turn
 
 
+def shows_thoughts(body: ChatBody) -> bool:
+    is_omitted = body.thinking and body.thinking.display == "omitted"
+    return body.include_reasoning and not (
+        is_omitted or (body.reasoning and body.reasoning.exclude)
+    )
+
+
 def conversation(body: ChatBody) -> Conversation:
     if reserved := RESERVED & body.chat_template_kwargs.keys():
         raise ValueError(f"chat_template_kwargs: {min(reserved)!r} is not a template variable")
@@ -63,13 +85,14 @@ def conversation(body: ChatBody) -> Conversation:
     given = {"documents": body.documents, "add_generation_prompt": body.add_generation_prompt}
     given |= {"continue_final_message": body.continue_final_message or None}
     tools = [] if body.tool_choice == "none" else body.tools or []
+    reasoning = body.reasoning or Reasoning()
     chat = Conversation(
         messages,
         [{"type": "function", "function": msgspec.structs.asdict(each.function)} for each in tools],
         must_call=body.tool_choice == "required",
         parallel_calls=body.parallel_tool_calls,
-        thinks=body.thinking.type != "disabled" if body.thinking else None,
-        effort=body.reasoning_effort or (body.reasoning.effort if body.reasoning else None),
+        thinks=body.thinking.type != "disabled" if body.thinking else reasoning.enabled,
+        effort=body.reasoning_effort or reasoning.effort,
         variables={k: v for k, v in given.items() if v is not None} | body.chat_template_kwargs,
     )
     match body.tool_choice:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from outrider.engine.chat.parser import Kind, Part, new_id
 from outrider.engine.chat.values import to_json
 from outrider.outputs import CompletionOutput
-from outrider.server.chat_input import chat_requests
+from outrider.server.chat_input import chat_requests, shows_thoughts
 from outrider.server.errors import ApiError, renaming
 from outrider.server.messages_input import as_chat
 from outrider.server.model import ServedModel
@@ -73,7 +73,8 @@ class MessagesReply(Reply):
             "model": model.name_for(body),
         }
         with renaming(response_format="output_config.format", stop="stop_sequences"):
-            self.requests, turn = chat_requests(model, as_chat(body))
+            self.requests, turn = chat_requests(model, chat := as_chat(body))
+        self._shows_thoughts = shows_thoughts(chat)
         self._parser = turn.parser()
         self._blocks: list[Block] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
@@ -93,7 +94,7 @@ class MessagesReply(Reply):
                 yield from blocks[-1].close() if blocks else ()
                 blocks.append(Block(part, len(blocks)))
                 yield blocks[-1].open()
-            if part.kind != "call":
+            if part.kind != "call" and (self._shows_thoughts or part.kind != "reasoning"):
                 yield blocks[-1].grow(part.text)
         if delta.finish_reason:
             yield from blocks[-1].close() if blocks else ()

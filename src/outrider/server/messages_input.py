@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from outrider.engine.chat.values import to_json
 from outrider.server.protocol import (
     ChatBody,
     Content,
@@ -48,6 +49,12 @@ class ClientTool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    input_examples: list[Json] | None = None
+
+    def as_function(self) -> Function:
+        examples = [f"Example input: {to_json(each)}" for each in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples])) or self.description
+        return Function(self.name, description, self.input_schema, self.strict)
 
 
 class Choice(Struct):
@@ -100,7 +107,7 @@ def as_chat(body: MessagesBody) -> ChatBody:
     return ChatBody(
         **shared,
         messages=messages,
-        tools=[Tool(Function(x.name, x.description, x.input_schema, x.strict)) for x in tools],
+        tools=[Tool(x.as_function()) for x in tools],
         tool_choice=choices.get(choice.type, choice.type),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         thinking=body.thinking,

@@ -181,11 +181,15 @@ class ChatBody(GenerationBody, kw_only=True):
 
 class Reasoning(Struct):
     effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+    max_tokens: Count | None = None
 
 
 class Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: Count | None = None
+    display: str | None = None
 
 
 class ResponsesBody(GenerationBody, kw_only=True):

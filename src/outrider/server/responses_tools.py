@@ -63,6 +63,8 @@ class OfferedTools:
                     self._add(member, f"{path}.tools[{number}]", group, is_first=number == 0)
             elif kind in ("function", "custom"):
                 self._add(tool, path)
+            elif kind in ("shell", "local_shell", "apply_patch"):  # without which no work gets done
+                raise ValueError(f"{path}.type: offer {kind!r} as a function or a custom tool")
             else:  # agents offer web search unasked, and work without it
                 _warn_of(f"{kind!s:.40}")
                 continue

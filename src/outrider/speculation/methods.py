@@ -32,5 +32,8 @@ def open_method(config: SpeculativeConfig, target: Target) -> AnyMethod:
     if not target.options.kv_transfer_config and target.options.load_format != "dummy":
         for method in (DSpark, Mtp):
             with suppress(ValueError):
-                return method.open(config, target)
+                head = method.open(config, target)
+                # The last node may lack a file that lies beside the model here.
+                if not (isinstance(head, Mtp) and head.is_beside and target.options.num_nodes > 1):
+                    return head
     return Suffix()

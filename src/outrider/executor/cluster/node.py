@@ -132,8 +132,11 @@ class Node:
                 self._join(max(self._options.recovery_timeout, ANSWER_SECONDS), "recovery_timeout")
 
     def _localise(self, plan: Plan) -> Plan:
-        names = (*joining.OWN_OPTIONS, "speculative_config")  # which has the drafter's path
-        own = {name: getattr(self._options, name) for name in names}
+        """All but the drafter's path is node 0's: its drafts decide the size of every ring."""
+        own = {name: getattr(self._options, name) for name in joining.OWN_OPTIONS}
+        if (config := self._options.speculation()) and config.model:
+            shared = plan.options.speculative_config
+            own["speculative_config"] = shared and shared | {"model": config.model}
         return plan.on_this_machine(plan.options.replace(**own), self._model)
 
     def _join(self, patience: float, option: str) -> None:
