@@ -3,7 +3,11 @@
 import importlib
 import mmap
 import os
+import threading
+import uuid
+import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.distributed.mesh import Mesh
-from outrider.distributed.rendezvous import dist
+from outrider.distributed.rendezvous import dist, lasting_store
 
 # A longer tensor goes through in rounds, each of which stays in the processor's cache.
 ROUND_BYTES = 1 << 20
@@ -21,6 +25,8 @@ SCATTER_BYTES = 1 << 18
 
 Array = NDArray[Any]
 Library = Callable[[Any, int, int], Any]  # (store, rank, size) -> a process group
+
+_environment = threading.Lock()
 
 
 class SharedMemory:
@@ -90,7 +96,7 @@ class ProcessGroup:
     """A private group of torch.distributed, so that several engines can share a process."""
 
     def __init__(self, library: Library, path: str, rank: int, size: int) -> None:
-        self._group = library(dist.FileStore(path, -1), rank, size)
+        self._group = open_group(library, lasting_store(path), rank, size)
 
     def all_reduce(self, x: Tensor) -> None:
         self._group.allreduce([x]).wait()
@@ -99,21 +105,61 @@ class ProcessGroup:
         self._group._allgather_base(out.view(-1), x.view(-1)).wait()
 
     def abort(self) -> None:
-        self._group.abort()
+        abort_group(self._group)
 
 
 Collectives = SharedMemory | ProcessGroup
 
 
+def open_group(library: Library, store: Any, rank: int, size: int) -> Any:
+    """The group's threads read its store until they end, so the store has to outlive it."""
+    group = library(store, rank, size)
+    weakref.finalize(group, id, store).atexit = False
+    return group
+
+
+def abort_group(group: Any) -> None:
+    """From any thread. HCCL inherits an `abort` that does nothing."""
+    if hasattr(group, "abort_hccl_comm"):
+        group.abort_hccl_comm("a rank has been lost or closed")
+    else:
+        group.abort()
+
+
 def _nccl(store: Any, rank: int, size: int) -> Any:
-    # PyTorch's watchdog would end this process when a peer dies, and with it the recovery.
-    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    return dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+    options = dist.ProcessGroupNCCL.Options()
+    options.config.blocking = 0  # NCCL lets another thread abort only such a communicator
+    with _surviving_peers("TORCH_NCCL"):
+        return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 def _hccl(store: Any, rank: int, size: int) -> Any:
     kind = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
-    return kind(store, rank, size, kind.Options())
+    options = kind.Options()
+    # HCCL refuses a name that is in use. All ranks take the one that was proposed first.
+    options.group_id = store.compare_set("group id", "", uuid.uuid4().hex).decode()
+    with _surviving_peers("TORCH_HCCL", "HCCL"):  # older releases read the second
+        return kind(store, rank, size, options)
+
+
+@contextmanager
+def _surviving_peers(*prefixes: str) -> Iterator[None]:
+    """A group's watchdog would end this process when a peer dies, and with it the recovery.
+
+    Only the environment turns that off, and torchrun exports the opposite. It is read as a group is
+    made, so the program's own groups keep their settings. Desync debugging would turn it on again.
+    """
+    switches = ("ASYNC_ERROR_HANDLING", "DESYNC_DEBUG")
+    names = [f"{prefix}_{switch}" for prefix in prefixes for switch in switches]
+    with _environment:
+        before = {name: os.environ[name] for name in names if name in os.environ}
+        os.environ.update(dict.fromkeys(names, "0"))
+        try:
+            yield
+        finally:
+            os.environ.update(before)
+            for name in set(names).difference(before):
+                del os.environ[name]
 
 
 LIBRARIES: dict[str, Library] = {"cuda": _nccl, "npu": _hccl}  # by the type of device

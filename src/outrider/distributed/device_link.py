@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from outrider.core.batch import Intermediates
-from outrider.distributed.collectives import LIBRARIES
+from outrider.distributed.collectives import LIBRARIES, abort_group, open_group
 from outrider.errors import StageError
 
 SENDER, RECEIVER = 0, 1
@@ -40,7 +40,7 @@ class _End:
         self._failure: str | None = None
         self._group: Any = None
         # The libraries connect at their first use, which should not fall in the first step.
-        self._greeting = self._start(torch.zeros(1, device=device))
+        self._greeting = self._latest = self._start(torch.zeros(1, device=device))
         threading.Thread(target=self._run, args=(store,), name="device link", daemon=True).start()
 
     def wait_until_connected(self) -> None:
@@ -58,7 +58,7 @@ class _End:
             transfer.set_exception(StageError(self._failure))
         self._transfers.put(None)
         if group:
-            group.abort()
+            abort_group(group)
 
     def _start(self, data: Tensor) -> Future[None]:
         ready, transfer = self._runtime.Event(), Future[None]()
@@ -73,7 +73,7 @@ class _End:
     def _run(self, store: Any) -> None:
         try:
             self._runtime.set_device(self._device)
-            self._group = LIBRARIES[self._device.type](store, self._role, 2)
+            self._group = open_group(LIBRARIES[self._device.type], store, self._role, 2)
             move = self._group.send if self._role == SENDER else self._group.recv
             stream = self._runtime.Stream()
             while not self._failure and (job := self._transfers.get()):
@@ -97,7 +97,12 @@ class DeviceSender(_End):
 
     def send(self, tensors: Intermediates) -> None:
         """Takes a copy, so that the stage can go on to its next step."""
-        self._start(torch.cat([tensors[name].flatten().float() for name in self._widths]))
+        data = torch.cat([tensors[name].flatten().float() for name in self._widths])
+        self._latest = self._start(data)
+
+    def flush(self) -> None:
+        """Waits until all that was sent has left the card."""
+        self._latest.result()
 
 
 class DeviceReceiver(_End):

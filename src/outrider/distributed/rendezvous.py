@@ -4,9 +4,11 @@ import datetime
 import hmac
 import ipaddress
 import math
+import os
 import socket
 import threading
 import time
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,7 @@ dist: Any = distributed  # its stubs leave out gloo and the process groups' cons
 
 LOOPBACK = "127.0.0.1"
 STORE_TIMEOUT = datetime.timedelta(seconds=10)
+CARD_TIMEOUT = datetime.timedelta(seconds=60)  # a peer may be connecting another link first
 POLL_SECONDS = 0.02
 
 
@@ -52,6 +55,23 @@ def file_store(path: str) -> dist.Store:
     """For one machine, where a TCP store would be one more open port."""
     store = dist.FileStore(path, -1)
     store.set_timeout(STORE_TIMEOUT)
+    return store
+
+
+def lasting_store(path: str) -> dist.Store:
+    """A file store that still works once its folder has been removed.
+
+    An accelerator's group polls its store for as long as it lives, and a store whose file is
+    missing waits for it. So this one names its file by a descriptor, which closes after it.
+    """
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        store = dist.FileStore(f"/proc/self/fd/{file}", -1)
+    except BaseException:
+        os.close(file)
+        raise
+    weakref.finalize(store, os.close, file).atexit = False
+    store.set_timeout(CARD_TIMEOUT)
     return store
 
 

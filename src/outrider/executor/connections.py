@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from outrider.distributed.rendezvous import (
     POLL_SECONDS,
     Rendezvous,
     address_towards,
-    dist,
     file_store,
     join_store,
+    lasting_store,
 )
 from outrider.errors import StageError
 from outrider.executor import messages
@@ -36,7 +37,11 @@ class ConnectionLost(StageError):
 
 class Connections:
     """Stages form a ring: steps go from each to the next, and results from the last to the first.
-    One thread connects, sends and receives. Any thread may call `cut`."""
+    One thread connects, sends and receives. Any thread may call `cut`.
+
+    Two communicators that are busy on one card at once can deadlock. So a stage finishes receiving,
+    its collectives and sending in that order, and only computing overlaps a transfer.
+    """
 
     def __init__(self, stage: Stage, start: Start, report: Callable[[Report], None]) -> None:
         self._stage, self._start, self._report = stage, start, report
@@ -77,6 +82,8 @@ class Connections:
         """Runs a step on this stage, and passes on what comes of it."""
         stage = self._stage
         self.check()
+        if stage.group and self._card_out:
+            self._card_out.flush()
         if stage.is_last and stage.spec.stage == 0:
             self._settle()
             self._running = stage.begin(step, received)
@@ -96,6 +103,8 @@ class Connections:
         while True:
             (step, received), _ = self.receive()
             if self._card_in and step.spans:
+                if self._card_out:
+                    self._card_out.flush()
                 received = self._card_in.receive(step.num_tokens)
             if not is_voided(step, (later for (later, _), _ in self._backlog)):
                 return step, received
@@ -173,17 +182,16 @@ class Connections:
         return Link(rendezvous, name, int(outgoing), listener)
 
     def _connect_cards(self) -> None:
+        """One link at a time. Those from even stages go first, so two rounds connect them all."""
         stage, number = self._stage, self._stage.spec.stage
-
-        def store(sender: int) -> dist.Store:
-            return file_store(f"{self._start.folder}/cards-{sender}")
-
-        comes, goes = stage.spec.direct_links
-        if comes:
-            self._card_in = DeviceReceiver(store(number - 1), stage.ops.device, stage.incoming)
-        if goes:
-            self._card_out = DeviceSender(store(number), stage.ops.device, stage.outgoing)
-        for end in filter(None, (self._card_in, self._card_out)):
+        senders = compress((number - 1, number), stage.spec.direct_links)
+        for sender in sorted(senders, key=lambda each: each % 2):
+            store = lasting_store(f"{self._start.folder}/cards-{sender}")
+            end: DeviceSender | DeviceReceiver
+            if sender == number:
+                end = self._card_out = DeviceSender(store, stage.ops.device, stage.outgoing)
+            else:
+                end = self._card_in = DeviceReceiver(store, stage.ops.device, stage.incoming)
             if self._is_cut.is_set():
                 end.close()
             end.wait_until_connected()

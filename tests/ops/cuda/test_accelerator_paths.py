@@ -47,12 +47,10 @@ def test_steps_prepared_early_give_the_same_text(llama, monkeypatch, cache_bytes
     assert sum(early) > 0.7 * len(early)
 
 
-def test_tensors_go_from_card_to_card(llama, tmp_path, monkeypatch):
-    monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
+def three_cards(llama, folder):
+    """The connections of a pipeline whose stages are linked directly."""
     plan, specs = place(llama, pipeline_parallel_size=3, block_size=16, num_threads=1)
-    start = Start(
-        Capacity(16, 1, 16, 1, 16, 16), None, None, set(), key=b"key", folder=str(tmp_path)
-    )
+    start = Start(Capacity(16, 1, 16, 1, 16, 16), None, None, set(), key=b"key", folder=str(folder))
     all_connections, reports = [], queue.SimpleQueue()
     for spec in specs:
         spec.direct_links = (spec.stage > 0, spec.stage < 2)
@@ -61,6 +59,31 @@ def test_tensors_go_from_card_to_card(llama, tmp_path, monkeypatch):
         all_connections.append(Connections(stage, start, reports.put))
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(Connections.connect, all_connections))
+    return all_connections
+
+
+def test_a_middle_stage_uses_one_communicator_at_a_time(llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
+    first, middle, last = three_cards(llama, tmp_path)
+    request = NewRequest(SamplingParams(), 0, [1, 2], 2, [])
+    first.run(Step(0, [Span(0, 0, [1], 0, 0, [0], request)]), {})
+    first.run(Step(1, [Span(0, 1, [2], 1, 1, [])]), {})
+    middle.run(*middle.next_step())
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            second = thread.submit(middle.next_step)
+            with pytest.raises(TimeoutError):  # as the last stage has yet to take the first
+                second.result(0.3)
+            assert last.next_step()[0].number == 0
+            assert second.result(10)[0].number == 1
+        finally:
+            for connections in (first, middle, last):
+                connections.close()
+
+
+def test_tensors_go_from_card_to_card(llama, tmp_path, monkeypatch):
+    monkeypatch.setitem(collectives.LIBRARIES, "cpu", gloo)
+    all_connections = three_cards(llama, tmp_path)
     prompt, params = tiny_models.prompt(9), SamplingParams(temperature=0, max_tokens=1, logprobs=2)
     all_connections[0].run(
         Step(0, [Span(0, 0, prompt, 1, 0, [0], NewRequest(params, 0, prompt, 9, []))]), {}
