@@ -1,13 +1,19 @@
 """The ops that models are written against, and their implementations."""
 
+import functools
 import importlib
 import importlib.util
+import logging
 from collections import Counter
 
 import torch
 
 from outrider.config.options import EngineOptions
 from outrider.ops.interface import Ops
+
+logger = logging.getLogger(__name__)
+
+OLDEST_CAPABILITY = 8  # Ampere's; older cards have no bfloat16 products
 
 # The kinds of device that each backend runs on. "cuda" on a CPU is Triton's interpreter.
 RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
@@ -21,9 +27,11 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
     names, ranks = options.device, options.ranks_per_stage
     turns: Counter[str] = Counter()
     devices = []
+    every_rank = len(stages) * ranks
     for stage in stages:
         name = names if isinstance(names, str) else names[stage]
-        kind, _, index = (_best_kind(options.backend) if name == "auto" else name).partition(":")
+        name = _best_kind(options.backend, every_rank) if name == "auto" else name
+        kind, _, index = name.partition(":")
         if kind not in RUNS_ON.get(options.backend, (kind,)):
             raise ValueError(
                 f"backend {options.backend!r} cannot run on device {kind!r}; use backend 'auto'"
@@ -73,11 +81,30 @@ def create_backend(name: str, device: str, threads: int, seat: tuple[int, int] =
             return ReferenceOps(torch.device(device), threads)
 
 
-def _best_kind(backend: str) -> str:
+def _best_kind(backend: str, ranks: int) -> str:
     """What device "auto" means. Never Triton's interpreter, which is too slow to get by chance."""
-    if backend == "cuda" or (backend != "cpu" and torch.cuda.is_available()):
-        return "cuda"
-    return "cpu"
+    if backend == "cuda":
+        return backend
+    if backend == "cpu" or not torch.cuda.is_available():
+        return "cpu"
+    if backend == "auto":
+        for index in range(min(ranks, torch.cuda.device_count())):
+            card = torch.cuda.get_device_properties(index)
+            if card.major < OLDEST_CAPABILITY:
+                _pass_over(f"cuda:{index} ({card.name})", f"{card.major}.{card.minor}")
+                return "cpu"
+    return "cuda"
+
+
+@functools.cache  # so that it is said once, however often devices are chosen
+def _pass_over(card: str, capability: str) -> None:
+    logger.warning(
+        "Using the CPU, as %s has compute capability %s and the GPU kernels need %d.0; "
+        "to use a newer card, name it in device",
+        card,
+        capability,
+        OLDEST_CAPABILITY,
+    )
 
 
 def _backend_for(name: str, kind: str) -> str:

@@ -1,6 +1,7 @@
 """Which device each stage gets, on machines that the tests make up."""
 
 import importlib.util
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,10 +12,14 @@ from outrider.ops import rank_devices
 
 @pytest.fixture
 def place(monkeypatch):
-    def place(gpus=0, packages=("triton",), stages=None, **keywords):
+    def place(gpus=0, packages=("triton",), stages=None, old=(), **keywords):
+        def properties(index):
+            return SimpleNamespace(name="Tesla T4", major=7 if index in old else 8, minor=5)
+
         with monkeypatch.context() as machine:
             machine.setattr(torch.cuda, "is_available", lambda: gpus > 0)
             machine.setattr(torch.cuda, "device_count", lambda: gpus)
+            machine.setattr(torch.cuda, "get_device_properties", properties)
             machine.setattr(importlib.util, "find_spec", lambda name: name in packages or None)
             options = EngineOptions(model="any", **keywords)
             devices = rank_devices(options, stages or range(options.num_stages))
@@ -29,6 +34,10 @@ def place(monkeypatch):
         ({}, ["cpu"]),
         ({"gpus": 1}, ["cuda:0"]),
         ({"gpus": 1, "backend": "cpu"}, ["cpu"]),
+        ({"gpus": 2, "old": [1]}, ["cuda:0"]),
+        ({"gpus": 2, "old": [1], "tensor_parallel_size": 2}, ["cpu cpu"]),
+        ({"gpus": 1, "old": [0], "backend": "reference"}, ["cuda:0"]),
+        ({"gpus": 1, "old": [0], "device": "cuda"}, ["cuda:0"]),
         ({"gpus": 2, "pipeline_parallel_size": 3}, ["cuda:0", "cuda:1", "cuda:0"]),
         ({"gpus": 2, "device": "cuda, cpu,cuda"}, ["cuda:0", "cpu", "cuda:1"]),
         ({"gpus": 2, "device": ["cuda:1", "cpu"]}, ["cuda:1", "cpu"]),
@@ -64,6 +73,13 @@ def test_placement(place, options, expected):
 def test_refusal(place, options, message):
     with pytest.raises(ValueError, match=message):
         place(**options)
+
+
+def test_auto_passes_over_an_old_card_and_says_so_once(place, caplog):
+    for _ in range(2):
+        assert place(gpus=1, old=[0], packages=(), pipeline_parallel_size=2) == ["cpu", "cpu"]
+    [notice] = caplog.messages
+    assert "Using the CPU, as cuda:0 (Tesla T4) has compute capability 7.5" in notice
 
 
 def test_the_ranks_of_a_stage_cannot_share_a_card(place):

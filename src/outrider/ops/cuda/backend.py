@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.core.batch import Batch
+from outrider.ops import OLDEST_CAPABILITY
 from outrider.ops.cuda import (
     attention,
     elementwise,
@@ -64,10 +65,10 @@ class CudaOps(Ops):
         self.programs = 1  # how many Triton programs it takes to fill the device
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
-            if gpu.major < 8:
+            if gpu.major < OLDEST_CAPABILITY:
                 raise ValueError(
-                    f"backend 'cuda' needs compute capability 8.0, but {gpu.name} has "
-                    f"{gpu.major}.{gpu.minor}; use backend 'reference'"
+                    f"backend 'cuda' needs compute capability {OLDEST_CAPABILITY}.0, but "
+                    f"{gpu.name} has {gpu.major}.{gpu.minor}; use backend 'reference'"
                 )
             self._recorder = Recorder(device)
             self.programs = 2 * gpu.multi_processor_count
