@@ -213,12 +213,15 @@ def _finish(
     OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
 ):  # fmt: skip
     """Stores residual + scale * activation(y), for one tile of a product."""
-    FACTORS: tl.constexpr = 1 if CURVES[2] is None else 2
+    # Triton 3.6 passes on a string from a tuple only as a named constant.
+    FIRST: tl.constexpr = CURVES[0]
+    SECOND: tl.constexpr = CURVES[2]
+    FACTORS: tl.constexpr = 1 if SECOND is None else 2
     if FACTORS == 2:
         gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        y = _curved(gate, CURVES[0], CURVES[1]) * _curved(up, CURVES[2], CURVES[3])
+        y = _curved(gate, FIRST, CURVES[1]) * _curved(up, SECOND, CURVES[3])
     else:
-        y = _curved(y, CURVES[0], CURVES[1])
+        y = _curved(y, FIRST, CURVES[1])
     if scale is not None:
         y *= scale
     first_column = tl.multiple_of(first_output // FACTORS, y.shape[1])
