@@ -1,14 +1,17 @@
 """Host memory that keeps a GPU's rules, for the faults that plain CPU tensors hide.
 
-Its tensors say that they are on "cuda", mix with no other device, and begin as junk. Its graphs run
-nothing until they are replayed, and refuse to wait for the host. Kernels run in the interpreter.
-It has no streams and no timing, so it can show no race, and its tensors have no addresses.
+Its tensors say that they are on "cuda" or "npu", mix with no other device, and begin as junk. Its
+graphs run nothing until they are replayed, and refuse to wait for the host. Kernels run in the
+interpreter. It has no streams and no timing, so it can show no race, and its tensors have no
+addresses.
 """
 
 import contextlib
+import sys
 import warnings
 from functools import partial
-from types import SimpleNamespace
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import MagicMock, patch
 
@@ -24,6 +27,7 @@ HOST = torch.device("cpu")
 MEMORY = 1 << 24
 ALLOCATIONS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty}
 INDEXING = {aten.index, aten.index_put_}  # the indices may be on the host
+NOT_ON_AN_NPU = {torch.float64, torch.uint64, torch.complex64, torch.float8_e4m3fn}
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _torch_to, _torch_tensor = torch.Tensor.to, torch.tensor
 
@@ -32,12 +36,12 @@ class OnCard(torch.Tensor):
     """Only Python takes it for a GPU's, as PyTorch's CPU build can make no such tensor."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    device, is_cuda, is_cpu = None, True, False
+    device, is_cuda, is_cpu = None, None, False
 
     def __new__(cls, memory, device):
         layout = (memory.shape, memory.stride(), memory.storage_offset())
         tensor = cls._make_wrapper_subclass(cls, *layout, dtype=memory.dtype)
-        tensor.memory, tensor.device = memory, device
+        tensor.memory, tensor.device, tensor.is_cuda = memory, device, device.type == "cuda"
         return tensor
 
     @classmethod
@@ -114,10 +118,10 @@ class Graph:
 class Card(TorchDispatchMode):
     """Two of them, in fact."""
 
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
         self.capture = None  # the work of the graph that is being captured
-        self.current = torch.device("cuda:0")
+        self.current = torch.device(kind, 0)
         self.warming_up = False  # a pass on the capturing stream, whose kernels need not run
 
     @classmethod
@@ -130,14 +134,14 @@ class Card(TorchDispatchMode):
         target = keywords.get("device", HOST)
         if given and target == HOST:
             target = given[0].device
-        if target.type == "cuda" and target.index is None:
+        if target.type == self.current.type and target.index is None:
             target = self.current
-        if target.type != "cuda" and not any(isinstance(each, OnCard) for each in given):
+        if target.type != self.current.type and not any(isinstance(each, OnCard) for each in given):
             return op(*arguments, **keywords)
         # A scalar on the host goes with any device.
-        read = [] if kind in ALLOCATIONS else [x for x in given if x.is_cuda or x.dim()]
+        read = [] if kind in ALLOCATIONS else [x for x in given if not x.is_cpu or x.dim()]
         if kind in INDEXING:
-            read = [x for x in read if x.is_cuda or not any(x is i for i in arguments[1])]
+            read = [x for x in read if not (x.is_cpu and any(x is i for i in arguments[1]))]
         if kind is not aten.copy_ and len({target, *(x.device for x in read)}) > 1:
             raise RuntimeError(f"{op} mixes {target} and {[x.device for x in read]}")
         if "device" in keywords:
@@ -158,12 +162,16 @@ class Card(TorchDispatchMode):
             self.capture.append(lambda: result.copy_(run()))
         if target == HOST:
             return result
+        if target.type == "npu" and {x.dtype for x in tensors_in(result)} & NOT_ON_AN_NPU:
+            raise RuntimeError(f"{op} gives a type that an NPU lacks")
         return tree_map_only(torch.Tensor, lambda memory: OnCard(memory, target), result)
 
     def launch(self, kernel, *arguments, grid, warmup, **constants):
         devices = {tensor.device for tensor in tensors_in(arguments)}
         assert devices == {self.current}, f"{kernel.__name__} on {self.current} reads {devices}"
         assert all(size <= limit for size, limit in zip(grid, GRID_LIMITS))
+        if self.current.type == "npu":
+            assert constants.pop("block_batching_factor") == 1 and "num_warps" not in constants
         run = partial(interpreter.run, kernel, grid, *in_memory(arguments), **constants)
         if self.capture is not None or not self.warming_up:
             with _disable_current_modes():
@@ -180,34 +188,53 @@ def _multiply(a, b, dtype):
     return (a.float() @ b.float()).to(dtype)
 
 
+def _load_torch_npu():
+    """PyTorch cannot forget a kind of device, so this is for a process of its own. `torch.npu`
+    gets only names that torch_npu 2.13 has."""
+    if "torch_npu" not in sys.modules:
+        torch.utils.rename_privateuse1_backend("npu")
+        torch._register_device_module("npu", ModuleType("torch.npu"))
+        for name in ("torch_npu", "triton.backends.ascend"):
+            sys.modules[name] = ModuleType(name)
+            sys.modules[name].__spec__ = ModuleSpec(name, None)
+        sys.modules["torch_npu"]._C = None
+    return torch.npu
+
+
 @contextlib.contextmanager
-def installed():
-    card = Card()
-    properties = SimpleNamespace(
-        name="pretend", major=8, minor=0, multi_processor_count=1, total_memory=MEMORY
-    )
+def installed(kind="cuda", name="pretend"):
+    module = torch.cuda if kind == "cuda" else _load_torch_npu()
+    card = Card(kind)
+    properties = SimpleNamespace(name=name, total_memory=MEMORY)
     runtime = {
         "_lazy_init": lambda: None,
         "device_count": lambda: 2,
+        "get_device_name": lambda device: name,
         "get_device_properties": lambda device: properties,
         "mem_get_info": lambda device: (MEMORY, MEMORY),
         "max_memory_allocated": lambda device: 0,
         "memory_allocated": lambda device: 0,
         "device": partial(patch.object, card, "current"),
         "stream": lambda stream: patch.object(card, "warming_up", True),
-        "CUDAGraph": Graph,
         "Stream": Stream,
         "Event": Event,
     }
     idle = "current_stream synchronize graph_pool_handle empty_cache reset_peak_memory_stats"
+    runtime |= dict.fromkeys(idle.split(), MagicMock())
+    if kind == "cuda":
+        vars(properties).update(major=8, minor=0, multi_processor_count=1)
+        runtime |= {"CUDAGraph": Graph}
+    else:
+        vars(properties).update(cube_core_num=1, vector_core_num=2)
+        runtime |= {"NPUGraph": Graph, "config": SimpleNamespace(), "set_device": MagicMock()}
     with contextlib.ExitStack() as stack:
         for context in (
-            patch.multiple(torch.cuda, **runtime, **dict.fromkeys(idle.split(), MagicMock())),
+            patch.multiple(module, create=kind == "npu", **runtime),
             patch.object(triton.JITFunction, "run", lambda *given, **k: card.launch(*given, **k)),
             patch.object(torch.Tensor, "to", _to),
             patch.object(torch, "tensor", _tensor),
             patch.object(Graph, "card", card),
-            patch.object(graphs, "_borrow", lambda tensor: tensor),
+            patch.object(graphs, "_borrow", lambda tensor, native: tensor),
             card,
         ):
             stack.enter_context(context)

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import get_args
 
@@ -144,7 +145,11 @@ def all_kernels():
     """Those that ask which program they are; the one that does not, `_pad`, runs alone."""
     for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}."):
         for value in vars(importlib.import_module(module.name)).values():
-            if isinstance(value, triton.JITFunction) and "program_id" in value.src:
+            if (
+                isinstance(value, triton.JITFunction)
+                and value.__name__.startswith("_")
+                and "program_id" in value.src
+            ):
                 yield value.__name__
 
 
@@ -170,6 +175,8 @@ def test_every_kernel_compiles(capability, monkeypatch):
     full = BatchBuilder(Capacity(512, 64, 192, 4, 128, 32768), {}, ops.device).full
     for call in (call_dense_ops, call_sparse_ops, call_recurrent_ops):
         call(ops, full, variants=capability == 80)  # Ampere has the fewer types and instructions
+    ops.target = replace(ops.target, row_columns=WIDTH // 2)
+    ops.norm(torch.zeros(1, WIDTH), Norm(torch.ones(WIDTH), 1e-5))
     assert {kernel.name for kernel in compiled} == {"_pad", *all_kernels()}
     for kernel in compiled:
         assert kernel.asm["cubin"]

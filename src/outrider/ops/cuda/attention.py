@@ -14,7 +14,7 @@ from torch import Tensor
 
 from outrider.core.batch import Batch
 from outrider.ops.cuda.elementwise import activate
-from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.launch import launch, launch_in_parts
 from outrider.ops.cuda.lookup import (
     describe_shard,
     describe_step,
@@ -31,6 +31,7 @@ from outrider.ops.cuda.rows import (
     operand_dtype,
     rotate,
     saturate,
+    tile_itemsize,
     to_int8,
 )
 from outrider.ops.cuda.softmax import (
@@ -41,15 +42,16 @@ from outrider.ops.cuda.softmax import (
     store_split,
     weigh,
 )
+from outrider.ops.cuda.target import Target
 from outrider.ops.interface import PlainKV
 from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import Attended, KVStorage, Norm, Rotation, Softmax
 
 SHORT_STEP = 64  # up to this many tokens, spans are taken to be decodes and verifications
-KEY_TILE_BYTES = 16384  # with values and double buffering, fits any GPU's shared memory
 
 
 def rotate_and_store(
+    target: Target,
     qkv: Tensor,
     rotations: Tensor | None,
     cache: KVStorage,
@@ -74,6 +76,7 @@ def rotate_and_store(
         HEADS=heads,
         KV_HEADS=kv_heads,
         SIZE=size,
+        MOST=max(1, target.head_elements // triton.next_power_of_2(size)),
         LIMIT=torch.finfo(queries.dtype).max,
         num_warps=8,
     )
@@ -81,21 +84,29 @@ def rotate_and_store(
 
 
 def attend(
-    queries: Tensor, cache: KVStorage, batch: Batch, softmax: Softmax, shard: Shard, programs: int
+    target: Target,
+    queries: Tensor,
+    cache: KVStorage,
+    batch: Batch,
+    softmax: Softmax,
+    shard: Shard,
+    programs: int,
 ) -> Attended:
     """`programs` is how many it takes to fill the device."""
     data, scales = _data_and_scales(cache)
     _, _, kv_heads, size = data.shape
-    queries = as_operand(queries, None, operand_dtype(data))
+    queries = as_operand(target, queries, None, operand_dtype(data))
     tokens, spans, heads = len(queries), len(batch.slots), queries.shape[1] // size
     group, dims = heads // kv_heads, max(16, triton.next_power_of_2(size))
-    keys = max(16, min(64, KEY_TILE_BYTES // (dims * queries.itemsize)))
+    keys = max(16, min(64, target.key_bytes // (dims * tile_itemsize(target, data))))
     rows = max(16 if tokens <= SHORT_STEP else keys, triton.next_power_of_2(group))
     fewest_tiles = triton.cdiv(tokens, rows // group)
     most_tiles = min(tokens, fewest_tiles + spans - 1)
     splits = count_splits(programs, fewest_tiles * kv_heads)
     results = Splits.allocate(queries, heads, size, splits, shard != WHOLE)
-    launch(
+    launch_in_parts(
+        target.most_programs,
+        1,
         _attend,
         (kv_heads, most_tiles, splits),
         *(queries, data, scales, describe_shard(shard), *results),
@@ -127,7 +138,8 @@ def _data_and_scales(cache: KVStorage) -> tuple[Tensor, Tensor | None]:
 def _rotate_and_store(
     qkv, turns, positions, kv_slots, queries, cache, scales, shard,
     query_gains, query_epsilon, key_gains, key_epsilon,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, LIMIT: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, MOST: tl.constexpr,
+    LIMIT: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     QUERIES: tl.constexpr = HEADS * SIZE
@@ -135,40 +147,47 @@ def _rotate_and_store(
     source = qkv + token * (QUERIES + 2 * KEYS)
     position, kv_slot = tl.load(positions + token), tl.load(kv_slots + token).to(tl.int64)
     if tl.program_id(1) == 0:
-        turned = _load_heads(source, query_gains, query_epsilon, turns, position, HEADS, SIZE)
-        _store_heads(turned, queries, None, token, HEADS, SIZE, LIMIT)
+        _move_heads(
+            source, query_gains, query_epsilon, turns, position, queries, None, token,
+            HEADS, SIZE, MOST, LIMIT,
+        )  # fmt: skip
     elif holds(shard, kv_slot):
         row = 2 * held_before(shard, kv_slot)
-        keys = _load_heads(
-            source + QUERIES, key_gains, key_epsilon, turns, position, KV_HEADS, SIZE
-        )
-        _store_heads(keys, cache, scales, row, KV_HEADS, SIZE, LIMIT)
-        values = _load_heads(source + QUERIES + KEYS, None, 0.0, None, position, KV_HEADS, SIZE)
-        _store_heads(values, cache, scales, row + 1, KV_HEADS, SIZE, LIMIT)
+        _move_heads(
+            source + QUERIES, key_gains, key_epsilon, turns, position, cache, scales, row,
+            KV_HEADS, SIZE, MOST, LIMIT,
+        )  # fmt: skip
+        _move_heads(
+            source + QUERIES + KEYS, None, 0.0, None, position, cache, scales, row + 1,
+            KV_HEADS, SIZE, MOST, LIMIT,
+        )  # fmt: skip
 
 
 @triton.jit
-def _load_heads(source, gains, epsilon, turns, position, HEADS: tl.constexpr, SIZE: tl.constexpr):
-    heads = tl.arange(0, triton.next_power_of_2(HEADS))[:, None]
+def _move_heads(
+    source, gains, epsilon, turns, position, out, scales, row,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, MOST: tl.constexpr, LIMIT: tl.constexpr,
+):  # fmt: skip
+    """Up to `MOST` at a time."""
+    EACH: tl.constexpr = MOST if HEADS > MOST else triton.next_power_of_2(HEADS)
     dims = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
-    x = tl.load(source + heads * SIZE + dims, (heads < HEADS) & (dims < SIZE), 0.0).to(tl.float32)
-    x = normalize(x, gains, epsilon, SIZE)
-    return x if turns is None else rotate(x, turns, position)
+    for first in range(0, HEADS, EACH):
+        heads = first + tl.arange(0, EACH)[:, None]
+        inside = (heads < HEADS) & (dims < SIZE)
+        x = tl.load(source + heads * SIZE + dims, inside, 0.0).to(tl.float32)
+        x = normalize(x, gains, epsilon, SIZE)
+        if turns is not None:
+            x = rotate(x, turns, position)
+        x = saturate(x, LIMIT)
+        if scales is not None:
+            x, steps = to_int8(x)
+            tl.store(scales + row * HEADS + heads, steps, heads < HEADS)
+        tl.store(out + row * (HEADS * SIZE) + heads * SIZE + dims, x, inside)
 
 
-@triton.jit
-def _store_heads(x, out, scales, row, HEADS: tl.constexpr, SIZE: tl.constexpr, LIMIT: tl.constexpr):
-    heads, dims = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
-    x = saturate(x, LIMIT)
-    if scales is not None:
-        x, steps = to_int8(x)
-        tl.store(scales + row * HEADS + heads, steps, heads < HEADS)
-    tl.store(out + row * (HEADS * SIZE) + heads * SIZE + dims, x, (heads < HEADS) & (dims < SIZE))
-
-
-@triton.jit(do_not_specialize=["num_spans"])
+@triton.jit(do_not_specialize=["num_spans", "skipped"])
 def _attend(
-    queries, cache, scales, shard, out, log_weights, step, num_spans, scale, sinks,
+    queries, cache, scales, shard, out, log_weights, step, num_spans, scale, sinks, skipped,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, CHUNKED: tl.constexpr,
     WHOLE_SPAN: tl.constexpr, ANCHORED: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
@@ -176,6 +195,8 @@ def _attend(
 ):  # fmt: skip
     kv_head, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     tile = tl.num_programs(1) - 1 - tl.program_id(1)  # a prompt's longest contexts start first
+    if skipped is not None:
+        tile += skipped
     slot, first, count = find_tile(
         tile, step.span_starts, step.slots, num_spans, step.SPANS, ROWS // GROUP
     )

@@ -1,6 +1,7 @@
 """Hands each op to its kernel. On the device "cpu", Triton's interpreter runs them."""
 
 from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from outrider.ops.cuda import (
     weights,
 )
 from outrider.ops.cuda.graphs import Graphs, Recorder
+from outrider.ops.cuda.target import Target
 from outrider.ops.interface import Forward, Ops
 from outrider.ops.shard import WHOLE, Shard
 from outrider.ops.types import Activation, Attended, KVStorage, Matrix, RowStorage, Softmax
@@ -33,21 +35,32 @@ from outrider.quant.stored import Stored, by_rows, concatenate
 
 QUANTIZED_ROWS_AT_A_TIME = 4096  # bounds the float32 temporaries
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _targeted(op: Callable[Concatenate[Target, P], R]) -> Callable[Concatenate["CudaOps", P], R]:
+    def method(self: "CudaOps", /, *arguments: P.args, **keywords: P.kwargs) -> R:
+        return op(self.target, *arguments, **keywords)
+
+    return method
+
 
 class CudaOps(Ops):
     name = "cuda"
+    target = Target()
 
-    # These need nothing from the instance.
+    # These need nothing from the instance but its target.
     stack = staticmethod(weights.stack)
-    embed = staticmethod(weights.embed)
-    take_rows = staticmethod(rows.gather)
-    _place = staticmethod(rows.place)
+    embed = _targeted(weights.embed)
+    take_rows = _targeted(rows.gather)
+    _place = _targeted(rows.place)
     _elementwise = staticmethod(elementwise.elementwise)
-    rotate_and_store = staticmethod(attention.rotate_and_store)
+    rotate_and_store = _targeted(attention.rotate_and_store)
     route = staticmethod(experts.route)
-    combine = staticmethod(experts.combine)
-    routed_linear = staticmethod(linear.routed_linear)
-    linear = staticmethod(linear.linear)
+    combine = _targeted(experts.combine)
+    routed_linear = _targeted(linear.routed_linear)
+    linear = _targeted(linear.linear)
     store_rows = staticmethod(row_cache.store_rows)
     keep_rows = staticmethod(row_cache.keep_rows)
     convolve = staticmethod(recurrence.convolve)
@@ -56,26 +69,30 @@ class CudaOps(Ops):
     compress = staticmethod(row_cache.compress)
     hyper_gates = staticmethod(hyper.hyper_gates)
     hyper_merge = staticmethod(hyper.hyper_merge)
-    sample_on_device = staticmethod(sampling.sample)
-    log_sum_exp = staticmethod(sampling.log_sum_exp)
+    sample_on_device = _targeted(sampling.sample)
+    log_sum_exp = _targeted(sampling.log_sum_exp)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._packs_on = device  # where weights are quantised and their bits rearranged
         self._recorder: Recorder | None = None
         self.programs = 1  # how many Triton programs it takes to fill the device
-        if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            if gpu.major < OLDEST_CAPABILITY:
-                raise ValueError(
-                    f"backend 'cuda' needs compute capability {OLDEST_CAPABILITY}.0, but "
-                    f"{gpu.name} has {gpu.major}.{gpu.minor}; use backend 'reference'"
-                )
-            self._recorder = Recorder(device)
-            self.programs = 2 * gpu.multi_processor_count
+        if device.type != "cpu":
+            self._open_card()
+
+    def _open_card(self) -> None:
+        gpu = torch.cuda.get_device_properties(self.device)
+        if gpu.major < OLDEST_CAPABILITY:
+            raise ValueError(
+                f"backend 'cuda' needs compute capability {OLDEST_CAPABILITY}.0, but "
+                f"{gpu.name} has {gpu.major}.{gpu.minor}; use backend 'reference'"
+            )
+        self._recorder = Recorder(self.device)
+        self.programs = 2 * gpu.multi_processor_count
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         pieces = weight.split(QUANTIZED_ROWS_AT_A_TIME)
-        parts = [quantize(piece.to(self.device), bits) for piece in pieces]
+        parts = [quantize(piece.to(self._packs_on), bits) for piece in pieces]
         codes, scales = [part.codes for part in parts], [part.scales for part in parts]
         return Quantized(torch.cat(codes), torch.cat(scales), bits, weight.shape[1])
 
@@ -85,7 +102,7 @@ class CudaOps(Ops):
         bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Matrix:
-        weight = concatenate([by_rows(part).to(self.device) for part in parts])
+        weight = concatenate([by_rows(part).to(self._packs_on) for part in parts])
         return weights.pack(weight, bias, activation, self.device)
 
     def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -109,7 +126,7 @@ class CudaOps(Ops):
         softmax: Softmax,
         shard: Shard = WHOLE,
     ) -> Attended:
-        return attention.attend(queries, cache, batch, softmax, shard, self.programs)
+        return attention.attend(self.target, queries, cache, batch, softmax, shard, self.programs)
 
     def select_top(
         self,
@@ -120,7 +137,8 @@ class CudaOps(Ops):
         batch: Batch,
         block: int = 0,
     ) -> Tensor:
-        return indexer.select_top(queries, weights, keys, count, batch, block, self.programs)
+        arguments = (queries, weights, keys, count, batch, block)
+        return indexer.select_top(self.target, *arguments, self.programs)
 
     def attend_rows(
         self,
@@ -133,7 +151,7 @@ class CudaOps(Ops):
         selected: Tensor | None = None,
     ) -> Attended:
         arguments = (queries, batch, softmax, value_width, recent, entries, selected)
-        return row_attention.attend_rows(*arguments, self.programs)
+        return row_attention.attend_rows(self.target, *arguments, self.programs)
 
     def sample(self, logits: Tensor, draws: NDArray[np.void]) -> list[int]:
         return self.sample_on_device(logits, draws).tolist()

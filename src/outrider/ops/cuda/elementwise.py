@@ -53,7 +53,7 @@ def activate(x, FUNCTION: tl.constexpr):
         root = tl.sqrt(tl.maximum(tl.abs(x), 1e-6))
         x = tl.where(x > 0, root, tl.where(x < 0, -root, 0.0))
     else:
-        tl.static_assert(FUNCTION == "identity", "backend 'cuda' has no function " + FUNCTION)
+        tl.static_assert(FUNCTION == "identity", "there is no kernel for " + FUNCTION)
     return x
 
 

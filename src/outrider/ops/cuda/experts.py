@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.cuda.elementwise import TILE
 from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.target import Target
 from outrider.ops.types import Routing
 
 
@@ -40,17 +40,22 @@ def route(
 
 
 def combine(
-    x: Tensor, count: int, weights: Tensor | None = None, residual: Tensor | None = None
+    target: Target,
+    x: Tensor,
+    count: int,
+    weights: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     out = x.new_empty(len(x), x.shape[1] // count, dtype=torch.float32)
     columns = min(1024, triton.next_power_of_2(out.shape[1]))
+    rows = target.summed // columns
     launch(
         _combine,
-        (triton.cdiv(len(x), TILE // columns), triton.cdiv(out.shape[1], columns)),
+        (triton.cdiv(len(x), rows), triton.cdiv(out.shape[1], columns)),
         *(x, weights, residual, out, len(x)),
         COUNT=count,
         WIDTH=out.shape[1],
-        ROWS=TILE // columns,
+        ROWS=rows,
         COLUMNS=columns,
         num_warps=8,
     )

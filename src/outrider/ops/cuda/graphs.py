@@ -2,8 +2,11 @@
 
 import functools
 import gc
+import math
 import warnings
 from collections.abc import Callable
+from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,9 +41,14 @@ class Graphs:
         self._replays: dict[Size, Replay] = {}
         if recorder:
             gc.collect()  # freeing a closed engine's graph in mid-capture would break the capture
-        for size in reversed(self._sizes):  # the smaller ones reuse the largest one's memory
+        # The smaller ones reuse the largest one's memory. If graphs are scarce, the smallest get
+        # them, as they gain the most. The others are padded all the same, as other ranks may be.
+        for remaining, size in reversed(list(enumerate(self._sizes, 1))):
             step = functools.partial(_run_into, self._results, forward, full.cut(*size))
-            self._replays[size] = recorder.record(step) if recorder else step
+            if recorder and (size == top or recorder.has_room_for(remaining)):
+                self._replays[size] = recorder.record(step)
+            else:
+                self._replays[size] = step
 
     def __call__(self, batch: Batch) -> Intermediates:
         real = Size.of(batch)
@@ -61,34 +69,53 @@ class Recorder:
     A host op ends one graph, and the next begins after it. Most passes are one graph.
     """
 
+    most_graphs = math.inf
+
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool dies with its last graph
+        self._stream = self._runtime.Stream(device)
+        self._pool = self._runtime.graph_pool_handle()
+        self._graphs: list[Any] = []  # a pool dies with its last graph
         self._segments: list[Replay] = []
         self.is_capturing = False
+
+    @property
+    def _runtime(self) -> Any:
+        return torch.cuda
+
+    @property
+    def _native(self) -> ModuleType:
+        return torch._C
+
+    def _new_graph(self) -> Any:
+        return torch.cuda.CUDAGraph()
+
+    def has_room_for(self, passes: int) -> bool:
+        """Of the kind that it recorded last. Those of one graph are too few to count."""
+        each = (len(self._segments) + 1) // 2
+        return each == 1 or len(self._graphs) + passes * each <= self.most_graphs
 
     def record(self, step: Replay) -> Replay:
         device = self._stream.device
         segments = self._segments = []
-        torch.cuda.synchronize(device)
-        with torch.cuda.device(device), torch.cuda.stream(self._stream):
+        self._runtime.synchronize(device)
+        with self._runtime.device(device), self._runtime.stream(self._stream):
             step()  # compiles kernels and sets up cuBLAS, which a capture cannot
             self._begin()
             try:
                 step()
             finally:
                 self._end()
-        torch.cuda.synchronize(device)
+        self._runtime.synchronize(device)
         return functools.partial(_run_all, segments)
 
     def pause_for(self, op: Callable[..., None], tensors: tuple[Tensor, ...]) -> None:
         self._end()
-        self._segments.append(functools.partial(op, *map(_borrow, tensors)))
+        borrowed = [_borrow(each, self._native) for each in tensors]
+        self._segments.append(functools.partial(op, *borrowed))
         self._begin()
 
     def _begin(self) -> None:
-        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs.append(self._new_graph())
         self._graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
         self.is_capturing = True
 
@@ -100,11 +127,11 @@ class Recorder:
         self._segments.append(self._graphs[-1].replay)
 
 
-def _borrow(x: Tensor) -> Tensor:
+def _borrow(x: Tensor, native: ModuleType) -> Tensor:
     """A view of `x` that does not own its memory, so later ops may reuse it once the model's code
     has dropped `x`. Owning it would pin a buffer for every host op in every graph."""
     owned = x.untyped_storage()
-    memory = torch._C._construct_storage_from_data_pointer(owned.data_ptr(), x.device, len(owned))
+    memory = native._construct_storage_from_data_pointer(owned.data_ptr(), x.device, len(owned))
     return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
 
 

@@ -13,16 +13,17 @@ from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.lookup import describe_step, find_span
 from outrider.ops.cuda.row_cache import describe_rows, entry_rows, load_rows
 from outrider.ops.cuda.rows import operand_dtype
+from outrider.ops.cuda.target import Target
 from outrider.ops.types import RowStorage
 
 # As many tokens are scored at a time as have room. The size is fixed, so that the short trial run
 # that sizes the cache takes as much memory as the longest context does.
 SCRATCH_SCORES = 1 << 25
-KEY_TILE_BYTES = 16384
 CHUNK = 4096
 
 
 def select_top(
+    target: Target,
     queries: Tensor,
     weights: Tensor | None,
     keys: RowStorage,
@@ -41,15 +42,16 @@ def select_top(
     itemsize = operand_dtype(keys.data).itemsize
     tile_heads = max(16, triton.next_power_of_2(heads))
     sizes = {"BLOCK": block} if block else {"HEADS": heads, "TILE_HEADS": tile_heads}
-    for first in range(0, tokens, SCRATCH_SCORES // stride):
-        some = min(tokens - first, SCRATCH_SCORES // stride)
+    each = min(SCRATCH_SCORES // stride, target.most_programs or SCRATCH_SCORES)
+    for first in range(0, tokens, each):
+        some = min(tokens - first, each)
         launch(
             _score_blocks if block else _score,
             (some, triton.cdiv(programs, some)),
             *(scores, stride, first, queries, weights, describe_rows(keys), *describe_step(batch)),
             COUNT=count,
             **sizes,
-            KEYS=max(16, min(64, KEY_TILE_BYTES // (dims * itemsize))),
+            KEYS=max(16, min(64, target.key_bytes // (dims * itemsize))),
             DIMS=dims,
             num_warps=2 * itemsize,  # float32 products stay in registers, off the tensor cores
         )

@@ -8,8 +8,6 @@ program takes a tile of one expert's pairs, so its weights are read once for the
 launch allows for the most tiles that any routing could make, and so a graph can hold it.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -17,26 +15,19 @@ from torch import Tensor
 
 from outrider.ops.cuda.elementwise import activate
 from outrider.ops.cuda.experts import list_by_expert
-from outrider.ops.cuda.launch import launch
-from outrider.ops.cuda.lookup import find_tile
+from outrider.ops.cuda.launch import launch, launch_in_parts
+from outrider.ops.cuda.lookup import find_tile, program_number
 from outrider.ops.cuda.rows import as_operand, saturate
+from outrider.ops.cuda.target import Target, Tiling
 from outrider.ops.cuda.weights import CudaMatrix, CudaStack, dequantize, load_tile
 from outrider.ops.types import Matrix, Norm, Stack
 
-# The most rows that are streamed. For cuBLAS, quantised weights must first be expanded in memory.
-STREAMED_ROWS = 16
+# For cuBLAS, quantised weights must first be expanded in memory.
 STREAMED_ROWS_IF_QUANTIZED = 128
 
 
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-
-
 def linear(
+    target: Target,
     x: Tensor,
     weight: Matrix,
     norm: Norm | None = None,
@@ -45,22 +36,23 @@ def linear(
 ) -> Tensor:
     """A gated result stays in the operand type, since another product follows it."""
     assert isinstance(weight, CudaMatrix)
-    x, outputs = as_operand(x, norm, weight.operand_dtype), len(weight.values)
+    x, outputs = as_operand(target, x, norm, weight.operand_dtype), len(weight.values)
     dtype = x.dtype if weight.gated and residual is None else torch.float32
     width = outputs // (2 if weight.gated else 1)
     extras = (weight.bias, None if scale == 1 else float(scale), residual)
     if weight.order is not None:
         x = x.index_select(1, weight.order)
     x = weight.lined_up(x)
-    if len(x) <= _most_streamed_rows(weight):
+    if len(x) <= _most_streamed_rows(target, weight):
         tile = Tiling(16, 32, 512 // weight.values.itemsize, 4, 4)
         if weight.bits:
             tile = Tiling(16 if len(x) <= 16 else 64, 32, 256, 4, 3)
         out = x.new_empty(len(x), width, dtype=dtype)
         arguments = (x, *weight.tensors, None, None, None, *extras, out, len(x))
-        _launch_stream(weight, tile, triton.cdiv(len(x), tile.rows), arguments)
+        _launch_stream(target, weight, tile, triton.cdiv(len(x), tile.rows), arguments)
         return out
-    product = _multiply(x, dequantize(weight, x.dtype) if weight.bits else weight.values, dtype)
+    values = dequantize(target, weight, x.dtype) if weight.bits else weight.values
+    product = _multiply(target, x, values, dtype)
     if not weight.activation and all(extra is None for extra in extras):
         return product
     out = x.new_empty(len(x), width, dtype=dtype)
@@ -78,7 +70,7 @@ def linear(
 
 
 def routed_linear(
-    x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
+    target: Target, x: Tensor, stack: Stack, choices: Tensor | None = None, first: int | None = None
 ) -> Tensor:
     """Padding chooses no matrix of the stack, and gets no result."""
     assert isinstance(stack, CudaStack)
@@ -86,7 +78,7 @@ def routed_linear(
     chosen, outputs = stack.size if choices is None else choices.shape[1], stack.outputs
     pairs, width = tokens * chosen, outputs // (2 if matrix.gated else 1)
     pairs_per_input = chosen if x.shape[1] == matrix.inputs else 1
-    x = matrix.lined_up(as_operand(x.view(-1, matrix.inputs), None, matrix.operand_dtype))
+    x = matrix.lined_up(as_operand(target, x.view(-1, matrix.inputs), None, matrix.operand_dtype))
     out = x.new_empty(tokens, chosen * width, dtype=x.dtype if matrix.gated else torch.float32)
     if choices is not None and first is not None:
         choices, out = choices - first, out.zero_()
@@ -98,16 +90,16 @@ def routed_linear(
         tiles = min(pairs, (pairs + stack.size * (tile.rows - 1)) // tile.rows)
     routes = (matrix.order, listed, starts)
     arguments = (x, *matrix.tensors, *routes, matrix.bias, None, None, out, pairs)
-    _launch_stream(matrix, tile, tiles, arguments, stack.size, pairs_per_input)
+    _launch_stream(target, matrix, tile, tiles, arguments, stack.size, pairs_per_input)
     return out
 
 
-def _most_streamed_rows(matrix: CudaMatrix) -> int:
+def _most_streamed_rows(target: Target, matrix: CudaMatrix) -> int:
     if matrix.bits:
         return STREAMED_ROWS_IF_QUANTIZED
     # A router or a stream mixer would occupy a handful of programs. cuBLAS splits its inputs.
     narrow = matrix.values.dtype == torch.float32 and matrix.inputs >= 8 * len(matrix.values)
-    return 0 if narrow else STREAMED_ROWS
+    return 0 if narrow else target.streamed_rows
 
 
 def _choose_tiling(pairs_per_expert: float, itemsize: int) -> Tiling:
@@ -118,6 +110,7 @@ def _choose_tiling(pairs_per_expert: float, itemsize: int) -> Tiling:
 
 
 def _launch_stream(
+    target: Target,
     matrix: CudaMatrix,
     tile: Tiling,
     tiles: int,
@@ -126,7 +119,10 @@ def _launch_stream(
     pairs_per_input: int = 1,
 ) -> None:
     outputs = len(matrix.values) // experts
-    launch(
+    tile = target.fit(tile, matrix.bits, matrix.packing is not None)
+    launch_in_parts(
+        target.most_programs,
+        0,
         _stream,
         (tiles, triton.cdiv(outputs, tile.outputs)),
         *arguments,
@@ -143,35 +139,41 @@ def _launch_stream(
     )
 
 
-def _multiply(x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    if not x.is_cuda:  # only cuBLAS can return a wider type than it is given
+def _multiply(target: Target, x: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.device.type == "cpu":  # only a card can return a wider type than it is given
         return (x.float() @ weights.float().T).to(dtype)
-    return x @ weights.T if dtype == x.dtype else torch.mm(x, weights.T, out_dtype=dtype)
+    if dtype == x.dtype or not target.widening_products:
+        return (x @ weights.T).to(dtype)
+    return torch.mm(x, weights.T, out_dtype=dtype)
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
+@triton.jit(do_not_specialize=["num_pairs", "skipped"])
 def _stream(
     x, values, scales, offsets, codebook, gains, orders, listed, starts, bias, scale, residual,
-    out, num_pairs,
+    out, num_pairs, skipped,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
     PACKING: tl.constexpr, EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
     ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_INPUTS: tl.constexpr,
 ):  # fmt: skip
-    tile, rows = tl.program_id(0), tl.arange(0, ROWS)
+    tile, rows = program_number(0, skipped), tl.arange(0, ROWS)
     if listed is None:  # every token chooses every matrix
-        expert = tile % EXPERTS
-        pairs = (tile // EXPERTS * ROWS + rows) * EXPERTS + expert
+        expert, tokens = tile % EXPERTS, tile // EXPERTS * ROWS + rows
+        pairs, live = tokens * EXPERTS + expert, tokens < num_pairs // EXPERTS
     else:
         SPANS: tl.constexpr = triton.next_power_of_2(EXPERTS)
         expert, first, count = find_tile(tile, starts, None, EXPERTS, SPANS, ROWS)
         if count == 0:
             return
-        pairs = tl.load(listed + first + rows, rows < count, num_pairs)
+        live = rows < count  # with a mask that depends on `pairs`, an NPU would store under a lock
+        pairs = tl.load(listed + first + rows, live, 0)
     pairs = pairs.to(tl.int64)
-    sources, live = x + (pairs // PAIRS_PER_INPUT * INPUTS)[None, :], pairs[None, :] < num_pairs
+    sources = x + (pairs // PAIRS_PER_INPUT * INPUTS)[None, :]
     column = tl.program_id(1) * TILE_OUTPUTS
-    outputs = expert * OUTPUTS + tl.minimum(column + tl.arange(0, TILE_OUTPUTS), OUTPUTS - 1)
+    outputs = column + tl.arange(0, TILE_OUTPUTS)
+    if OUTPUTS % TILE_OUTPUTS > 0:  # an NPU fetches clamped rows one by one
+        outputs = tl.minimum(outputs, OUTPUTS - 1)
+    outputs += expert * OUTPUTS
     # Transposed, because tensor cores want their long side on the left.
     total = tl.zeros((TILE_OUTPUTS, ROWS), tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
@@ -179,7 +181,7 @@ def _stream(
         inside = inputs < INPUTS
         if orders is not None:
             inputs = tl.load(orders + expert * INPUTS + inputs, inside, 0)
-        activations = tl.load(sources + inputs, inside & live, 0.0)
+        activations = tl.load(sources + inputs, inside & live[None, :], 0.0)
         weights = load_tile(
             values, scales, offsets, codebook, gains, outputs, start,
             INPUTS, BITS, GROUP, FLOATING, PACKING, TILE_INPUTS,
@@ -188,7 +190,7 @@ def _stream(
     if bias is not None:
         total += tl.load(bias + outputs)[:, None]
     y = tl.trans(total)
-    _finish(y, scale, residual, out, pairs, num_pairs, column, OUTPUTS, CURVES)
+    _finish(y, scale, residual, out, pairs, live, column, OUTPUTS, CURVES)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -204,12 +206,12 @@ def _finish_product(
     y = tl.load(product + rows[:, None] * OUTPUTS + outputs, inside, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)
-    _finish(y, scale, residual, out, rows, num_rows, first_output, OUTPUTS, CURVES)
+    _finish(y, scale, residual, out, rows, rows < num_rows, first_output, OUTPUTS, CURVES)
 
 
 @triton.jit
 def _finish(
-    y, scale, residual, out, rows, num_rows, first_output,
+    y, scale, residual, out, rows, live, first_output,
     OUTPUTS: tl.constexpr, CURVES: tl.constexpr,
 ):  # fmt: skip
     """Stores residual + scale * activation(y), for one tile of a product."""
@@ -227,7 +229,7 @@ def _finish(
     first_column = tl.multiple_of(first_output // FACTORS, y.shape[1])
     columns = first_column + tl.arange(0, y.shape[1])[None, :]
     offsets = rows[:, None] * (OUTPUTS // FACTORS) + columns
-    inside = (rows[:, None] < num_rows) & (columns < OUTPUTS // FACTORS)
+    inside = live[:, None] & (columns < OUTPUTS // FACTORS)
     if residual is not None:
         y += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
     tl.store(out + offsets, y, inside)

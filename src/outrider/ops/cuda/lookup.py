@@ -36,6 +36,12 @@ def describe_shard(shard: Shard) -> Shard | None:
 
 
 @triton.jit
+def program_number(AXIS: tl.constexpr, skipped):
+    """In the whole grid of `launch_in_parts`."""
+    return tl.program_id(AXIS) if skipped is None else tl.program_id(AXIS) + skipped
+
+
+@triton.jit
 def find_span(step, num_spans, token):
     """The slot of a token's span, its first token and its end. For padding, all are 0."""
     spans = tl.arange(0, step.SPANS)

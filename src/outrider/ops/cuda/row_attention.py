@@ -10,17 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from outrider.core.batch import Batch
-from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.launch import launch_in_parts
 from outrider.ops.cuda.lookup import (
     describe_shard,
     describe_step,
     find_span,
     held_before,
     holds,
+    program_number,
     row_held_at,
 )
 from outrider.ops.cuda.row_cache import describe_rows, entry_rows, load_rows, ring_rows
-from outrider.ops.cuda.rows import as_operand, operand_dtype
+from outrider.ops.cuda.rows import as_operand, operand_dtype, tile_itemsize
 from outrider.ops.cuda.softmax import (
     LOG2_E,
     Splits,
@@ -29,15 +30,14 @@ from outrider.ops.cuda.softmax import (
     store_split,
     weigh,
 )
+from outrider.ops.cuda.target import Target
 from outrider.ops.interface import row_width
 from outrider.ops.shard import WHOLE
 from outrider.ops.types import Attended, RowStorage, Softmax
 
-# Of a tile's values. With its queries and rotary parts, that fits any GPU's shared memory.
-TILE_BYTES = 32768
-
 
 def attend_rows(
+    target: Target,
     queries: Tensor,
     batch: Batch,
     softmax: Softmax,
@@ -49,16 +49,20 @@ def attend_rows(
 ) -> Attended:
     """`programs` is how many it takes to fill the device."""
     width, sharded = row_width(softmax, recent, entries), bool(entries and entries.shard != WHOLE)
-    dtype = next(operand_dtype(cache.data) for cache in (recent, entries) if cache)
+    data = next(cache.data for cache in (recent, entries) if cache)
+    dtype = operand_dtype(data)
     tokens, heads = len(queries), queries.shape[1] // width
-    queries = as_operand(queries.view(-1, width), None, dtype).view(tokens, -1)
+    queries = as_operand(target, queries.view(-1, width), None, dtype).view(tokens, -1)
     values = max(16, triton.next_power_of_2(value_width))
-    keys = max(16, min(64, TILE_BYTES // (values * dtype.itemsize)))
+    fitting = target.latent_bytes // (values * tile_itemsize(target, data))
+    keys = max(16, min(target.latent_rows, fitting))
     tile_heads = max(16, min(keys, triton.next_power_of_2(heads)))
     tiles = triton.cdiv(heads, tile_heads)
     splits = count_splits(programs, tokens * tiles)
     results = Splits.allocate(queries, heads, value_width, splits, sharded)
-    launch(
+    launch_in_parts(
+        target.most_programs,
+        0,
         _attend_rows,
         (tokens * tiles, splits),
         *(queries, *results, softmax.scale * LOG2_E, recent and describe_rows(recent)),
@@ -81,22 +85,24 @@ def attend_rows(
     return results.merge(dtype, sharded)
 
 
-@triton.jit(do_not_specialize=["num_spans"])
+@triton.jit(do_not_specialize=["num_spans", "skipped"])
 def _attend_rows(
     queries, out, log_weights, scale, recent, entries, shard, selected, sinks, step, num_spans,
+    skipped,
     WINDOW: tl.constexpr, WHOLE_SPAN: tl.constexpr, ANCHORED: tl.constexpr, SELECTED: tl.constexpr,
     HEADS: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr,
     TILE_HEADS: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, REST: tl.constexpr,
 ):  # fmt: skip
     TILES: tl.constexpr = (HEADS + TILE_HEADS - 1) // TILE_HEADS
-    token, split, splits = tl.program_id(0) // TILES, tl.program_id(1), tl.num_programs(1)
+    program = program_number(0, skipped)
+    token, split, splits = program // TILES, tl.program_id(1), tl.num_programs(1)
     slot, first, span_end = find_span(step, num_spans, token)
     if token >= span_end:
         return
     position = tl.load(step.positions + token)
 
     # A query is cut in two, like a row: MLA's 576 columns would otherwise be padded to 1,024.
-    heads = tl.program_id(0) % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    heads = program % TILES * TILE_HEADS + tl.arange(0, TILE_HEADS)
     own, live = token.to(tl.int64) * HEADS + heads, heads < HEADS
     columns, rest = tl.arange(0, VALUES)[None, :], VALUE_WIDTH + tl.arange(0, REST)[None, :]
     inside = live[:, None] & (columns < VALUE_WIDTH)

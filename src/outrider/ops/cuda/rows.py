@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outrider.ops.cuda.elementwise import TILE
 from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.target import Target
 from outrider.ops.types import HeadPart, Norm, Rotation
 
 
@@ -30,9 +31,9 @@ def describe_rotation(rotation: Rotation | None) -> Turns | None:
     return Turns(table, *map(tl.constexpr, (table.shape[1] // 2, *constants)))
 
 
-def gather(x: Tensor, indices: Tensor) -> Tensor:
+def gather(target: Target, x: Tensor, indices: Tensor) -> Tensor:
     out = x.new_empty(len(indices), x.shape[1], dtype=torch.float32)
-    _place_part(HeadPart(x), out, indices=indices)
+    _place_part(target, HeadPart(x), out, indices=indices)
     return out
 
 
@@ -41,25 +42,33 @@ def operand_dtype(cached: Tensor) -> torch.dtype:
     return torch.bfloat16 if cached.dtype == torch.int8 else cached.dtype
 
 
-def as_operand(x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+def tile_itemsize(target: Target, cached: Tensor) -> int:
+    """The bytes that an element of a cache takes in a tile."""
+    return target.int8_bytes if cached.dtype == torch.int8 else cached.itemsize
+
+
+def as_operand(target: Target, x: Tensor, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     """norm(x), in the type that a matrix product wants."""
     if norm is None and x.dtype == dtype:
         return x
     out = torch.empty_like(x, dtype=dtype)
-    _place_part(HeadPart(x, norm=norm), out)
+    _place_part(target, HeadPart(x, norm=norm), out)
     return out
 
 
-def place(positions: Tensor | None, heads: int, parts: Sequence[HeadPart]) -> Tensor:
+def place(
+    target: Target, positions: Tensor | None, heads: int, parts: Sequence[HeadPart]
+) -> Tensor:
     sources = [part.x.unflatten(1, (heads, -1)).flatten(0, 1)[:, part.columns] for part in parts]
     widths = [source.shape[1] for source in sources]
     out = sources[0].new_empty(len(sources[0]), sum(widths), dtype=torch.float32)
-    for part, source, target in zip(parts, sources, out.split(widths, dim=1)):
-        _place_part(part._replace(x=source), target, heads, positions)
+    for part, source, columns in zip(parts, sources, out.split(widths, dim=1)):
+        _place_part(target, part._replace(x=source), columns, heads, positions)
     return out.view(-1, heads * sum(widths))
 
 
 def _place_part(
+    target: Target,
     part: HeadPart,
     out: Tensor,
     heads: int = 1,
@@ -69,12 +78,16 @@ def _place_part(
     """`part.x` and `out` have a row for each head, and may be some columns of wider matrices."""
     rows, width = out.shape
     columns = triton.next_power_of_2(width)
+    ends = (part.x, part.x.stride(0), indices, out, out.stride(0))
+    norm = (*(part.norm or (None, 0.0)), part.bias)
+    if columns > target.row_columns and part.rotation is None and part.gains is None:
+        launch(_place_wide, (rows,), *ends, *norm, WIDTH=width, COLUMNS=target.row_columns // 2)
+        return
     tile_rows = max(1, TILE // columns)
     launch(
         _place,
         (triton.cdiv(rows, tile_rows),),
-        *(part.x, part.x.stride(0), indices, out, out.stride(0), rows, positions),
-        *(*(part.norm or (None, 0.0)), part.bias, describe_rotation(part.rotation), part.gains),
+        *(*ends, rows, positions, *norm, describe_rotation(part.rotation), part.gains),
         HEADS=heads,
         WIDTH=width,
         ROWS=tile_rows,
@@ -152,3 +165,36 @@ def _place(
         if position_gains is not None:
             x *= tl.load(position_gains + positions)
     tl.store(out + rows * out_stride + columns, x, inside)
+
+
+@triton.jit
+def _place_wide(
+    source, source_stride, indices, out, out_stride, gains, epsilon, bias,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """For a row that does not fit on the chip, which is read again for each of its sums."""
+    row = tl.program_id(0).to(tl.int64)
+    taken = row if indices is None else tl.load(indices + row).to(tl.int64)
+    source += taken * source_stride
+    mean = 0.0 if bias is None else _mean(source, 0.0, False, WIDTH, COLUMNS)
+    if gains is not None:
+        inverse_rms = tl.rsqrt(_mean(source, mean, True, WIDTH, COLUMNS) + epsilon)
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        x = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32) - mean
+        if gains is not None:
+            x = x * inverse_rms * tl.load(gains + columns, columns < WIDTH, 0.0)
+        if bias is not None:
+            x += tl.load(bias + columns, columns < WIDTH, 0.0)
+        tl.store(out + row * out_stride + columns, x, columns < WIDTH)
+
+
+@triton.jit
+def _mean(row, centre, SQUARED: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    total = tl.zeros((COLUMNS,), tl.float32)
+    for start in range(0, WIDTH, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        x = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+        x = tl.where(columns < WIDTH, x - centre, 0.0)
+        total += x * x if SQUARED else x
+    return tl.sum(total, axis=0) / WIDTH

@@ -12,39 +12,42 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outrider.ops.cuda.launch import launch
+from outrider.ops.cuda.noise import gumbel
+from outrider.ops.cuda.target import Target
 
-CHUNK = 8192
 
-
-def sample(logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None) -> Tensor:
+def sample(
+    target: Target, logits: Tensor, draws: NDArray[np.void], picks: Tensor | None = None
+) -> Tensor:
     # Not blocking, so that the launch is queued while the forward pass still runs.
     fields = torch.from_numpy(draws.view(np.int32)).to(logits.device, non_blocking=True)
     if picks is not None:
         fields = fields.view(len(draws), -1)[picks]
     tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    launch(_sample, (len(logits),), logits, fields, tokens, **_row_shape(logits))
+    constants = _row_shape(target, logits) | {"WIDE": target.wide_integers}
+    launch(_sample, (len(logits),), logits, fields, tokens, **constants)
     return tokens
 
 
-def log_sum_exp(logits: Tensor) -> Tensor:
+def log_sum_exp(target: Target, logits: Tensor) -> Tensor:
     out = logits.new_empty(len(logits))
-    launch(_log_sum_exp, (len(logits),), logits, out, **_row_shape(logits))
+    launch(_log_sum_exp, (len(logits),), logits, out, **_row_shape(target, logits))
     return out
 
 
-def _row_shape(logits: Tensor) -> dict[str, int]:
-    chunk = min(CHUNK, triton.next_power_of_2(logits.shape[1]))
+def _row_shape(target: Target, logits: Tensor) -> dict[str, int]:
+    chunk = min(target.logits, triton.next_power_of_2(logits.shape[1]))
     return {"VOCAB": logits.shape[1], "CHUNK": chunk, "num_warps": max(1, chunk // 512)}
 
 
 @triton.jit
-def _sample(logits, draws, tokens, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+def _sample(logits, draws, tokens, VOCAB: tl.constexpr, CHUNK: tl.constexpr, WIDE: tl.constexpr):
     row = logits + tl.program_id(0).to(tl.int64) * VOCAB
     draw = draws + tl.program_id(0) * 6  # a DRAW, as 32-bit words
     temperature = tl.load(draw + 2).to(tl.float32, bitcast=True)
     best, token = _argmax(row, VOCAB, CHUNK)
     if temperature > 0:
-        key = _unsigned(tl.load(draw)) | _unsigned(tl.load(draw + 1)) << 32
+        key = (tl.load(draw + 1), tl.load(draw))
         top_p = tl.load(draw + 3).to(tl.float32, bitcast=True)
         min_p = tl.load(draw + 4).to(tl.float32, bitcast=True)
         top_k = tl.load(draw + 5)
@@ -55,7 +58,7 @@ def _sample(logits, draws, tokens, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
         if top_p < 1:
             wanted = top_p * _measure(scaled, bound, True, VOCAB, CHUNK)
             bound = _tighten(scaled, bound, wanted, True, VOCAB, CHUNK)
-        token = _noisy_argmax(scaled, bound, key, VOCAB, CHUNK)
+        token = _noisy_argmax(scaled, bound, key, VOCAB, CHUNK, WIDE)
     tl.store(tokens + tl.program_id(0), token)
 
 
@@ -78,12 +81,12 @@ def _argmax(row, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _noisy_argmax(scaled, bound, key, VOCAB: tl.constexpr, CHUNK: tl.constexpr):
+def _noisy_argmax(scaled, bound, key, VOCAB: tl.constexpr, CHUNK: tl.constexpr, WIDE: tl.constexpr):
     leaders, ids = tl.full((CHUNK,), float("-inf"), tl.float32), tl.zeros((CHUNK,), tl.int32)
     for start in range(0, VOCAB, CHUNK):
         tokens = start + tl.arange(0, CHUNK)
         gaps = _gaps(scaled, tokens, VOCAB)
-        scores = tl.where(gaps <= bound, _gumbel(key, tokens) - gaps, float("-inf"))
+        scores = tl.where(gaps <= bound, gumbel(key, tokens, WIDE) - gaps, float("-inf"))
         ids, leaders = tl.where(scores > leaders, tokens, ids), tl.maximum(scores, leaders)
     _, token = _winner(leaders, ids, VOCAB)
     return token
@@ -123,17 +126,3 @@ def _measure(scaled, bound, BY_MASS: tl.constexpr, VOCAB: tl.constexpr, CHUNK: t
 def _gaps(scaled, tokens, VOCAB: tl.constexpr):
     row, best, temperature = scaled
     return (best - tl.load(row + tokens, tokens < VOCAB, float("-inf"))) / temperature
-
-
-@triton.jit
-def _gumbel(key, tokens):
-    x = key + tokens.to(tl.uint64) * 0x9E3779B97F4A7C15
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9
-    x = (x ^ x >> 27) * 0x94D049BB133111EB
-    uniform = ((x >> 41).to(tl.int32).to(tl.float32) + 0.5) * 2.0**-23
-    return -tl.log(-tl.log(uniform))
-
-
-@triton.jit
-def _unsigned(word):
-    return word.to(tl.uint32, bitcast=True).to(tl.uint64)

@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 from outrider.ops.cuda.blocks import Packing, field_words, load_blocks, packing_of
 from outrider.ops.cuda.launch import launch
 from outrider.ops.cuda.rows import gather
+from outrider.ops.cuda.target import Target, Tiling
 from outrider.ops.types import Activation, Curve, Matrix, Stack
 from outrider.quant.blocks import Blocks
 from outrider.quant.codebooks import codebook
@@ -140,7 +141,7 @@ def stack(matrices: Sequence[Matrix]) -> Stack:
     first = members[0]
     if any((each.layout, each.activation) != (first.layout, first.activation) for each in members):
         raise ValueError(
-            "backend 'cuda' needs all experts of a layer in one format, with one activation; "
+            "an accelerator needs all experts of a layer in one format, with one activation; "
             "use device 'cpu'"
         )
 
@@ -162,26 +163,29 @@ def stack(matrices: Sequence[Matrix]) -> Stack:
     return CudaStack(replace(joined, gains=join("gains")), len(members), len(first.values))
 
 
-def embed(tokens: Tensor, table: Matrix) -> Tensor:
+def embed(target: Target, tokens: Tensor, table: Matrix) -> Tensor:
     assert isinstance(table, CudaMatrix)
     if not table.bits:
-        return gather(table.values, tokens)
-    x = dequantize(table, torch.float32, tokens)[:, table.lead :].contiguous()
+        return gather(target, table.values, tokens)
+    x = dequantize(target, table, torch.float32, tokens)[:, table.lead :].contiguous()
     return x if table.order is None else torch.empty_like(x).index_copy_(1, table.order.long(), x)
 
 
-def dequantize(matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = None) -> Tensor:
+def dequantize(
+    target: Target, matrix: CudaMatrix, dtype: torch.dtype, indices: Tensor | None = None
+) -> Tensor:
     """Some rows of a quantised matrix, or all of them, with their columns as stored."""
     rows = len(matrix.values if indices is None else indices)
     out = matrix.values.new_empty(rows, matrix.lead + matrix.inputs, dtype=dtype)
-    tile_rows, tile_columns = 16, 256
+    tile = target.fit(Tiling(0, 16, 256, 4, 3), matrix.bits, matrix.packing is not None)
     launch(
         _dequantize,
-        (triton.cdiv(rows, tile_rows), triton.cdiv(out.shape[1], tile_columns)),
+        (triton.cdiv(rows, tile.outputs), triton.cdiv(out.shape[1], tile.inputs)),
         *(*matrix.tensors, indices, out, rows),
         **matrix.layout,
-        ROWS=tile_rows,
-        COLUMNS=tile_columns,
+        ROWS=tile.outputs,
+        COLUMNS=tile.inputs,
+        RAGGED=indices is not None or rows % tile.outputs > 0,
     )
     return out
 
@@ -250,11 +254,11 @@ def _load_columns(matrix, rows, start, WIDTH: tl.constexpr, COLUMNS: tl.constexp
 def _dequantize(
     values, scales, offsets, codebook, gains, indices, out, num_rows,
     INPUTS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr, FLOATING: tl.constexpr,
-    PACKING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PACKING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, RAGGED: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     start = tl.program_id(1) * COLUMNS
-    taken = tl.minimum(rows, num_rows - 1)
+    taken = tl.minimum(rows, num_rows - 1) if RAGGED else rows  # see `linear._stream`
     if indices is not None:
         taken = tl.load(indices + taken)
     tile = load_tile(
