@@ -15,8 +15,8 @@ logger = logging.getLogger(__name__)
 
 OLDEST_CAPABILITY = 8  # Ampere's; older cards have no bfloat16 products
 
-# The kinds of device that each backend runs on. "cuda" on a CPU is Triton's interpreter.
-RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu")}
+# The kinds of device that each backend runs on. On a CPU, Triton's kernels are interpreted.
+RUNS_ON = {"cpu": ("cpu",), "cuda": ("cuda", "cpu"), "npu": ("npu", "cpu")}
 
 
 def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
@@ -36,8 +36,7 @@ def rank_devices(options: EngineOptions, stages: range) -> list[list[str]]:
             raise ValueError(
                 f"backend {options.backend!r} cannot run on device {kind!r}; use backend 'auto'"
             )
-        if _backend_for(options.backend, kind) == "cuda":
-            _require("triton", "backend 'cuda'", "pip install 'outrider[cuda]'")
+        _require_compiler(_backend_for(options.backend, kind), kind)
         if kind == "cpu":
             devices.append([kind] * ranks)
             continue
@@ -75,6 +74,10 @@ def create_backend(name: str, device: str, threads: int, seat: tuple[int, int] =
             from outrider.ops.cuda.backend import CudaOps
 
             return CudaOps(torch.device(device))
+        case "npu":
+            from outrider.ops.npu.backend import NpuOps
+
+            return NpuOps(torch.device(device))
         case _:
             from outrider.ops.reference.backend import ReferenceOps
 
@@ -83,7 +86,7 @@ def create_backend(name: str, device: str, threads: int, seat: tuple[int, int] =
 
 def _best_kind(backend: str, ranks: int) -> str:
     """What device "auto" means. Never Triton's interpreter, which is too slow to get by chance."""
-    if backend == "cuda":
+    if backend in ("cuda", "npu"):
         return backend
     if backend == "cpu" or not torch.cuda.is_available():
         return "cpu"
@@ -108,9 +111,17 @@ def _pass_over(card: str, capability: str) -> None:
 
 
 def _backend_for(name: str, kind: str) -> str:
-    if name != "auto":
-        return name
-    return "reference" if kind == "npu" else kind
+    return kind if name == "auto" else name
+
+
+def _require_compiler(backend: str, kind: str) -> None:
+    if backend == kind == "npu":
+        _count_cards(kind)  # torch_npu is the first thing to install
+        remedy = "pip install 'outrider[npu]', use backend 'reference'"
+        for package in ("triton", "triton.backends.ascend"):  # finding the second imports the first
+            _require(package, "backend 'npu'", remedy)
+    elif backend in ("cuda", "npu"):
+        _require("triton", f"backend {backend!r}", "pip install 'outrider[cuda]'")
 
 
 def _count_cards(kind: str) -> int:

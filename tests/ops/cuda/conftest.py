@@ -1,4 +1,4 @@
-"""Each test runs in Triton's interpreter, and again on a GPU if there is one."""
+"""Each test runs in Triton's interpreter, and again on a GPU or an NPU if there is one."""
 
 import importlib.util
 
@@ -7,11 +7,15 @@ import torch
 
 from outrider.ops import create_backend
 
+DEVICES = {"interpreter": "cpu", "gpu": "cuda:0"}
+if importlib.util.find_spec("torch_npu"):
+    DEVICES["on_npu"] = "npu:0"
 
-@pytest.fixture(params=["cpu", "cuda:0"], ids=["interpreter", "gpu"])
+
+@pytest.fixture(params=list(DEVICES.values()), ids=list(DEVICES))
 def device(request):
     pytest.importorskip("triton")
-    if request.param != "cpu" and not torch.cuda.is_available():
+    if request.param == "cuda:0" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
 
@@ -31,8 +35,13 @@ def seeded():
 
 
 @pytest.fixture
-def ops(device):
-    return create_backend("cuda", device, 1)
+def backend(device):
+    return "npu" if device == "npu:0" else "cuda"
+
+
+@pytest.fixture
+def ops(backend, device):
+    return create_backend(backend, device, 1)
 
 
 @pytest.fixture

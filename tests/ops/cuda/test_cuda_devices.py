@@ -42,6 +42,7 @@ def place(monkeypatch):
         ({"gpus": 2, "device": "cuda, cpu,cuda"}, ["cuda:0", "cpu", "cuda:1"]),
         ({"gpus": 2, "device": ["cuda:1", "cpu"]}, ["cuda:1", "cpu"]),
         ({"backend": "cuda", "device": "cpu"}, ["cpu"]),
+        ({"backend": "npu", "device": "cpu"}, ["cpu"]),
         ({"tensor_parallel_size": 2}, ["cpu cpu"]),
         (
             {"gpus": 4, "pipeline_parallel_size": 2, "tensor_parallel_size": 2},
@@ -68,6 +69,8 @@ def test_placement(place, options, expected):
         ({"gpus": 1, "device": "cuda", "backend": "cpu"}, "cannot run on device 'cuda'"),
         ({"gpus": 1, "packages": ()}, r"pip install 'outrider\[cuda\]'"),
         ({"device": "npu"}, "needs torch_npu"),
+        ({"backend": "npu", "gpus": 1}, "needs torch_npu"),
+        ({"backend": "npu", "device": "cuda", "gpus": 1}, "cannot run on device 'cuda'"),
     ],
 )
 def test_refusal(place, options, message):

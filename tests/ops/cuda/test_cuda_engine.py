@@ -13,7 +13,13 @@ from support.helpers import NGRAM, draft_model, eagle3
 from support.kernel_checks import SMALL, SMALL_V4
 from support.tiny_heads import Head
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+@pytest.fixture
+def card(device):
+    if device == "cpu":
+        pytest.skip("too long for the interpreter")
+    return device
+
 
 OPTIONS = {"skip_tokenizer_init": True, "kv_cache_memory_bytes": 2**24, "num_threads": 1}
 ORACLE = {"device": "cpu", "backend": "reference"}
@@ -44,12 +50,12 @@ def assert_same_text(actual, expected):
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=1e-4)
 
 
-def test_a_drafter_changes_nothing(device, tmp_path):
+def test_a_drafter_changes_nothing(device, backend, tmp_path):
     target = tiny_models.make("llama", tmp_path / "target", **SMALL)
     draft = tiny_models.make("llama", tmp_path / "draft", **SMALL, rms_norm_eps=10.0)
     drafter = draft_model(draft, num_speculative_tokens=2)
     actual, stats = generate(
-        target, [3, 6], 4, device=device, backend="cuda", speculative_config=drafter, block_size=4
+        target, [3, 6], 4, device=device, backend=backend, speculative_config=drafter, block_size=4
     )
     assert_same_text(actual, generate(target, [3, 6], 4, **ORACLE)[0])
     assert 0 < stats.accepted_tokens < stats.draft_tokens
@@ -73,10 +79,10 @@ HYBRIDS = {
 
 
 @pytest.mark.parametrize("family", HYBRIDS)
-def test_hybrids(device, family, tmp_path):
+def test_hybrids(device, backend, family, tmp_path):
     """Three rows are padded to four."""
     folder = tiny_models.make(family, tmp_path, **HYBRIDS[family])
-    options = {"device": device, "backend": "cuda", "max_num_batched_tokens": 4}
+    options = {"device": device, "backend": backend, "max_num_batched_tokens": 4}
     assert_same_text(generate(folder, [7], 2, **options)[0], generate(folder, [7], 2, **ORACLE)[0])
 
 
@@ -109,12 +115,12 @@ def host_waits(monkeypatch):
     return steps
 
 
-def check_head(model, config, device, lengths, temperature, host_waits, draft_logits):
+def check_head(model, config, device, backend, lengths, temperature, host_waits, draft_logits):
     """A random head agrees with its target through shared noise, so the temperature is high."""
     run = functools.partial(
         generate, model, lengths, 5, {"temperature": temperature}, speculative_config=config
     )
-    actual, stats = run(device=device, backend="cuda")
+    actual, stats = run(device=device, backend=backend)
     ours, waits = [each.cpu() for each in draft_logits], list(host_waits)
     draft_logits.clear()
     expected, expected_stats = run(**ORACLE)
@@ -125,18 +131,18 @@ def check_head(model, config, device, lengths, temperature, host_waits, draft_lo
     assert not any("WS" in step for step in waits)
 
 
-def test_an_eagle3_head_drafts_with_no_wait(device, tmp_path, host_waits, draft_logits):
+def test_an_eagle3_head_drafts_with_no_wait(device, backend, tmp_path, host_waits, draft_logits):
     model = tiny_models.make("llama", tmp_path / "target", num_hidden_layers=1)
     folder = Head(aux_layers=[0, 0, 1], kept_ids=[*range(400)]).save(tmp_path / "head")
     config = eagle3(folder, num_speculative_tokens=2)
-    check_head(model, config, device, [3, 2], 4, host_waits, draft_logits)
+    check_head(model, config, device, backend, [3, 2], 4, host_waits, draft_logits)
 
 
-def test_v4_drafts_with_its_mtp_layer(device, tmp_path, host_waits, draft_logits):
+def test_v4_drafts_with_its_mtp_layer(device, backend, tmp_path, host_waits, draft_logits):
     """Past 12 tokens, the indexer has to choose."""
     tiny_deepseek.add_mtp(tiny_models.make("deepseek_v4", tmp_path, **SMALL_V4), "deepseek_v4")
     config = {"method": "mtp", "num_speculative_tokens": 2, "adaptive": False}
-    check_head(tmp_path, config, device, [10], 2, host_waits, draft_logits)
+    check_head(tmp_path, config, device, backend, [10], 2, host_waits, draft_logits)
 
 
 @pytest.mark.parametrize(
@@ -156,64 +162,61 @@ def test_v4_drafts_with_its_mtp_layer(device, tmp_path, host_waits, draft_logits
         ),
     ],
 )
-def test_models_with_experts_and_latents(device, tmp_path, family, changes):
+def test_models_with_experts_and_latents(device, backend, tmp_path, family, changes):
     model = tiny_models.make(family, tmp_path, **SMALL | changes)
-    actual, _ = generate(model, [5], 2, device=device, backend="cuda", enforce_eager=True)
+    actual, _ = generate(model, [5], 2, device=device, backend=backend, enforce_eager=True)
     assert_same_text(actual, generate(model, [5], 2, **ORACLE)[0])
 
 
-def test_padded_steps_write_to_no_window_block(device, tmp_path):
+def test_padded_steps_write_to_no_window_block(device, backend, tmp_path):
     """Three requests pad a step to four rows, where the prompts' step had a token."""
     model = tiny_models.make("mistral", tmp_path, **SMALL | {"sliding_window": 6})
-    actual, _ = generate(model, [5, 9, 3], 3, device=device, backend="cuda")
+    actual, _ = generate(model, [5, 9, 3], 3, device=device, backend=backend)
     assert_same_text(actual, generate(model, [5, 9, 3], 3, **ORACLE)[0])
 
 
-@needs_gpu
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
-def test_long_sparse_contexts_match_the_reference(family, tmp_path):
+def test_long_sparse_contexts_match_the_reference(card, family, tmp_path):
     """Both of V4's compressors emit. A short ladder keeps the compiling short."""
     layers = {"compress_ratios": [4, 128]} if family == "deepseek_v4" else {}
     model = tiny_models.make(family, tmp_path, num_hidden_layers=2, **layers)
     options = {"max_num_batched_tokens": 48, "speculative_config": NGRAM}
-    actual, _ = generate(model, [250, 1, 33], 24, device="cuda", **options)
+    actual, _ = generate(model, [250, 1, 33], 24, device=card, **options)
     assert_same_text(actual, generate(model, [250, 1, 33], 24, **ORACLE)[0])
 
 
-@needs_gpu
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-def test_families_match_the_reference(family, tmp_path):
+def test_families_match_the_reference(card, family, tmp_path):
     """With steps on the ladder and above it."""
     model, lengths = tiny_models.make(family, tmp_path), [700, 1, 33, 150, 18]
-    actual, _ = generate(model, lengths, 24, device="cuda", max_num_batched_tokens=640)
+    actual, _ = generate(model, lengths, 24, device=card, max_num_batched_tokens=640)
     assert_same_text(actual, generate(model, lengths, 24, **ORACLE)[0])
 
 
-@needs_gpu
 @pytest.mark.parametrize(
     "options",
     [
         {"enforce_eager": True},
-        {"device": "cuda,cpu"},
-        {"device": ["cpu", "cuda", "cuda"], "speculative_config": {"method": "ngram"}},
+        {"device": "{0},cpu"},
+        {"device": "cpu,{0},{0}", "speculative_config": {"method": "ngram"}},
         {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.5},
     ],
-    ids=["eager", "gpu then cpu", "cpu then gpus", "sized by its budget"],
+    ids=["eager", "card then cpu", "cpu then cards", "sized by its budget"],
 )
-def test_placements_match_the_reference(llama, options):
-    actual, _ = generate(llama, [40, 9], 24, **options)
+def test_placements_match_the_reference(card, llama, options):
+    devices = options.get("device", "{0}").format(card.partition(":")[0])
+    actual, _ = generate(llama, [40, 9], 24, **options | {"device": devices})
     assert_same_text(actual, generate(llama, [40, 9], 24, **ORACLE)[0])
 
 
-@needs_gpu
 @pytest.mark.parametrize(
     "precision",
     [{"dtype": "bfloat16"}, {"quantization": "int8"}, {"quantization": "int4"}],
     ids=str,
 )
-def test_narrow_weights_score_a_prompt_as_the_reference_does(llama, precision):
+def test_narrow_weights_score_a_prompt_as_the_reference_does(card, llama, precision):
     prompt, scores = tiny_models.prompt(200), []
-    for options in ({"device": "cuda"}, ORACLE):
+    for options in ({"device": card}, ORACLE):
         with LLM(llama, **OPTIONS, **precision, **options) as llm:
             params = SamplingParams(max_tokens=1, prompt_logprobs=0)
             [result] = llm.generate({"prompt_token_ids": prompt}, params)
@@ -223,11 +226,10 @@ def test_narrow_weights_score_a_prompt_as_the_reference_does(llama, precision):
     assert (scores[0] - scores[1]).abs().mean() < 4 * 2 / 2**8
 
 
-@needs_gpu
-def test_the_cache_budget_leaves_room_for_the_largest_step():
+def test_the_cache_budget_leaves_room_for_the_largest_step(card, backend):
     from outrider.ops import create_backend
 
-    ops, step_bytes = create_backend("cuda", "cuda:0", 1), 2**28
+    ops, step_bytes = create_backend(backend, card, 1), 2**28
     idle = ops.cache_budget(0.9)
-    busy = ops.cache_budget(0.9, lambda: torch.empty(step_bytes, dtype=torch.uint8, device="cuda"))
+    busy = ops.cache_budget(0.9, lambda: torch.empty(step_bytes, dtype=torch.uint8, device=card))
     assert idle - busy == pytest.approx(2 * step_bytes, rel=0.1)

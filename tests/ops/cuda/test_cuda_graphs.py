@@ -85,11 +85,11 @@ def test_a_host_op_stands_between_two_graphs(monkeypatch):
     assert columns.tolist() == [[1, 2], [3, 4]]
 
 
-def test_padding_writes_to_no_ring_and_no_entry(device, tmp_path):
+def test_padding_writes_to_no_ring_and_no_entry(device, backend, tmp_path):
     """The padding stands where the last step had tokens that completed an entry."""
     folder = tiny_models.make("deepseek_v4", tmp_path, **SMALL_V4)
-    padded = open_runner(folder, device, backend="cuda")
-    plain = open_runner(folder, device, backend="cuda", enforce_eager=True)
+    padded = open_runner(folder, device, backend=backend)
+    plain = open_runner(folder, device, backend=backend, enforce_eager=True)
     caches = [[cache.storage.data.fill_(7) for cache in each.caches] for each in (padded, plain)]
     steps = [
         [Span(0, 0, [1, 2, 3, 4], 1, 0, [0, 1])],
@@ -101,12 +101,14 @@ def test_padding_writes_to_no_ring_and_no_entry(device, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu"], ids=["interpreter"], indirect=True)
-def test_ranks_meet_inside_a_padded_step(device, tmp_path):
+def test_ranks_meet_inside_a_padded_step(device, backend, tmp_path):
     folder = tiny_models.make("deepseek_v32", tmp_path, **SMALL, index_topk=2)
     whole = open_runner(folder, device, backend="reference")
     for split in ("tensor_parallel_size", "decode_context_parallel_size"):
         groups = [Group(rank, 2, device) for rank in range(2)]
-        ranks = [open_runner(folder, device, each, backend="cuda", **{split: 2}) for each in groups]
+        ranks = [
+            open_runner(folder, device, each, backend=backend, **{split: 2}) for each in groups
+        ]
         spans = [Span(0, 0, [1, 300, 3], 2, 0, [1])]
         actual, _ = together(
             lambda _, rank, spans=spans: rank.run(spans, {}), connect(groups), ranks

@@ -1,0 +1,1 @@
+"""Ascend NPUs: the kernels of `ops.cuda`, compiled by triton-ascend, and what differs there."""
