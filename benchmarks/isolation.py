@@ -135,6 +135,7 @@ def measure(server: Server, bodies: list[dict[str, Any]]) -> str:
     for thread in probes:
         thread.join()
     server.wait_for("vllm:num_requests_running", 0)
+    time.sleep(1.5)  # an idle server gives memory back
     figures = "{health:.2f} | {short:.2f} | {pause:.2f} | {memory:.0f}".format(**worst)
     return f"{', '.join(sorted(map(str, statuses)))} | {figures} | {memory() - before:.0f}"
 

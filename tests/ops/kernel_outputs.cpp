@@ -51,7 +51,9 @@ int main(int argc, char** argv) {
   std::fprintf(stderr, "kernels: %s\n", chosen.c_str());
   const Kernels kernels = kernels_for(chosen);
   Team team(3);
-  const auto run = [&](const Op& op) { team.run(1, [&](size_t, Worker& worker) { kernels(op, worker); }); };
+  const auto run = [&](const Op& op) {
+    team.run(1, [&](size_t, Worker& worker) { kernels(op, worker); });
+  };
 
   struct Packing {
     Format format;

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from outrider import SamplingParams
 from outrider.ops.reference.sampling import sample
 from outrider.ops.types import DRAW
 from outrider.speculation.confidence import confidence
+from outrider.speculation.costs import CostCurve
 from simulated import Cluster, Text
 from support import same_text
-from support.helpers import cpu_llm, draft_model
+from support.helpers import complete, cpu_llm, draft_model
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7, 1.5])
@@ -60,3 +62,19 @@ def test_a_draft_model_on_its_own_stage(llama, small_llama, adaptive, partition)
 def test_its_own_stage_has_to_be_counted(llama, small_llama, options):
     with pytest.raises(ValueError, match="has to count it"):
         cpu_llm(llama, speculative_config=draft_model(small_llama, own_stage=True), **options)
+
+
+def test_a_slow_first_step_does_not_put_a_draft_model_to_rest(llama, monkeypatch):
+    """Its first step reads the prompt, and may fault its weights in."""
+    seen, observe = [], CostCurve.observe
+
+    def scripted(curve, rows, seconds):
+        is_drafter = curve is llm._engine.executor.first.drafter._costs
+        seen.extend([rows] * is_drafter)
+        observe(curve, rows, (30 if len(seen) == 1 else 0.001) if is_drafter else 1)
+
+    with cpu_llm(llama, skip_tokenizer_init=True, speculative_config={"model": str(llama)}) as llm:
+        monkeypatch.setattr(CostCurve, "observe", scripted)
+        params = SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
+        complete(llm, list(range(40)), params)
+        assert seen[0] > 30 and llm.stats().accepted_tokens > 40

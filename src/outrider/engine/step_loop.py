@@ -13,11 +13,13 @@ from functools import partial
 from outrider.core.request import Request
 from outrider.engine.engine import Engine
 from outrider.errors import StageError
+from outrider.ops.pages import release_freed
 from outrider.outputs import CompletionOutput
 
 log = logging.getLogger(__name__)
 
 LAST_STEP_SECONDS = 10.0  # on closing, before the stages are killed in mid-step
+IDLE_SECONDS = 1.0  # after which the memory that large requests took is given back
 LONGEST_PAUSE = 0.3  # seconds, in a stream, for the sake of others' prompts
 
 
@@ -190,7 +192,12 @@ class StepLoop:
     def _follow_orders(self) -> bool:
         """Waits until there is something to step. False means close."""
         while not (self._orders.empty() and self.engine.scheduler.has_requests):
-            if (order := self._orders.get()) is None:
+            try:
+                order = self._orders.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                release_freed()
+                order = self._orders.get()
+            if order is None:
                 return False
             order()
         return True

@@ -161,7 +161,8 @@ class Tokenizer:
 
     def as_text(self, text: str) -> str:
         """For `encode_rendered`, which then finds no special token in it."""
-        return self._start_of_special.sub(rf"\g<0>{SEAM}", text)
+        # A function, unlike a template, lets other threads run between matches.
+        return self._start_of_special.sub(lambda found: found[0] + SEAM, text)
 
     def apply_template(self, messages: Sequence[Message], **variables: Any) -> str:
         if not variables.get("chat_template"):

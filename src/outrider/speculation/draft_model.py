@@ -127,7 +127,8 @@ class ModelDrafter(Drafter, DraftWorker):
         return Offer([FIRST] + [LATER] * (count - 1), tokens, setup, confidences)
 
     def round_seconds(self, requests: int, depth: int = 0) -> float:
-        return self._costs.seconds(requests)
+        """Catching up says little of a round, so until one has run it is taken to be free."""
+        return self._costs.seconds(requests) if self._costs.knows(max(requests, 2)) else 0.0
 
     def extend(self, requests: list[Request]) -> None:
         unseen = {}
