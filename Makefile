@@ -7,9 +7,9 @@ NATIVE := CMakeLists.txt $(shell find csrc -type f)
 unexport PYTHONDONTWRITEBYTECODE
 
 # An edit repeats most of its input, as an agent's turns do. The text is the same both times.
-DEMO := $(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct < src/outrider/core/block_keys.py \
-    "Copy this code exactly, but rename block_key to prefix_key:" \
-    --temperature 0 --max-tokens 160 --quantization int8 --pipeline-parallel-size 2
+DEMO := grep BoundedQueue benchmarks/workloads.jsonl | \
+    $(BIN)/outrider generate HuggingFaceTB/SmolLM2-360M-Instruct --file /dev/stdin \
+    --temperature 0 --quantization int8 --pipeline-parallel-size 2
 
 .PHONY: demo test lint wheel-check fuzz bench gpu-check
 

@@ -23,10 +23,12 @@ gpu-kernels:
 gpu-models:
 	$(BIN)/python -m pytest $(MODEL_TESTS) -k "$(ON_GPU) and not budget" $(SIDE_BY_SIDE)
 	$(BIN)/python -m pytest $(MODEL_TESTS) -k "$(ON_GPU) and budget"
+	$(BIN)/python -m pytest tests/models/test_expert_placement.py -k gpus_kernels
 
 gpu-bench:
 	$(BIN)/python benchmarks/gpu_kernels.py
 	$(BIN)/python benchmarks/gpu.py $(ARGS)
+	$(BIN)/python benchmarks/gpu_experts.py
 
 # triton-ascend overwrites Triton's files, and needs an older release than the tests pin. So it has
 # an environment of its own, which takes every other package from .venv.

@@ -87,7 +87,7 @@ def row_width(softmax: Softmax, recent: RowStorage | None, entries: RowStorage |
 
 
 class Ops(ABC):
-    name: str  # "reference", "cpu" or "cuda"
+    name: str  # "reference", "cpu", "cuda" or "npu"
     device: torch.device
     cache_alignment = 1  # heads and rows are stored padded to a multiple of this
     maps_panels = False  # it multiplies a packed model's weights where they lie

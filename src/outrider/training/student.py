@@ -19,6 +19,11 @@ RIDGE = 0.01
 
 
 @dataclass
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())  # like its weight, whatever autocast has made of `x`
+
+
 class Pack:
     """Examples end to end. Row i holds position i's states, and the token after it."""
 
@@ -74,7 +79,7 @@ class Student(nn.Module):
         self.register_buffer("tap_scales", tap_scales)
         self.fc = nn.Linear(len(tap_scales), width, bias=False)
         self.input_layernorm, self.hidden_norm, self.post_attention_layernorm, self.norm = (
-            nn.RMSNorm(width, epsilon) for _ in range(4)
+            RMSNorm(width, epsilon) for _ in range(4)
         )
         self.q_proj, self.k_proj, self.v_proj = (nn.Linear(2 * width, heads, False) for _ in "qkv")
         self.o_proj = nn.Linear(heads, width, bias=False)
