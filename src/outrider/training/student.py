@@ -18,12 +18,12 @@ STATE_SIZE = 4.0
 RIDGE = 0.01
 
 
-@dataclass
 class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.float())  # like its weight, whatever autocast has made of `x`
 
 
+@dataclass
 class Pack:
     """Examples end to end. Row i holds position i's states, and the token after it."""
 
