@@ -103,10 +103,11 @@ def agent() -> None:
 def head(model: str, folder: str) -> None:
     fixed = engine({"model": folder, "adaptive": False, "num_speculative_tokens": 3}, model)
     sides = fixed, engine({"model": folder}, model), engine(None, model)
-    runs = [[decode(side, [each], 128) for side in sides] for each in CHATS]
+    seconds = step_seconds(sides[-1]._engine, repeats=9)
+    runs = [[decode(side, [each], 128) for side in sides] for each in CHATS * 2]
     for index, name in enumerate(("3 drafts", "adaptive")):
         report(f"a trained head, {name}", ((run[index], run[-1]) for run in runs))
-    stats, seconds = fixed.stats(), step_seconds(sides[-1]._engine, repeats=9)
+    stats = fixed.stats()
     print(f"tokens per verification: {1 + stats.accepted_tokens / stats.draft_rounds:.2f}")
     print("cost by rows:", {rows: round(each / seconds[1], 2) for rows, each in seconds.items()})
 

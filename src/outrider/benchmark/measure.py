@@ -48,14 +48,15 @@ def time_requests(
 def step_seconds(engine: Engine, repeats: int) -> dict[int, float]:
     """The time to verify each number of rows, through all stages. It writes to the first cache
     blocks behind the scheduler's back, so the engine must not have served a request yet."""
-    capacity = engine.capacity
+    capacity, random = engine.capacity, Random(0)
     sizes = [rows for rows in ROWS if rows <= min(capacity.outputs, capacity.context - 1)]
     times: dict[int, list[float]] = {rows: [] for rows in sizes}
     for _ in range(repeats + 1):
         for rows in sizes:  # in turn, so that a slow moment does not fall on one size
             blocks = list(range(-(-rows // capacity.block_size)))
-            new_request = NewRequest(SamplingParams(temperature=0), 0, [0], 1, [])
-            span = Span(0, 0, [0] * rows, rows, 0, blocks, new_request)
+            tokens = random_prompt(engine, rows, random)  # like ones would wake the same experts
+            new_request = NewRequest(SamplingParams(temperature=0), 0, tokens[:1], 1, [])
+            span = Span(0, 0, tokens, rows, 0, blocks, new_request)
             span.new_window_blocks = [block % (capacity.window_blocks or 1) for block in blocks]
             started = time.perf_counter()
             engine.executor.submit(Step(-1, [span]))
