@@ -211,7 +211,9 @@ def test_kimi_as_released(tmp_path):
     tensors = {f"language_model.{name}": each for name, each in tiny_deepseek.read(folder).items()}
     tiny_deepseek.write(folder, tensors | {"vision_tower.patch.weight": torch.ones(2)})
     assert (scores(folder) - scores(exact)).abs().median() < 0.02
-    quantized, floats = (json.loads(plan(each, "--json"))["stages"][0] for each in (folder, exact))
+    quantized, floats = (
+        json.loads(plan(each, "-sc", "none", "--json"))["stages"][0] for each in (folder, exact)
+    )
     assert floats["weight_bytes"] - quantized["weight_bytes"] == 8 * 3 * 32 * 64 * (4 - 4.5 / 8)
 
 

@@ -153,7 +153,7 @@ PUBLISHED = {
 def test_plans_agree_with_the_published_sizes(tmp_path, name):
     config, total, active, per_token = PUBLISHED[name]
     edit_json(tmp_path / "config.json", **config)
-    sizes = json.loads(plan(tmp_path, "-pp", "4", "--json"))
+    sizes = json.loads(plan(tmp_path, "-pp", "4", "-sc", "none", "--json"))
     # Published counts are rounded, and differ on whether an embedding is active.
     assert sizes["parameters"] / 1e9 == pytest.approx(total, rel=0.03)
     assert sizes["active_parameters"] / 1e9 == pytest.approx(active, abs=1.5)

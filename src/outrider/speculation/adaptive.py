@@ -201,13 +201,12 @@ class AdaptiveSpeculator(Speculator):
         return drafts
 
     def _probe(self, bids: list[Bid]) -> None:
-        """Spends saved-up time on drafts from the idle drafter, which are judged but not sent.
-        If the first includes catching up, a second shows what a round costs."""
+        """Spends saved-up time on one draft from the idle drafter. It is judged, but not sent."""
         if untested := [bid for bid in bids if bid.chances and not bid.offer.ready]:
             bid = min(untested, key=lambda bid: bid.offer.setup_seconds)
             if self._probing_seconds >= bid.offer.setup_seconds + self.drafter.round_seconds(1):
-                bid.count = min(2 if bid.offer.setup_seconds else 1, len(bid.chances))
-                self.drafter.expect(bid.request, bid.count)
+                bid.count = 1
+                self.drafter.expect(bid.request, 1)
                 self._order(self.drafter, [bid])
 
 

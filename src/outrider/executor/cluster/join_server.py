@@ -169,7 +169,7 @@ def telling_other_nodes(options: EngineOptions) -> Iterator[None]:
 
 
 def _unmeasured(placements: list[Placement]) -> list[Placement]:
-    return [replace(placement, memory=[], budget=None, processor="") for placement in placements]
+    return [replace(x, memory=[], host_memory=None, budget=None, processor="") for x in placements]
 
 
 def _open_store(options: EngineOptions, secret: bytes) -> tuple[rendezvous.dist.Store, str]:
