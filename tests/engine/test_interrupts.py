@@ -24,7 +24,15 @@ def interrupt_at(number):
     return trace
 
 
-def test_ctrl_c_between_any_two_lines_leaves_no_block_held(llama):
+@pytest.fixture
+def foreground():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_ctrl_c_between_any_two_lines_leaves_no_block_held(llama, foreground):
     with cpu_llm(llama, speculative_config=NGRAM, skip_tokenizer_init=True) as llm:
         expected, manager = llm.generate(PROMPTS, PARAMS), llm._engine.scheduler.cache_manager
         for number in range(0, 400, 7):
