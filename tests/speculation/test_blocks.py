@@ -172,22 +172,18 @@ def test_cuts_chunks_and_hits_accept_the_same_drafts(llama, head, options):
 def test_on_other_targets(tmp_path, head, family):
     target, config = tiny_models.make(family, tmp_path), {"method": "dflash", "model": str(head)}
     assert same_text.check(target, speculative_config=config, pipeline_parallel_size=2).draft_tokens
+    assert same_text.check(target, speculative_config=drafter(head)).accepted_tokens
 
 
 @pytest.mark.parametrize(
     "options", [{"max_num_batched_tokens": 3}, {"max_model_len": 337}], ids=str
 )
 def test_where_blocks_hardly_fit(llama, head, options):
-    same_text.check(llama, speculative_config=drafter(head), **options)
+    assert same_text.check(llama, speculative_config=drafter(head), **options).accepted_tokens
 
 
 def test_drafts_follow_a_grammar(llama, head):
-    params = SamplingParams(seed=0, max_tokens=60, structured_outputs={"regex": "(#-[0-9]){9}"})
-    with cpu_llm(llama) as llm:
-        expected = complete(llm, PROMPT, params)
-    with cpu_llm(llama, speculative_config=drafter(head)) as llm:
-        assert complete(llm, PROMPT, params) == expected
-        assert llm.stats().accepted_tokens >= 12  # two tokens in three are forced
+    same_text.check_under_a_grammar(llama, drafter(head), PROMPT)
 
 
 @pytest.mark.parametrize(

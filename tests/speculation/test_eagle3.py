@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from outrider import SamplingParams
-from support import tiny_models
+from support import same_text, tiny_models
 from support.helpers import as_prompts, complete, cpu_llm, eagle3, edit_json
 from support.tiny_blocks import gguf_name, write_gguf
 from support.tiny_heads import LAYER, Head, load_with_speculators, speculators_chain
@@ -185,12 +185,7 @@ def test_adaptive_and_quantised(llama, head):
 
 
 def test_drafts_follow_a_grammar(llama, head):
-    params = SamplingParams(seed=0, max_tokens=60, structured_outputs={"regex": "(#-[0-9]){9}"})
-    with cpu_llm(llama) as llm:
-        expected = complete(llm, PROMPT, params)
-    with cpu_llm(llama, speculative_config=eagle3(head)) as llm:
-        assert complete(llm, PROMPT, params) == expected
-        assert llm.stats().accepted_tokens >= 12  # two tokens in three are forced
+    same_text.check_under_a_grammar(llama, eagle3(head), PROMPT)
 
 
 @pytest.mark.parametrize("adaptive", [False, True])

@@ -52,6 +52,15 @@ def check(folder, **options):
         return llm.stats()
 
 
+def check_under_a_grammar(folder, config, prompt):
+    params = SamplingParams(seed=0, max_tokens=60, structured_outputs={"regex": "(#-[0-9]){9}"})
+    with cpu_llm(folder) as llm:
+        expected = complete(llm, prompt, params)
+    with cpu_llm(folder, speculative_config=config) as llm:
+        assert complete(llm, prompt, params) == expected
+        assert llm.stats().accepted_tokens >= 12  # two tokens in three are forced
+
+
 def first_chain(folder, config, draft_logits, prompt):
     """The accepted text, the three drafts after it, and their logits."""
     with open_llm(folder, speculative_config=config) as llm:

@@ -14,6 +14,8 @@ HAND_OVER_BYTES = 8 << 20  # that RAM gives in the time of one layer's round tri
 
 def asked_for(plan: Plan) -> frozenset[int]:
     count = sum(plan.layer_counts) if plan.options.cpu_moe else plan.options.n_cpu_moe or 0
+    if not count:  # as at most starts, which need not declare the model for this
+        return frozenset()
     return frozenset(index for index in expert_layers(plan) if index < count)
 
 
